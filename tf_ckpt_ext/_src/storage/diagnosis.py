@@ -1,0 +1,98 @@
+"""Says what happened to a damaged file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import text
+from tf_ckpt_ext._src.storage import files
+
+_SAMPLE = 1 << 22
+
+_FOREIGN = "not a TensorFlow checkpoint"
+_KINDS = [
+    (
+        rb"version https://git-lfs",
+        "is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`",
+    ),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*(<!doctype html|<html|<head|<\?xml)",
+        "is an HTML page, likely from a failed download",
+    ),
+    (rb"\x89HDF\r\n", f"is an HDF5 file, {_FOREIGN}: Keras's load_weights or load_model reads it"),
+    (
+        rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.h5)",
+        f"is a .keras archive, {_FOREIGN}: keras.models.load_model reads it",
+    ),
+    (
+        rb"(?s)PK\x03\x04.{26}[^\0]{0,300}data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
+        f"is a PyTorch file, {_FOREIGN}: torch.load reads it",
+    ),
+    (rb'(?s).{4}\0{4}\{"', f"is a safetensors file, {_FOREIGN}"),
+    (rb"PK\x03\x04", f"is a zip archive, {_FOREIGN}: unpack it first"),
+    (rb"\x1f\x8b\x08", f"is a gzip archive, {_FOREIGN}: unpack it first"),
+    (rb"(?s).{257}ustar", f"is a tar archive, {_FOREIGN}: unpack it first"),
+    (
+        rb"BZh\d1AY|\xfd7zXZ\0|\x28\xb5\x2f\xfd|7z\xbc\xaf\x27\x1c",
+        f"is a compressed archive, {_FOREIGN}: unpack it first",
+    ),
+    (rb"\x93NUMPY", f"is a NumPy file, {_FOREIGN}: numpy.load reads it"),
+]
+
+
+def other_kind(path: str) -> str | None:
+    """If the file is empty or of another kind, says so."""
+    head = files.read(path, 0, 1024)
+    if head == b"":
+        return "is empty"
+    return next((kind for start, kind in _KINDS if re.match(start, head or b"")), None)
+
+
+def of_index(path: str, symptom: str) -> str:
+    """The cause behind an index, or a V1 file, that does not parse."""
+    if not path.endswith(".index") and "footer" in symptom:
+        symptom = f"is {_FOREIGN}, or is a truncated one of the V1 format"
+    return other_kind(path) or symptom + _line_ends(path, grown=True)
+
+
+def of_data(path: str, needed: int, *, all_failed: bool = False) -> str:
+    """The cause behind a data file that is missing, is short or fails checksums."""
+    found = files.size(path)
+    if found is None:
+        return f"is missing: the index needs {needed:,} bytes of it"
+    sizes = f"the index needs {needed:,} bytes, the file has {found:,}"
+    if found != needed and (kind := other_kind(path)):
+        return f"{kind} ({sizes})"
+    if found < needed:
+        # One byte pair in 65,536 of random data is CRLF, so a conversion loses very little.
+        converted = _line_ends(path, grown=False) if needed - found < needed / 4000 else ""
+        return f"is truncated: {sizes}{converted or '. Or the index is from another save'}"
+    if found > needed:
+        cause = _line_ends(path, grown=True) or ". The index is likely from another save"
+        return f"fails its checksums and is too long: {sizes}{cause}"
+    if all_failed:
+        return "fails its checksums: it was overwritten, or the index is likely from another save"
+    return "fails a checksum: some of its bytes have changed"
+
+
+def _line_ends(path: str, *, grown: bool) -> str:
+    sample = files.read(path, 0, _SAMPLE) or b""
+    pairs = sample.count(b"\r\n")
+    converted = 0 < pairs == sample.count(b"\n") if grown else not pairs
+    return ". Its line ends were likely converted by a text-mode transfer" if converted else ""
+
+
+def problem(path: str, cause: str, lost: Sequence[str] | None = None) -> str:
+    """One file's damage. `lost` is None where no tensor can be read."""
+    names = "every tensor" if lost is None else text.some(map(text.printable, lost))
+    return f"{path} {cause}.\nLost: {names}."
+
+
+def error(problems: Sequence[str], *, missing: bool = False) -> errors.CorruptCheckpointError:
+    """The error for `problems`. For a `missing` file, stock raises NotFoundError."""
+    damage = errors.CorruptCheckpointError("\n".join(problems))
+    return damage._like(tf.errors.NotFoundError) if missing else damage

@@ -1,0 +1,235 @@
+"""Parses a checkpoint's index, a sorted table in LevelDB's format.
+
+TensorFlow's reader neither says where tensors lie nor survives every damaged index, so each index
+passes through here before a kernel opens it.
+"""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from tf_ckpt_ext._src import tf_internals
+
+MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_FOOTER = 48
+_TRAILER = 5  # After each block: a byte for the compression, and the checksum.
+
+
+class Malformed(Exception):
+    """The bytes are no valid index. The message completes "the file ..."."""
+
+
+class Entry(NamedTuple):
+    """A stored tensor."""
+
+    dtype: tf.DType
+    shape: tuple[int, ...]
+    size: int
+    slices: tuple[str, ...] = ()  # If it was saved in parts, their slice specs.
+
+
+class Extent(NamedTuple):
+    """The bytes of a tensor, or of one slice."""
+
+    key: str
+    shard: int
+    end: int
+
+
+class Index(NamedTuple):
+    entries: dict[str, Entry]
+    extents: list[Extent]
+    shards: int
+
+
+def parse(data: bytes) -> Index:
+    """Parses a V2 index file."""
+    rows = _rows(data)
+    key, value = next(rows, (None, b""))
+    shards = _message(tf_internals.BundleHeaderProto, value).num_shards
+    if key != b"" or not 0 < shards < 10**6:
+        raise Malformed("has no valid header")
+    entries, extents = {}, []
+    slice_sizes: dict[str, int] = {}
+    slice_elements: dict[str, int] = {}
+    for key, value in rows:
+        proto = _message(tf_internals.BundleEntryProto, value)
+        shape = tuple([dim.size for dim in proto.shape.dim])
+        is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
+        name = (key[1:].split(b"\0\1")[0] if is_slice else key).decode(errors="replace")
+        dtype, size, count = _dtype(proto.dtype), proto.size, math.prod(shape)
+        if min(shape, default=0) < 0:
+            raise Malformed(f"gives {name} the impossible shape {list(shape)}")
+        if proto.slices:  # Slices sort first, so all have been seen.
+            specs = tuple(_slice_spec(shape, part) for part in proto.slices)
+            if sum(map(elements, specs)) != slice_elements.get(name, 0):
+                raise Malformed(f"lists slices of {name} that it does not hold")
+            entries[name] = Entry(dtype, shape, slice_sizes.get(name, 0), specs)
+            continue
+        fits = count <= size if dtype in _VARIABLE_LENGTH else count * dtype.size == size
+        if not fits or proto.offset < 0 or not 0 <= proto.shard_id < shards:
+            raise Malformed(f"gives {name} a size or place that cannot be: {size:,} bytes")
+        extents.append(Extent(name, proto.shard_id, proto.offset + size))
+        if is_slice:
+            slice_sizes[name] = slice_sizes.get(name, 0) + size
+            slice_elements[name] = slice_elements.get(name, 0) + count
+        else:
+            entries[name] = Entry(dtype, shape, size)
+    return Index(entries, extents, shards)
+
+
+def parse_v1(data: bytes) -> dict[str, Entry]:
+    """Parses one file of a V1 checkpoint, which holds the values too."""
+    rows = list(_rows(data))
+    if not rows or rows[0][0] != b"":
+        raise Malformed("has no valid header")
+    entries = {}
+    for meta in _message(tf_internals.SavedTensorSlices, rows[0][1]).meta.tensor:
+        dtype, shape = _dtype(meta.type), tuple(dim.size for dim in meta.shape.dim)
+        specs = tuple(_slice_spec(shape, part) for part in meta.slice)
+        count = sum(map(elements, specs))
+        if min(shape, default=0) < 0 or count > len(data):
+            raise Malformed(f"gives {meta.name} the impossible shape {list(shape)}")
+        size = count * (1 if dtype in _VARIABLE_LENGTH else dtype.size)
+        entries[meta.name] = Entry(dtype, shape, size, () if count == math.prod(shape) else specs)
+    return entries
+
+
+def parse_slice(spec: str) -> tuple[tuple[int, ...], tuple[slice, ...]]:
+    """Returns the full shape and the bounds in a spec such as "4 6 0,2:-"."""
+    *dims, parts = spec.split() or [""]
+    shape = tuple(map(int, dims))
+    bounds = []
+    for dim, part in zip(shape, parts.split(":"), strict=False):
+        start, length = (0, dim) if part == "-" else map(int, part.split(","))
+        bounds.append(slice(start, start + length))
+    return shape, tuple(bounds)
+
+
+def elements(spec: str) -> int:
+    return math.prod(part.stop - part.start for part in parse_slice(spec)[1])
+
+
+def _slice_spec(shape: tuple[int, ...], proto: Any) -> str:
+    parts = [f"{e.start},{e.length}" if e.HasField("length") else "-" for e in proto.extent]
+    return " ".join([*map(str, shape), ":".join(parts or ["-"] * len(shape))])
+
+
+_VARIABLE_LENGTH = {tf.string, tf.variant, tf.resource}
+
+
+def _dtype(number: int) -> tf.DType:
+    try:
+        return tf.as_dtype(number)
+    except (TypeError, ValueError):
+        raise Malformed(f"names a dtype, {number}, that this TensorFlow does not know") from None
+
+
+def _message(cls: Any, data: bytes) -> Any:
+    try:
+        return cls.FromString(data)
+    except DecodeError:
+        raise Malformed("has an entry that cannot be decoded") from None
+
+
+def _rows(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    if len(data) < _FOOTER or not data.endswith(MAGIC):
+        raise Malformed(
+            f"is likely truncated: its {len(data):,} bytes lack the footer that ends every index"
+        )
+    try:
+        footer = data[-_FOOTER:]
+        after_unused_handle = varint(footer, varint(footer, 0)[1])[1]
+        done = 0
+        for _, handle in _block_rows(_block(data, footer[after_unused_handle:])):
+            start, at = varint(handle, 0)
+            if start < done:  # Else a small file could claim any number of rows.
+                raise Malformed("has blocks that overlap")
+            done = start + varint(handle, at)[0]
+            yield from _block_rows(_block(data, handle))
+    except IndexError:
+        raise Malformed("has a block that ends too early") from None
+
+
+def _block(data: bytes, handle: bytes) -> bytes:
+    start, at = varint(handle, 0)
+    end = start + varint(handle, at)[0]
+    if end + _TRAILER > len(data) - _FOOTER:
+        raise Malformed(f"points to byte {end:,}, beyond its {len(data):,} bytes")
+    if checksum(data[start : end + 1]) != data[end + 1 : end + _TRAILER]:
+        raise Malformed(f"fails its checksum in bytes {start:,} to {end:,}")
+    return _unsnappy(data[start:end]) if data[end] else data[start:end]
+
+
+def _unsnappy(data: bytes) -> bytes:
+    """Some TensorFlow builds compress their index. Snappy is literals and back references."""
+    length, at = varint(data, 0)
+    out = bytearray()
+    while at < len(data):
+        kind, count = data[at] & 3, data[at] >> 2
+        width = (0, 1, 2, 4)[kind] or max(0, count - 59)
+        operand = int.from_bytes(data[at + 1 : at + 1 + width], "little")
+        at += 1 + width
+        if kind == 0:
+            count = (operand if width else count) + 1
+            out += data[at : at + count]
+            at += count
+            continue
+        back, count = (
+            ((count >> 3) << 8 | operand, count % 8 + 4) if kind == 1 else (operand, count + 1)
+        )
+        if not 0 < back <= len(out):
+            raise IndexError
+        for _ in range(count):  # The source may overlap what is being written.
+            out.append(out[-back])
+    if len(out) != length:
+        raise IndexError
+    return bytes(out)
+
+
+def _block_rows(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)  # Restart points follow.
+    if end < 0:
+        raise IndexError
+    at, key = 0, b""
+    while at < end:
+        shared, fresh, length = block[at], block[at + 1], block[at + 2]
+        if shared | fresh | length < 128:
+            at += 3
+        else:
+            shared, at = varint(block, at)
+            fresh, at = varint(block, at)
+            length, at = varint(block, at)
+        if shared > len(key) or at + fresh + length > end:
+            raise IndexError
+        key = key[:shared] + block[at : at + fresh]
+        at += fresh + length
+        yield key, block[at - length : at]
+
+
+def varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        value |= (data[at] & 127) << shift
+        at += 1
+        if data[at - 1] < 128:
+            return value, at
+    raise IndexError
+
+
+def checksum(data: bytes) -> bytes:
+    """Masked CRC32C. Python has none, but a TFRecord ends in the same sum of its payload."""
+    path = f"ram://tf-ckpt-checksum-{uuid.uuid4().hex}"
+    try:
+        with tf.io.TFRecordWriter(path) as writer:
+            writer.write(data)
+        with tf.io.gfile.GFile(path, "rb") as file:
+            return file.read()[-4:]
+    finally:
+        tf.io.gfile.remove(path)

@@ -1,0 +1,71 @@
+"""Writes tensors as a V2 checkpoint, with TensorFlow's kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.storage import files, layout, threads
+
+# Several shards per core let one shard's fsync overlap the next one's write.
+_SHARD_BYTES = 32 << 20
+_MAX_SHARDS = 16
+
+
+class Value(NamedTuple):
+    """A tensor to write."""
+
+    key: str
+    slice_spec: str
+    tensor: tf.Tensor
+    host: str = ""  # The CPU of the task that holds it; empty for this process.
+
+
+Shard = Sequence[Value]
+
+
+def shards_of(values: Sequence[Value]) -> list[Shard]:
+    """One shard for each task, or several where it holds much."""
+    by_host: dict[str, list[Value]] = {}
+    for value in values:
+        by_host.setdefault(value.host, []).append(value)
+    shards: list[Shard] = []
+    for group in by_host.values():
+        sizes = [_size(value.tensor) for value in group]
+        parts = min(_MAX_SHARDS, max(1, sum(sizes) // _SHARD_BYTES))
+        shards += threads.balance(group, sizes, parts)
+    return shards
+
+
+def _size(tensor: tf.Tensor) -> int:
+    return math.prod(tensor._shape_tuple()) * (tensor.dtype.size or 1)
+
+
+def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) -> None:
+    """Writes one data file for each shard, and their index."""
+    parts = [f"{prefix}.part{n}" for n in range(len(shards))] if len(shards) > 1 else [prefix]
+
+    def write_shard(number: int) -> None:
+        keys, slice_specs, tensors, hosts = zip(*shards[number], strict=True)
+        with tf_internals.eager_mode(), tf.device(io_device or hosts[0] or "CPU:0"):
+            tf.raw_ops.SaveV2(
+                prefix=parts[number],
+                tensor_names=keys,
+                shape_and_slices=slice_specs,
+                tensors=tensors,
+            )
+            tf_internals.context().executor.wait()
+        if len(shards) > 1:
+            files.sync(layout.data_file(parts[number], 0, 1))
+
+    threads.each(write_shard, range(len(shards)), 2 * threads.cores())
+    if len(shards) > 1:
+        with tf_internals.eager_mode(), tf.device(io_device or "CPU:0"):
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
+            )
+            tf_internals.context().executor.wait()

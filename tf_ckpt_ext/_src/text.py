@@ -1,0 +1,17 @@
+"""Phrases that several messages share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def some(names: Iterable[str], shown: int = 3) -> str:
+    """Returns "a, b, c and 5 more"."""
+    names = list(names)
+    listed = ", ".join(names[:shown])
+    return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, with which a name from a file could drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

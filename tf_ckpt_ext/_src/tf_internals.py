@@ -1,0 +1,128 @@
+"""The only file that imports private modules of TensorFlow or Keras."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import tensorflow as tf
+
+LEGACY_KERAS = not hasattr(tf.keras, "ops")
+_KERAS = "tf_keras.src" if LEGACY_KERAS else "keras.src"
+
+
+def _load(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"tf_ckpt_ext needs {module}.{name}, a private name that is missing beside TensorFlow "
+            f"{tf.__version__}. TensorFlow 2.18 to 2.22 are supported: install one of those, or "
+            "a newer tf_ckpt_ext."
+        ) from error
+
+
+def _python(path: str) -> Any:
+    return _load(*f"tensorflow.python.{path}".rsplit(".", 1))
+
+
+def _core(path: str) -> Any:
+    return _load(*f"tensorflow.core.{path}".rsplit(".", 1))
+
+
+# File formats
+BundleEntryProto = _core("protobuf.tensor_bundle_pb2.BundleEntryProto")
+BundleHeaderProto = _core("protobuf.tensor_bundle_pb2.BundleHeaderProto")
+DatasetOptionsProto = _core("framework.dataset_options_pb2.Options")
+DistributedSnapshotMetadata = _core("protobuf.snapshot_pb2.DistributedSnapshotMetadata")
+SavedTensorSlices = _core("util.saved_tensor_slice_pb2.SavedTensorSlices")
+SnapshotMetadataRecord = _core("protobuf.snapshot_pb2.SnapshotMetadataRecord")
+TrackableObjectGraph = _core("protobuf.trackable_object_graph_pb2.TrackableObjectGraph")
+CheckpointState = _python("training.checkpoint_state_pb2.CheckpointState")
+
+# The runtime
+context = _python("eager.context.context")
+eager_mode = _python("eager.context.eager_mode")
+op_def = _python("framework.op_def_registry.get")
+uid = _python("framework.ops.uid")
+flatten_up_to = _python("util.nest.flatten_up_to")
+traverse_shallow = _python("util.nest.get_traverse_shallow_structure")
+# Called once per variable, where tf.raw_ops costs half as much again.
+assign_variable = _python("ops.gen_resource_variable_ops.assign_variable_op")
+read_variable = _python("ops.gen_resource_variable_ops.read_variable_op")
+ResourceVariable = _python("ops.resource_variable_ops.ResourceVariable")
+UnliftedVariable = _python(
+    "eager.polymorphic_function.polymorphic_function.UnliftedInitializerVariable"
+)
+read_only_inputs = _python(
+    "framework.auto_control_deps_utils.get_read_only_resource_input_indices_graph"
+)
+
+# Name-based saving
+BaseSaverBuilder = _python("training.saver.BaseSaverBuilder")
+BulkSaverBuilder = _python("training.saver.BulkSaverBuilder")
+SaveSpec = _python("training.saving.saveable_object.SaveSpec")
+SaveableObject = _python("training.saving.saveable_object.SaveableObject")
+op_list_to_dict = _python("training.saving.saveable_object_util.op_list_to_dict")
+saveables_for_op = _python("training.saving.saveable_object_util.saveable_objects_for_op")
+saveable_factories = _python("training.saving.saveable_object_util.saveable_objects_from_trackable")
+has_serialize_to_tensors = _python(
+    "training.saving.saveable_object_util.trackable_has_serialize_to_tensor"
+)
+host_of = _python("training.saving.saveable_object_util.set_cpu0")
+meta_graph_filename = _python("checkpoint.checkpoint_management.meta_graph_filename")
+read_meta_graph = _python("framework.meta_graph.read_meta_graph_file")
+SessionInterface = _python("client.session.SessionInterface")
+
+# Object-based saving
+Trackable = _python("trackable.base.Trackable")
+TrackableReference = _python("trackable.base.TrackableReference")
+TrackableDataStructure = _python("trackable.data_structures.TrackableDataStructure")
+convert_to_trackable = _python("trackable.converter.convert_to_trackable")
+escape = _python("trackable.trackable_utils.escape_local_name")
+legacy_saveable_name = _python("checkpoint.saveable_compat.get_saveable_name")
+registered_saver_name = _python("saved_model.registration.get_registered_saver_name")
+ObjectGraphView = _python("checkpoint.graph_view.ObjectGraphView")
+CheckpointPosition = _python("checkpoint.restore.CheckpointPosition")
+CheckpointLoadStatus = _python("checkpoint.checkpoint.CheckpointLoadStatus")
+NameBasedSaverStatus = _python("checkpoint.checkpoint.NameBasedSaverStatus")
+RestoreCoordinator = _python("checkpoint.checkpoint._CheckpointRestoreCoordinator")
+NameBasedCoordinator = _python("checkpoint.checkpoint._NameBasedRestoreCoordinator")
+TrackableSaver = _python("checkpoint.checkpoint.TrackableSaver")
+default_session = _python("checkpoint.checkpoint.get_session")
+run_write_callbacks = _python("checkpoint.checkpoint._execute_callbacks")
+in_preemption_save = _python("checkpoint.checkpoint_context.in_preemption_save_context")
+
+# tf.data
+OwnedIterator = _python("data.ops.iterator_ops.OwnedIterator")
+NumpyIterator = _python("data.ops.dataset_ops.NumpyIterator")
+CopyToDeviceDataset = _python("data.experimental.ops.prefetching_ops._CopyToDeviceDataset")
+ChunkDataset = _python("data.ops.load_op._SnapshotChunkDataset")
+SaveDataset = _python("data.ops.save_op._SaveDataset")
+parse_element_spec = _python("data.ops.load_op._parse_element_spec")
+flat_structure = _python("data.util.structure.get_flat_tensor_specs")
+VariantDataset = _python("data.ops.dataset_ops._VariantDataset")
+DistributedDataset = _python("distribute.input_lib._IterableInput")
+DistributedIterator = _python("distribute.input_lib.DistributedIteratorBase")
+ShardedVariable = _python("distribute.sharded_variable.ShardedVariableMixin")
+
+# Keras
+DropoutCellMixin = (
+    _load(f"{_KERAS}.layers.rnn.dropout_rnn_cell_mixin", "DropoutRNNCellMixin")
+    if LEGACY_KERAS
+    else _load(f"{_KERAS}.layers.rnn.dropout_rnn_cell", "DropoutRNNCell")
+)
+# Keras 3 can be in use beside legacy Keras, so these never depend on the switch.
+KerasLayer = _load("keras", "Layer")
+KerasMetric = _load("keras", "Metric")
+KerasOptimizer = _load("keras", "Optimizer")
+KerasSequential = _load("keras", "Sequential")
+KerasVariable = _load("keras", "Variable")
+SeedGenerator = _load("keras.random", "SeedGenerator")
+keras_global = _load("keras.src.backend.common.global_state", "get_global_attribute")
+set_keras_global = _load("keras.src.backend.common.global_state", "set_global_attribute")
+
+
+def existing_global_generator() -> tf.random.Generator | None:
+    """TensorFlow's global generator, without making one as the public getter does."""
+    return _python("ops.stateful_random_ops.global_generator")
