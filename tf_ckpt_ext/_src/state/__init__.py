@@ -1,0 +1,1 @@
+"""What to save: specs, saveables and the object graph."""

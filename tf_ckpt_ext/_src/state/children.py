@@ -1,0 +1,165 @@
+"""An object's children in a checkpoint: TensorFlow's, and those that it overlooks.
+
+Keras 3 hides layers in lists and dicts, seed generators, metrics and unnamed weights from
+TensorFlow. They get stand-in nodes here, so the user's objects stay as they are.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import tf_internals
+
+_KERAS = (tf_internals.KerasLayer, tf_internals.KerasOptimizer, tf_internals.KerasMetric)
+HOLDERS = (tf_internals.KerasMetric, tf_internals.SeedGenerator)
+_DISTRIBUTED = (tf_internals.DistributedIterator, tf_internals.DistributedDataset)
+# TensorFlow wraps a plain list, tuple or dict itself, unless its owner has opted out.
+_OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLDERS, *_DISTRIBUTED)
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+# Keras's own registers of what an object holds, by the edge for what no attribute reaches.
+_REGISTERS = {
+    "_unnamed_variables": ("_trainable_variables", "_non_trainable_variables"),
+    "_unnamed_layers": ("_layers",),
+    "_unnamed_seeds": ("_seed_generators",),
+}
+_SKIPPED = {
+    *(name for names in _REGISTERS.values() for name in names),
+    *("_metrics", "_operations_by_depth", "_nodes_by_depth", "_nodes", "_inbound_nodes"),
+    *("_outbound_nodes", "_loss_tracker", "_compile_metrics", "_compile_loss"),  # fit resets these.
+}
+
+
+class StandIn(tf_internals.Trackable):
+    """A node for something that TensorFlow does not track."""
+
+    _update_uid = math.inf  # Made anew for each walk, it counts as restored by every restore.
+
+    def __init__(self, children: dict[str, Any], original: Any = None, refusal: str = "") -> None:
+        self.children = children
+        self.original = original
+        self.refusal = refusal  # Why it cannot be saved, if it cannot.
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.children
+
+
+def children(obj: Any) -> dict[str, Any]:
+    if type(obj) is StandIn:
+        return obj.children
+    if (cell := wrapped_cell(obj)) is not None:
+        return obj._children_over(
+            children(cell) if isinstance(cell, tf_internals.Trackable) else {}
+        )
+    obj._maybe_initialize_trackable()
+    found = {
+        name: child
+        if isinstance(child, tf_internals.Trackable)
+        else tf_internals.convert_to_trackable(child, parent=obj)
+        for name, child in obj._trackable_children().items()
+    }
+    if isinstance(obj, _KERAS):
+        _complete_keras(obj, found)
+    elif isinstance(obj, tf_internals.TrackableDataStructure | tuple):
+        _complete(_items(obj), found, _OVERLOOKED)
+    elif isinstance(obj, tf.Module | tf.train.Checkpoint):
+        _complete(vars(obj).items(), found, _OVERLOOKED)
+    return found
+
+
+def wrapped_cell(obj: Any) -> Any:
+    """If `obj` is one of our RNN wrappers, which take their cell's place in the graph: the cell."""
+    return obj.cell if hasattr(type(obj), "_children_over") else None
+
+
+def is_unbuilt(obj: Any) -> bool:
+    return isinstance(obj, tf_internals.KerasLayer | tf.keras.layers.Layer) and not obj.built
+
+
+def _complete(items: Iterable[tuple[Any, Any]], found: dict[str, Any], kinds: Any) -> None:
+    for name, value in items:
+        if isinstance(value, kinds) and name not in _SKIPPED and str(name) not in found:
+            node = node_for(value)
+            if node is not None:
+                found[str(name)] = node
+
+
+def _complete_keras(obj: Any, found: dict[str, Any]) -> None:
+    attributes = vars(obj)
+    _complete(attributes.items(), found, (*_CONTAINERS, *_OVERLOOKED))
+    if isinstance(obj, tf_internals.KerasSequential):
+        if obj._functional is None:  # The path that its layers will have once it is built.
+            layers = {str(n): layer for n, layer in enumerate(obj.layers, start=1)}
+            found["_functional"] = StandIn({"_operations": StandIn(layers)})
+        else:
+            found["_functional"] = obj._functional
+    reached = set(_reached(found.values()))
+    for edge, registers in _REGISTERS.items():
+        if edge == "_unnamed_layers" and "_functional" in found:
+            continue
+        members = [member for name in registers for member in attributes.get(name, ())]
+        if node := node_for([member for member in members if id(member) not in reached]):
+            found[edge] = node
+
+
+def _reached(nodes: Iterable[Any]) -> Iterator[int]:
+    for node in nodes:
+        yield id(node.original if type(node) is StandIn else node)
+        if type(node) is StandIn or isinstance(node, tf_internals.TrackableDataStructure):
+            yield from _reached(children(node).values())
+
+
+def node_for(value: Any, parents: tuple[int, ...] = ()) -> Any:
+    """The node for a value, or None if it has no state."""
+    if isinstance(value, tf_internals.Trackable):
+        return value
+    if isinstance(value, tf_internals.DistributedIterator):
+        refusal = (
+            "is a distributed iterator, whose position TensorFlow cannot save. Save a "
+            "ResumableDataset of the distributed dataset, and loop over that"
+        )
+        return StandIn({}, value, refusal)
+    if isinstance(value, tf_internals.DistributedDataset):
+        return StandIn({}, value)
+    if id(value) in parents or not isinstance(value, (*_CONTAINERS, *HOLDERS)):
+        return None
+    nodes = {}
+    for name, item in _items(value):
+        if not isinstance(item, int | float | str | None):
+            node = node_for(item, (*parents, id(value)))
+            if node is not None:
+                nodes[name] = node
+    if not nodes:
+        return None
+    if isinstance(value, set | frozenset):
+        # A set's order changes from run to run. The order of its members' names does not.
+        by_name = {_natural(getattr(node, "name", "")): node for node in nodes.values()}
+        if len(by_name) < len(nodes):
+            return StandIn({}, value, "is a set, whose members have no order. Use a list or a dict")
+        nodes = dict(enumerate(by_name[name] for name in sorted(by_name)))
+    named = {str(name): node for name, node in nodes.items()}
+    if len(named) < len(nodes) or any(" at 0x" in name or "name=" in name for name in named):
+        return StandIn({}, value, "is a dict whose keys change from run to run. Use strings")
+    return StandIn(named, value)
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, tf_internals.SeedGenerator):
+        return [("state", value.state)]
+    if isinstance(value, tf_internals.KerasMetric):
+        return enumerate(value.variables)
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return zip(value._fields, value, strict=True)
+    return enumerate(value) if isinstance(value, Iterable) else ()
+
+
+def _natural(name: Any) -> tuple[Any, ...]:
+    """Sorts dense, dense_9, dense_10 in the order in which they were made."""
+    return tuple(int(p) if n % 2 else p for n, p in enumerate(re.split(r"(\d+)", str(name))))

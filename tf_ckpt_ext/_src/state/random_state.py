@@ -1,0 +1,72 @@
+"""The global random generators, as one checkpointable object."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.storage import notes
+
+_KERAS_GENERATOR = "global_seed_generator"
+
+
+class GlobalRandomState(tf.train.experimental.PythonState):
+    """The global generators of Python, NumPy, TensorFlow and Keras. Put one in a Checkpoint.
+
+    The counters inside stateful ops, such as `tf.random.normal` in a `tf.function`, are out of
+    anyone's reach: draw from a `tf.random.Generator` or a Keras layer there.
+    """
+
+    def serialize(self) -> str:
+        # Generators that do not exist yet stay so: making Keras's draws from Python's.
+        generator = tf_internals.existing_global_generator()
+        keras = tf_internals.keras_global(_KERAS_GENERATOR)
+        op_seeds = _op_seeds()
+        return notes.encode(
+            python=random.getstate(),
+            numpy=_plain(np.random.get_state(legacy=False)),
+            op_seeds=op_seeds and op_seeds.getstate(),
+            tensorflow=generator and [int(generator.algorithm), _plain(generator.state)],
+            keras=keras and _plain(keras.state),
+        )
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        saved = notes.decode(string_value, "The saved GlobalRandomState")
+        if saved["tensorflow"]:
+            algorithm, state = saved["tensorflow"]
+            generator = tf_internals.existing_global_generator()
+            if generator and int(generator.algorithm) == algorithm:
+                generator.reset(state)  # In place: traced functions hold on to it.
+            else:
+                tf.random.set_global_generator(tf.random.Generator.from_state(state, algorithm))
+        keras = None
+        if saved["keras"]:
+            keras = tf_internals.keras_global(_KERAS_GENERATOR) or tf_internals.SeedGenerator(0)
+            keras.state.assign(saved["keras"])
+        tf_internals.set_keras_global(_KERAS_GENERATOR, keras)
+        if saved["op_seeds"] and _op_seeds():
+            # Kernels are cached by their seed, and one that has run would not repeat itself.
+            tf.random.set_seed(tf_internals.context()._seed)
+            _op_seeds().setstate(_tuples(saved["op_seeds"]))
+        np.random.set_state(saved["numpy"])
+        random.setstate(_tuples(saved["python"]))
+
+
+def _op_seeds() -> Any:
+    """After `tf.random.set_seed`, each eager random op takes its seed from this."""
+    context = tf_internals.context()
+    return context._rng if context._seed is not None else None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return np.asarray(value).tolist() if hasattr(value, "shape") else value
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
