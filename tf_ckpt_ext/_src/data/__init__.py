@@ -1,0 +1,1 @@
+"""tf.data: iterator state, pipeline descriptions, resumable datasets and snapshots."""

@@ -1,0 +1,208 @@
+"""The serialize and deserialize ops, for every kind of iterator."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.data import description, graphs, traits
+
+KINDS = (tf_internals.OwnedIterator, tf.compat.v1.data.Iterator, tf_internals.NumpyIterator)
+
+_FORMAT = "tf_ckpt_ext iterator 1"
+_NEEDS_SESSION_STATE = {
+    *("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"),
+    *("ReadVariableOp", "VariableV2", "Variable"),
+}
+_OWN_INITIALIZER = "tf_ckpt_ext_reopen"
+# For iterators that embed their dataset: a variable with the graph of the one now open.
+_open_graphs: weakref.WeakKeyDictionary[Any, tf.Variable] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakSet[tf.Operation] = weakref.WeakSet()
+
+
+def serialize_iterator(iterator: Any, *, embed_dataset: bool = False) -> tf.Tensor:
+    """Returns an iterator's position as a scalar string, such as `tf.io.write_file` takes.
+
+    With `embed_dataset`, the string holds the dataset's graph too.
+    """
+    iterator = unwrap(iterator)
+    policy = policy_for(iterator)
+    with pointing_to_replay("this iterator"):
+        parts = [
+            _FORMAT,
+            description.element_type(iterator.element_spec),
+            tf.io.serialize_tensor(state(iterator, policy)),
+            open_graph(iterator, policy) if embed_dataset else "",
+        ]
+    return tf.io.serialize_tensor(tf.stack(parts))
+
+
+def deserialize_iterator(iterator: Any, state: Any, *, embed_dataset: bool = False) -> Any:
+    """Moves an iterator to the position in a string from `serialize_iterator`.
+
+    With `embed_dataset`, the iterator goes on with the dataset in the string. That is code, so
+    pass it only for a string that you trust.
+
+    Returns:
+        In a graph, the op to run.
+
+    Raises:
+        tf.errors.InvalidArgumentError: The string is from an iterator of another element type.
+    """
+    iterator = unwrap(iterator)
+    live_type = description.element_type(iterator.element_spec)
+    parts = tf.reshape(tf.io.parse_tensor(state, tf.string), [-1])
+    version, saved_type, position, graph = tf.unstack(tf.concat([parts, [""] * 4], 0)[:4], 4)
+    checks = [
+        _require(
+            tf.equal(version, _FORMAT),
+            "This is not a string that this release's serialize_iterator made.",
+        ),
+        _require(
+            tf.equal(saved_type, live_type),
+            tf.strings.join(["The element type was ", saved_type, f", is {live_type}."]),
+        ),
+        _require(
+            tf.not_equal(graph, "") | (not embed_dataset),
+            "The string holds no dataset: it was made without embed_dataset=True.",
+        ),
+    ]
+    with tf.control_dependencies(checks):
+        position = tf.io.parse_tensor(position, tf.variant)
+        return restore(iterator, position, graph if embed_dataset else None)
+
+
+def _require(condition: tf.Tensor, message: Any) -> Any:
+    if tf.executing_eagerly() and not condition:
+        raise tf.errors.InvalidArgumentError(
+            None, None, tf.compat.as_str(tf.constant(message).numpy())
+        )
+    return tf.debugging.Assert(condition, [message])
+
+
+def unwrap(iterator: Any) -> Any:
+    if isinstance(iterator, tf_internals.NumpyIterator):
+        return iterator._iterator
+    if not isinstance(iterator, KINDS):
+        raise TypeError(
+            f"Expected a tf.data iterator, got {type(iterator).__name__}. For a dataset, pass "
+            "iter(dataset), or use a ResumableDataset, which takes distributed datasets too."
+        )
+    return iterator
+
+
+def policy_for(iterator: Any) -> graphs.Policy:
+    dataset = getattr(iterator, "_dataset", None)
+    return graphs.Policy.FAIL if dataset is None else traits.policy_of(dataset)
+
+
+@contextlib.contextmanager
+def pointing_to_replay(name: str) -> Iterator[None]:
+    """Explains TensorFlow's refusal to serialize an iterator."""
+    try:
+        yield
+    except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError) as error:
+        is_ours = "SerializeIterator" in error.message or "DatasetToGraph" in error.message
+        if not is_ours or "not been initialized" in error.message:
+            raise
+        raise errors.CheckpointError(
+            f"TensorFlow cannot serialize {name}. Loop over a ResumableDataset and save that: it "
+            "resumes any pipeline."
+        )._like(type(error), phrase=error.message) from None
+
+
+def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
+    resource = iterator._iterator_resource
+    with tf.compat.v1.colocate_with(resource):
+        return tf.raw_ops.SerializeIterator(
+            resource_handle=resource, external_state_policy=policy.value
+        )
+
+
+def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) -> Any:
+    """Moves `iterator` to `position`, in the dataset `graph` if there is one."""
+    resource = iterator._iterator_resource
+    with tf.compat.v1.colocate_with(resource):
+        if graph is not None:
+            # By way of the variable also because a constant graph fails in constant folding.
+            opened = reopen(iterator, graphs.instantiate(_graph_variable(iterator).assign(graph)))
+        else:
+            # A session may not have run the initializer yet. It needs no feeds, so we can.
+            dataset = graph_dataset(iterator) if getattr(iterator, "_initializer", None) else None
+            with tf.control_dependencies([position] if dataset is not None else []):
+                opened = None if dataset is None else reopen(iterator, dataset)
+        with tf.control_dependencies([] if opened is None else [opened]):
+            return tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=position)
+
+
+def reopen(iterator: Any, dataset: tf.Tensor) -> Any:
+    resource = iterator._iterator_resource
+    with tf.compat.v1.colocate_with(resource):
+        return tf.raw_ops.MakeIterator(dataset=dataset, iterator=resource, name=_OWN_INITIALIZER)
+
+
+def _initializers(iterator: Any) -> list[tf.Operation]:
+    if isinstance(iterator, tf_internals.OwnedIterator):
+        return []
+    users = iterator._iterator_resource.consumers()
+    return [op for op in users if op.type == "MakeIterator" and _OWN_INITIALIZER not in op.name]
+
+
+def graph_dataset(iterator: Any) -> tf.Tensor | None:
+    """The dataset of a TF1 iterator, if it has just one and that needs no feed or variable."""
+    source = iterator._iterator_resource.op
+    if source.type == "OneShotIterator":
+        factory = source.graph._get_function(source.get_attr("dataset_factory").name)
+        return tf.raw_ops.StatefulPartitionedCall(args=[], Tout=[tf.variant], f=factory)[0]
+    initializers = _initializers(iterator)
+    if len(initializers) != 1:
+        return None
+    todo, seen = [initializers[0].inputs[0].op], set()
+    while todo:
+        op = todo.pop()
+        if op.type in _NEEDS_SESSION_STATE:
+            return None
+        if op not in seen:
+            seen.add(op)
+            todo += [tensor.op for tensor in op.inputs]
+    return initializers[0].inputs[0]
+
+
+def has_embedded_dataset(iterator: Any) -> bool:
+    return iterator in _open_graphs
+
+
+def _graph_variable(iterator: Any) -> tf.Variable:
+    """Uninitialized until a restore, or an initializer that we watch, opens a dataset."""
+    if iterator not in _open_graphs:
+        with tf.init_scope():
+            _open_graphs[iterator] = tf_internals.ResourceVariable(
+                "", trainable=False, collections=[], name="open_dataset"
+            )
+    return _open_graphs[iterator]
+
+
+def open_graph(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
+    """The graph of the dataset that `iterator` is reading, which may be a restored one."""
+    variable = _graph_variable(iterator)
+    for initializer in _initializers(iterator):
+        if initializer not in _watched:  # No op tells which of them ran last, so each records it.
+            _watched.add(initializer)
+            graph = graphs.serialize(initializer.inputs[0], graphs.Policy.IGNORE)
+            initializer._add_control_input(variable.assign(graph, read_value=False))
+    if isinstance(iterator, tf_internals.OwnedIterator):
+        dataset = getattr(getattr(iterator, "_dataset", None), "_variant_tensor", None)
+    else:
+        dataset = graph_dataset(iterator)
+    recorded = tf.cond(variable.is_initialized(), variable.read_value, lambda: tf.constant(""))
+    own = "" if dataset is None else graphs.serialize(dataset, policy)
+    graph = tf.where(tf.equal(recorded, ""), own, recorded)
+    unknown = "Cannot embed the dataset, because it is not known which one the iterator reads."
+    with tf.control_dependencies([_require(tf.not_equal(graph, ""), unknown)]):
+        return tf.identity(graph)

@@ -1,0 +1,176 @@
+"""A tf.data iterator as a saveable."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.data import description, graphs, iterator_ops, traits
+from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.storage import notes
+
+_known_traits: weakref.WeakKeyDictionary[Any, traits.Traits] = weakref.WeakKeyDictionary()
+_graph_ops: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class IteratorSaveable(saveables.Position):
+    """Saves an iterator's position, as it is at each save, under the same key as stock.
+
+    Args:
+        iterator: An eager, one-shot, initializable or `from_structure` iterator.
+        name: The key is this and "_STATE". By default the name of the iterator's resource, and
+            "iterator" for an eager one, which has none.
+        external_state_policy: "fail", "warn" or "ignore": what to do about state outside the
+            iterator. By default an eager dataset's own option, and else "fail".
+        embed_dataset: Saves the dataset's graph too, and on restore goes on with that dataset.
+            A graph is code: pass this when restoring only for a checkpoint that you trust.
+    """
+
+    def __init__(
+        self,
+        iterator: Any,
+        name: str | None = None,
+        external_state_policy: Any = None,
+        *,
+        embed_dataset: bool = False,
+    ) -> None:
+        self._iterator = iterator_ops.unwrap(iterator)
+        self._is_eager = isinstance(self._iterator, tf_internals.OwnedIterator)
+        self._embeds = embed_dataset
+        self._policy = _as_policy(external_state_policy) or iterator_ops.policy_for(self._iterator)
+        resource = self._iterator._iterator_resource
+        if name is None:
+            name = "iterator" if self._is_eager else resource.name
+        specs = [saveables.SaveSpec(self._state, "", name + "_STATE", tf.variant, resource.device)]
+        if embed_dataset:
+            specs.append(
+                saveables.SaveSpec(self._graph, "", name + "_DATASET", tf.string, resource.device)
+            )
+        super().__init__(resource, specs, name)
+
+    def _state(self) -> tf.Tensor:
+        with iterator_ops.pointing_to_replay(self.name):
+            state = iterator_ops.state(self._iterator, self._policy)
+        if tf.executing_eagerly():
+            self._warn_of_lost_state(state)
+        return state
+
+    def _graph(self) -> tf.Tensor:
+        return iterator_ops.open_graph(self._iterator, self._policy)
+
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
+        return iterator_ops.restore(self._iterator, *restored_tensors)
+
+    def _graph_ops(self) -> tuple[tf.Tensor | None, tf.Operation | None]:
+        """For a session: the pipeline's graph, and the op that starts it afresh."""
+        if self._is_eager or self._embeds:
+            return None, None
+        if self._iterator not in _graph_ops:
+            _graph_ops[self._iterator] = None, None
+            if self.op.op.type == "OneShotIterator" or self._iterator._initializer:
+                with self.op.graph.as_default():
+                    if (dataset := iterator_ops.graph_dataset(self._iterator)) is not None:
+                        graph = graphs.serialize(dataset, graphs.Policy.IGNORE)
+                        _graph_ops[self._iterator] = (
+                            graph,
+                            iterator_ops.reopen(self._iterator, dataset),
+                        )
+        return _graph_ops[self._iterator]
+
+    def _traits(self, session: Any = None) -> traits.Traits:
+        if self._embeds or iterator_ops.has_embedded_dataset(self._iterator):
+            return traits.Traits()
+        if self._iterator not in _known_traits:
+            found = traits.Traits()
+            if self._is_eager:
+                dataset = getattr(self._iterator, "_dataset", None)
+                found = found if dataset is None else traits.of(dataset)
+            elif (serialized := self._graph_ops()[0]) is not None:
+                with contextlib.suppress(tf.errors.OpError):
+                    if graph := graphs.parse(session.run(serialized)):
+                        found = traits.of_graph(graph, False, self._policy)
+            _known_traits[self._iterator] = found
+            traits.warn_if_inexact(found, self.name, bare=True)
+        return _known_traits[self._iterator]
+
+    def _description(self, session: Any = None) -> description.Description:
+        element_type = description.element_type(self._iterator.element_spec)
+        return {**self._traits(session).description, "element_type": element_type}
+
+    def _note(self, session: Any = None) -> str:
+        return notes.encode(**self._description(session))
+
+    def _applies(self, note: Any, on_change: str, session: Any = None) -> bool:
+        """Whether the saved position belongs to this pipeline. Raises as `on_change` says."""
+        return not note or description.check(note, self._description(session), on_change, self.name)
+
+    def _prepare(self, tensors: Sequence[tf.Tensor], note: Any, on_change: str) -> saveables.Action:
+        if not self._applies(note, on_change):
+            return self._restart
+        self._warn_of_lost_state(tensors[0])
+        put_back = None if note and on_change == "error" else self._undo()
+
+        def resume() -> None:
+            try:
+                self.restore(tensors, None)
+            except tf.errors.OpError as error:
+                if put_back:
+                    put_back()
+                if on_change != "restart":
+                    raise misfit(self.name, error) from None
+                logging.warning("The state of %s does not fit, so it starts afresh.", self.name)
+                self._restart()
+
+        return resume
+
+    def _restart(self) -> None:
+        dataset = self._iterator._dataset
+        fresh = traits.rewound(dataset, self._traits())
+        iterator_ops.reopen(self._iterator, (dataset if fresh is None else fresh)._variant_tensor)
+
+    def _undo(self) -> saveables.Action:
+        try:
+            state = iterator_ops.state(self._iterator, graphs.Policy.IGNORE)
+        except tf.errors.OpError:  # Then it cannot be deserialized either, and will not move.
+            return lambda: None
+        return functools.partial(iterator_ops.restore, self._iterator, state)
+
+    def _warn_of_lost_state(self, state: tf.Tensor) -> None:
+        found = self._traits()
+        if not found.loss_matters_in_one_pass or found.markers_recur:
+            return
+        if not found.is_whole(tf.io.serialize_tensor(state), fresh=False):
+            logging.warning(
+                "%s is at a position where TensorFlow has dropped the state of a finished shuffle "
+                "or sampled input. Resumed from here, later passes may come in another order, and "
+                "a sampler may never end. ResumableDataset has neither fault.",
+                self.name,
+            )
+
+
+def misfit(name: str, error: tf.errors.OpError) -> Exception:
+    """The error for a state that TensorFlow would not deserialize."""
+    change = "the saved state does not fit this iterator, or a file that it reads is gone"
+    refusal = description.changed(name, [change], can_ignore=False)
+    # A loop would take an OutOfRangeError for the end of its data.
+    stock_type = (
+        tf.errors.DataLossError if type(error) is tf.errors.OutOfRangeError else type(error)
+    )
+    return refusal._like(stock_type, phrase=error.message)
+
+
+def _as_policy(policy: Any) -> graphs.Policy | None:
+    if policy is None or isinstance(policy, graphs.Policy):
+        return policy
+    if policy not in ("fail", "warn", "ignore"):
+        raise ValueError(
+            f"Invalid `ExternalStatePolicy`: expected 'fail', 'warn' or 'ignore', got {policy!r}."
+        )
+    return getattr(graphs.Policy, policy.upper())

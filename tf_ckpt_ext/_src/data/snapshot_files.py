@@ -1,0 +1,178 @@
+"""What a dataset snapshot's files say about it, checked as far as they allow."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import text, tf_internals
+from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.storage import files, index, notes
+
+METADATA = "snapshot.metadata"
+SPEC = "dataset_spec.pb"
+MANIFEST = "tf-ckpt-manifest.json"
+WAIT_HINT = "Pass wait=True to wait for it."
+_CHUNK = re.compile(r"chunk_(\d+)_(\d+)_(\d+)")
+_ONE_FOR_ONE = {"map", "prefetch", "shuffle", "cache", "assert_cardinality"}
+
+
+class Unfinished(Exception):
+    """The snapshot may still appear. Holds the error to raise if nobody waits for it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    path: str
+    element_spec: Any  # None if the files do not say.
+    dtypes: list[tf.DType] | None
+    compression: str  # Empty for none.
+    elements: int
+    parts: list[str]  # Shard folders, or for a distributed snapshot chunk files.
+    distributed: bool = False
+
+    @property
+    def data_files(self) -> list[str]:
+        if self.distributed:
+            return self.parts
+        return [files.join(part, name) for part in self.parts for name in files.listing(part)]
+
+
+def is_snapshot(path: str) -> bool:
+    return bool({METADATA, SPEC} & set(files.listing(path)))
+
+
+def failure(path: str, cause: str) -> errors.SnapshotError:
+    return errors.SnapshotError(f"Failed to load tf.data snapshot at {path}. {cause}")
+
+
+def _unfinished(path: str, cause: str) -> Unfinished:
+    return Unfinished(failure(path, f"{cause} {WAIT_HINT}")._like(tf.errors.NotFoundError))
+
+
+def inspect(path: str) -> Snapshot:
+    names = files.listing(path)
+    if "ERROR" in names:
+        raw = (files.read(files.join(path, "ERROR")) or b"").decode(errors="replace")
+        raise failure(
+            path, f"The save job failed to write it. Status: {text.printable(raw.strip())}"
+        )
+    if not files.is_directory(path):
+        raise _unfinished(path, "The directory does not exist (not found).")
+    metadata = files.read(files.join(path, METADATA))
+    if metadata is None:
+        raise _unfinished(path, f"It has no {METADATA}: it is no snapshot, or has not finished.")
+    try:
+        if metadata.lstrip().startswith((b"element_spec", b"compression")):
+            return _distributed(path, metadata, names)
+        return _local(path, tf_internals.SnapshotMetadataRecord.FromString(metadata))
+    except (DecodeError, text_format.ParseError, UnicodeDecodeError, TypeError) as error:
+        raise failure(path, f"{METADATA} is damaged: {error}") from None
+
+
+def _element_spec(path: str, encoded: bytes | None) -> Any:
+    if encoded is None:
+        return None
+    try:
+        spec = tf_internals.parse_element_spec(encoded)
+        tf_internals.flat_structure(spec)
+    except Exception as error:  # TensorFlow's decoder has no one type for bad input.
+        raise failure(path, f"Its element spec is damaged: {error}") from None
+    return spec
+
+
+def _local(path: str, record: Any) -> Snapshot:
+    if not record.run_id.isdigit() or record.version != 2 or record.num_elements < 0:
+        raise failure(path, f"{METADATA} is damaged, or not from Dataset.save.")
+    if not record.finalized:
+        raise _unfinished(path, "The save job has not finished: it runs, failed or was killed.")
+    run = files.join(path, record.run_id)
+    spec = _check_manifest(path, run) or files.read(files.join(path, SPEC))
+    shards = [files.join(run, name) for name in files.listing(run) if name.endswith(".shard")]
+    if record.num_elements and not shards:
+        raise failure(path, f"All shards of its {record.num_elements:,} elements are missing.")
+    firsts = [files.join(shard, "00000000.snapshot") for shard in shards]
+    _require_content(path, firsts)
+    return Snapshot(
+        path,
+        _element_spec(path, spec),
+        [tf.as_dtype(dtype) for dtype in record.dtype],
+        _compression(firsts[0]) if shards else "",
+        record.num_elements,
+        shards,
+    )
+
+
+def _check_manifest(path: str, run: str) -> bytes | None:
+    """If `save_dataset` wrote this run: checks its files' sizes, and returns its element spec."""
+    manifest = files.join(run, MANIFEST)
+    if (data := files.read(manifest)) is None:
+        return None
+    try:
+        fields = notes.decode(data, "It")
+        spec = bytes.fromhex(fields["element_spec"])
+        sizes = {files.join(run, name): int(size) for name, size in fields["sizes"].items()}
+    except (errors.CheckpointError, LookupError, ValueError, AttributeError) as error:
+        raise failure(path, f"{manifest} cannot be read. {error}") from None
+    for file, size in sizes.items():
+        if (found := files.size(file)) != size:
+            now = "is missing" if found is None else f"has {found:,}"
+            raise failure(path, f"{file} had {size:,} bytes and {now}.")
+    return spec
+
+
+def _compression(path: str) -> str:
+    """Stock does not record it. A plain record file starts with a length and its checksum."""
+    head = files.read(path, 0, 12) or b""
+    if index.checksum(head[:8]) == head[8:]:
+        return ""
+    return "GZIP" if head[:2] == b"\x1f\x8b" else "ZLIB" if head[:1] == b"\x78" else "SNAPPY"
+
+
+def _require_content(path: str, data_files: list[str]) -> None:
+    for file in data_files:
+        if not (size := files.size(file)):
+            raise failure(path, f"{file} is {'missing' if size is None else 'empty'}.")
+
+
+def _distributed(path: str, metadata: bytes, names: list[str]) -> Snapshot:
+    proto = text_format.Parse(metadata.decode(), tf_internals.DistributedSnapshotMetadata())
+    if "DONE" not in names:
+        raise _unfinished(path, "The save job has not finished: it is running, or was killed.")
+    matches = filter(None, map(_CHUNK.fullmatch, files.listing(files.join(path, "chunks"))))
+    chunks = {tuple(map(int, match.groups())): match[0] for match in matches}
+    present = {(stream, number) for stream, number, _ in chunks}
+    for stream, number in sorted(present):
+        if number and (stream, number - 1) not in present:
+            raise failure(path, f"Chunk {number - 1} of stream {stream} is missing.")
+    elements = sum(count for _, _, count in chunks)
+    expected = _source_size(path)
+    if expected is not None and elements < expected:
+        raise failure(path, f"A chunk is missing: it has {elements:,} of {expected:,} elements.")
+    parts = [files.join(path, "chunks", chunks[key]) for key in sorted(chunks) if key[2]]
+    spec = _element_spec(path, proto.element_spec)
+    _require_content(path, parts)
+    return Snapshot(path, spec, None, proto.compression, elements, parts, distributed=True)
+
+
+def _source_size(path: str) -> int | None:
+    """The service records no total, but for a simple pipeline its graph shows one, unrun."""
+    data = files.read(files.join(path, "dataset_def.proto")) or b""
+    try:
+        length, start = index.varint(data, 1)  # The graph is the message's first field.
+        graph = graphs.parse(data[start : start + length])
+        (source, _), *rest = graph.stages if graph else []
+    except (IndexError, ValueError, StopIteration, DecodeError):
+        return None
+    if graph is None or not _ONE_FOR_ONE.issuperset(graphs.stage_name(node) for node, _ in rest):
+        return None
+    if source.op == "RangeDataset":
+        return len(range(*(graph.constant(source, name) for name in ("start", "stop", "step"))))
+    slices = graph.constant(source, "components") if source.op == "TensorSliceDataset" else None
+    return None if slices is None else len(slices)

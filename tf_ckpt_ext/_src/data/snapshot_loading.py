@@ -1,0 +1,189 @@
+"""Loads dataset snapshots, and never ends one short in silence."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.data import snapshot_files
+from tf_ckpt_ext._src.data.snapshot_files import SPEC, Snapshot
+from tf_ckpt_ext._src.storage import files
+
+_MAX_OPEN_PARTS = 64  # Not the number of cores, as in stock: that would decide the order.
+_POLL_SECONDS = 0.5
+
+
+def load_dataset(
+    path: files.Path,
+    element_spec: Any = None,
+    compression: str | None = None,
+    reader_func: Callable[[tf.data.Dataset], tf.data.Dataset] | None = None,
+    wait: bool = False,
+    *,
+    timeout: float | None = None,
+) -> tf.data.Dataset:
+    """Loads what `save_dataset`, `Dataset.save` or the tf.data service saved, or says why not.
+
+    Args:
+        path: The snapshot's directory.
+        element_spec: Found in the snapshot. If given, it must be the stored one.
+        compression: Likewise.
+        reader_func: Makes one dataset from the dataset of shards. By default they take turns.
+        wait: Whether to wait for a snapshot that is missing or unfinished.
+        timeout: The most seconds to wait.
+
+    Raises:
+        SnapshotError: Here where the files show the cause, and else at the end of a pass that
+            came up short.
+    """
+    snapshot = inspect(os.fsdecode(path), wait, timeout)
+    spec = _agreed_spec(snapshot, element_spec)
+    if (
+        compression not in (None, "AUTO")
+        and compression_name(compression) != snapshot.compression
+        and snapshot.parts
+    ):
+        raise snapshot_files.failure(
+            snapshot.path,
+            f"User specified compression {compression}, but the actual compression is "
+            f"{snapshot.compression or None}.",
+        )
+    if reader_func is None:
+        return _checked(snapshot, spec)
+    read_through(snapshot, spec)  # A reader may drop elements, so its own count proves nothing.
+    return reader_func(_names(snapshot).map(_opener(snapshot, spec)))
+
+
+def inspect(path: str, wait: bool = False, timeout: float | None = None) -> Snapshot:
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while True:
+        try:
+            return snapshot_files.inspect(path)
+        except snapshot_files.Unfinished as unfinished:
+            error = unfinished.args[0]
+        if not wait:
+            raise error
+        if time.monotonic() >= deadline:
+            cause = str(error).removesuffix(snapshot_files.WAIT_HINT)
+            raise type(error)(f"{cause}The timeout of {timeout} seconds has passed.")
+        time.sleep(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))
+
+
+def compression_name(compression: str | None) -> str:
+    return "" if compression in (None, "NONE") else str(compression)
+
+
+def _agreed_spec(snapshot: Snapshot, given: Any) -> Any:
+    stored = snapshot.element_spec
+    if given is None and stored is None:
+        raise snapshot_files.failure(snapshot.path, f"{SPEC} is missing: pass element_spec.")
+    spec = stored if given is None else given
+    dtypes = [part.dtype for part in tf_internals.flat_structure(spec)]
+    if snapshot.elements and snapshot.dtypes not in (None, dtypes):
+        stored = stored if given is not None and stored is not None else snapshot.dtypes
+    elif given is None or stored is None or given == stored:
+        return spec
+    raise snapshot_files.failure(
+        snapshot.path,
+        f"User specified element_spec {spec}, but the actual element_spec is {stored}.",
+    )
+
+
+def _names(snapshot: Snapshot) -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensor_slices(tf.constant(snapshot.parts, tf.string))
+
+
+def _opener(snapshot: Snapshot, spec: Any) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    """Opens one part by its literal path. Stock's loader globs, and finds nothing in `run[1]`."""
+
+    @tf.autograph.experimental.do_not_convert
+    def open_part(part: tf.Tensor) -> tf.data.Dataset:
+        if snapshot.distributed:
+            return tf_internals.ChunkDataset(part, spec, snapshot.compression)
+        flat = tf_internals.flat_structure(spec)
+        variant = tf.raw_ops.SnapshotDatasetReader(
+            shard_dir=part,
+            start_index=0,
+            output_types=[component.dtype for component in flat],
+            output_shapes=[component.shape for component in flat],
+            version=2,
+            compression=snapshot.compression,
+        )
+        return tf_internals.VariantDataset(variant, spec)
+
+    return open_part
+
+
+def _checked(snapshot: Snapshot, spec: Any) -> tf.data.Dataset:
+    elements = _names(snapshot).interleave(
+        _opener(snapshot, spec),
+        cycle_length=max(1, min(len(snapshot.parts), _MAX_OPEN_PARTS)),
+        num_parallel_calls=tf.data.AUTOTUNE,
+        deterministic=True,
+    )
+    counted = elements.apply(tf.data.experimental.assert_cardinality(snapshot.elements))
+    return _Loaded(counted, snapshot) if tf.executing_eagerly() else counted
+
+
+class _Loaded(tf_internals.VariantDataset):
+    """Names the snapshot when it is looped over directly. Later stages see TensorFlow's error."""
+
+    def __init__(self, dataset: tf.data.Dataset, snapshot: Snapshot) -> None:
+        super().__init__(dataset._variant_tensor, dataset.element_spec)
+        self._snapshot_path = snapshot.path
+
+    def __iter__(self) -> Any:
+        return _LoadedIterator(self) if tf.executing_eagerly() else super().__iter__()
+
+
+class _LoadedIterator(tf_internals.OwnedIterator):
+    def __init__(self, dataset: _Loaded) -> None:
+        super().__init__(dataset)
+        self._snapshot_path = dataset._snapshot_path
+
+    def _next_internal(self) -> Any:
+        try:
+            return super()._next_internal()
+        except _DAMAGE as error:
+            raise _damage(self._snapshot_path, error) from None
+
+
+_DAMAGE = (
+    tf.errors.DataLossError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.InternalError,
+    tf.errors.NotFoundError,
+)
+
+
+def _damage(path: str, error: tf.errors.OpError) -> errors.SnapshotError:
+    cause = "A shard is missing, cut short or damaged."
+    return snapshot_files.failure(path, cause)._like(type(error), phrase=error.message)
+
+
+def read_through(snapshot: Snapshot, spec: Any) -> None:
+    """Reads every record, which checks their checksums and their number."""
+    try:
+        with tf_internals.eager_mode():
+            drain(_checked(snapshot, spec))
+    except _DAMAGE as error:
+        raise _damage(snapshot.path, error) from None
+
+
+def drain(dataset: tf.data.Dataset) -> None:
+    dataset.reduce(0, tf.autograph.experimental.do_not_convert(lambda count, _: count))
+
+
+def verify(path: str) -> list[str]:
+    try:
+        snapshot = inspect(path)
+        read_through(snapshot, _agreed_spec(snapshot, None))
+    except errors.CheckpointError as error:
+        return [str(error)]
+    return []

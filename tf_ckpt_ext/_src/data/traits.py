@@ -1,0 +1,206 @@
+"""Works out, from a pipeline's graph alone, what it takes to bring it back to a position."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.data import description, graphs
+
+# A serialized iterator has this key once for each shuffle or random source that it still holds.
+_SEED_COUNTER = b"epoch_num_random_samples"
+_SEEDED = re.compile(r"Shuffle\w*Dataset|RandomDataset")
+_WRITES_VARIABLE = re.compile(r"Assign\w*VariableOp|ResourceScatter|Rng|Stateful(?!Partitioned)")
+_PYTHON = {"PyFunc", "EagerPyFunc"}
+_UNSERIALIZABLE = {"generator", "sql", "data_service"}
+# Stages that open their input exactly once, when they are opened themselves.
+_OPEN_INPUT_ONCE = {
+    *("assert_cardinality", "batch", "filter", "flat_map", "group_by_window", "ignore_errors"),
+    *("interleave", "map", "map_and_batch", "options", "padded_batch", "prefetch", "rebatch"),
+    *("scan", "shard", "shuffle", "skip", "take", "take_while", "unbatch", "window", "zip"),
+}
+
+
+@dataclasses.dataclass
+class Traits:
+    """The defaults are for a pipeline about which nothing is known."""
+
+    description: description.Description = dataclasses.field(default_factory=dict)
+    serializable: bool = False
+    reshuffles: bool = False  # Then seed counters carry over from epoch to epoch.
+    # A stage drops an input that has run out, and with it state that a restore needs. These are
+    # the keys that a whole iterator state has, and how often.
+    markers: dict[bytes, int] = dataclasses.field(default_factory=dict)
+    markers_recur: bool = False  # Other stages may write them, once the iterator has been read.
+    loss_matters_in_one_pass: bool = False
+    # Whether earlier epochs leave state that only reading them brings back.
+    needs_history: bool = True
+    random_variables: list[tf.Variable] = dataclasses.field(default_factory=list)
+    reads_variables: bool = False
+    inexact: list[str] = dataclasses.field(default_factory=list)
+
+    def is_whole(self, state: tf.Tensor, *, fresh: bool) -> bool:
+        """Whether a serialized iterator state resumes exactly."""
+        if not self.markers:
+            return True
+        data = state.numpy()
+        found = all(data.count(marker) >= count for marker, count in self.markers.items())
+        return found and (fresh or not self.markers_recur)
+
+
+def policy_of(dataset: Any) -> graphs.Policy:
+    return dataset._options_attr.experimental_external_state_policy or graphs.Policy.FAIL
+
+
+def copies_to_device(dataset: Any) -> bool:
+    stages = graphs.python_stages(dataset)
+    return any(isinstance(stage, tf_internals.CopyToDeviceDataset) for stage in stages)
+
+
+def of(dataset: Any) -> Traits:
+    """The traits of an eager dataset."""
+    for depth, stage in enumerate(graphs.python_stages(dataset)):
+        if isinstance(stage, tf_internals.CopyToDeviceDataset):  # It has no graph; its input has.
+            traits = of(stage._input_dataset)
+            traits.serializable = False
+            traits.needs_history |= depth > 1 or traits.reshuffles
+            return traits
+    policy = policy_of(dataset)
+    graph = graphs.of(dataset, policy)
+    stateless = graph is not None
+    if graph is None and policy == graphs.Policy.FAIL:
+        graph = graphs.of(dataset)
+    if graph is None:
+        return Traits()
+    traits = of_graph(graph, dataset._options_attr.deterministic is False, policy)
+    traits.serializable &= stateless
+    if policy == graphs.Policy.FAIL:
+        _add_variables(traits, dataset, graph)
+    return traits
+
+
+def of_graph(graph: graphs.Graph, sloppy: bool, policy: graphs.Policy) -> Traits:
+    traits = Traits(description.describe(graph), serializable=True, needs_history=False)
+    counters = 0
+    for stage, downstream in graph.stages:
+        inner = list(graph.called_by(stage))
+        counters += bool(_SEEDED.search(stage.op))
+        if any(stage.attr[key].b for key in stage.attr if key.endswith("_each_iteration")):
+            repeats = "Repeat" in stage.op or "repeat" in downstream
+            traits.reshuffles = True
+            traits.loss_matters_in_one_pass |= repeats
+            traits.needs_history |= repeats or not _OPEN_INPUT_ONCE.issuperset(downstream)
+            traits.markers_recur |= "function" in downstream
+        if policy == graphs.Policy.FAIL:
+            traits.needs_history |= any(node.op in _PYTHON for node, _ in inner)
+        for node, scope in [(stage, graph), *inner]:
+            traits.inexact += _inexact(node, scope, graph, graphs.stage_name(stage), sloppy)
+            traits.markers_recur |= node is not stage and bool(_SEEDED.search(node.op))
+            if graphs.is_stage(node) and _cannot_serialize(node, scope):
+                traits.serializable = False
+            if "DirectedInterleave" in node.op and not node.attr["stop_on_empty_dataset"].b:
+                # Restored without one of its inputs, it waits for that one's end for ever.
+                is_simple = node is stage and "function" not in downstream and not traits.markers
+                traits.markers_recur |= not is_simple
+                traits.loss_matters_in_one_pass = True
+                traits.markers |= {
+                    b"DirectedInterleave[%d]" % n: 1 for n in range(node.attr["N"].i)
+                }
+    if traits.reshuffles:
+        traits.markers[_SEED_COUNTER] = counters
+    traits.inexact = list(dict.fromkeys(traits.inexact))
+    return traits
+
+
+def _cannot_serialize(node: graphs.Node, scope: graphs.Scope) -> bool:
+    # Serializing a file cache that is being written changes its files, and only once works.
+    name = graphs.stage_name(node)
+    on_disk = name == "cache" and scope.constant(node, "filename") != b""
+    return bool(on_disk) or name in _UNSERIALIZABLE
+
+
+def _is_random(node: graphs.Node) -> bool:
+    op = tf_internals.op_def(node.op)
+    return op is not None and op.is_stateful and any(attr.name == "seed2" for attr in op.attr)
+
+
+def _inexact(
+    node: graphs.Node, scope: graphs.Scope, graph: graphs.Graph, stage: str, sloppy: bool
+) -> list[str]:
+    """Why `node` gives another stream each time, if it does."""
+    if _is_random(node) and not any(
+        node.attr[key].i for key in ("seed", "seed2") if key in node.attr
+    ):
+        return [f"{stage} calls {node.op} without a seed: pass seed=, or use a stateless op"]
+    if not graphs.is_stage(node):
+        return []
+    name = graphs.stage_name(node)
+    found = []
+    if (
+        _SEEDED.search(node.op)
+        and scope.constant(node, "seed") == scope.constant(node, "seed2") == 0
+    ):
+        also = "list_files" if "shuffle" in name else "sample_from_datasets"
+        found.append(f"{name} (which {also} uses too) has no seed: pass seed=")
+    has_threads = any(argument == "num_parallel_calls" for argument, _ in graphs.inputs(node))
+    if has_threads and scope.constant(node, "num_parallel_calls") != 1:
+        choice = node.attr["deterministic"].s if "deterministic" in node.attr else b"default"
+        if choice == b"false" or (sloppy and choice != b"true"):
+            found.append(f"{name} runs with deterministic=False: leave that at its default")
+        if any(_is_random(n) or _WRITES_VARIABLE.match(n.op) for n, _ in graph.called_by(node)):
+            found.append(
+                f"{name} draws stateful random numbers in parallel calls: drop num_parallel_calls, "
+                "or use tf.random.stateless_* ops with seeds from Dataset.random"
+            )
+    return found
+
+
+def _add_variables(traits: Traits, dataset: Any, graph: graphs.Graph) -> None:
+    """Sorts the variables that the pipeline captures into those it advances and those it reads."""
+    writes = any(
+        _WRITES_VARIABLE.match(node.op)
+        for function in graph.functions.values()
+        for node in function.node_def
+    )
+    for stage in graphs.python_stages(dataset):
+        for wrapper in stage._functions():
+            function = wrapper.function.graph
+            read_only = {id(function.inputs[n]) for n in tf_internals.read_only_inputs(function)}
+            advanced = {
+                id(outer) for outer, inner in function.captures if id(inner) not in read_only
+            }
+            for variable in function.variables:
+                if not writes or id(variable.handle) not in advanced:
+                    traits.reads_variables = True
+                elif not any(variable is known for known in traits.random_variables):
+                    traits.random_variables.append(variable)
+    traits.needs_history |= writes
+
+
+def warn_if_inexact(traits: Traits, name: str, *, bare: bool = False) -> None:
+    # An iterator's state holds the seeds that its shuffles drew for the current pass.
+    reasons = [
+        r
+        for r in traits.inexact
+        if not bare or traits.loss_matters_in_one_pass or "has no" not in r
+    ]
+    if reasons:
+        logging.warning("%s cannot resume exactly. %s.", name, ". ".join(reasons))
+
+
+def rewound(dataset: Any, traits: Traits) -> Any:
+    """`dataset` as it was before its first epoch, or None if that cannot be had."""
+    if not traits.reshuffles:
+        return dataset
+    if traits.reads_variables or not isinstance(dataset, tf.data.Dataset):
+        return None  # A copy would go on with the variables' present values for good.
+    try:
+        graph = graphs.serialize(dataset._variant_tensor, graphs.Policy.IGNORE)
+        return tf_internals.VariantDataset(graphs.instantiate(graph), dataset.element_spec)
+    except tf.errors.OpError:
+        return None
