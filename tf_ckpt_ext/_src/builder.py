@@ -1,0 +1,155 @@
+"""SaverBuilder: builds save and restore ops that evaluate each spec once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import collect, tf_internals
+from tf_ckpt_ext._src.state import assignment, capture
+from tf_ckpt_ext._src.state import saveables as saveables_lib
+
+_Base: TypeAlias = tf_internals.BaseSaverBuilder
+
+
+class Note(saveables_lib.SaveableObject):
+    """A string that is saved and never restored, so that files without it load."""
+
+    def __init__(self, tensor: tf.Tensor, key: str) -> None:
+        super().__init__(None, [saveables_lib.SaveSpec(tensor, "", key)], key)
+
+
+class Evaluated(saveables_lib.SaveableObject):
+    """Stands for a saveable before a builder, which may then read `spec.tensor` at will."""
+
+    def __init__(self, inner: Any, *, evaluate: bool = True, reshape: bool = False) -> None:
+        specs = []
+        for spec in inner.specs:
+            lazy = saveables_lib.is_lazy(spec)
+            tensor = capture.evaluate(spec) if lazy and evaluate else spec._tensor
+            is_unplaced = isinstance(spec, saveables_lib.SaveSpec) and not spec.device
+            if tensor is not None:
+                specs.append(
+                    saveables_lib.SaveSpec(
+                        tensor,
+                        spec.slice_spec,
+                        spec.name,
+                        spec.dtype,
+                        None if is_unplaced else spec.device,
+                    )
+                )
+        super().__init__(inner.op, specs, inner.name)
+        self._inner = inner
+        self._reshape = reshape
+
+    @property
+    def device(self) -> str:
+        return self.specs[0].device if self.specs else ""
+
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
+        shapes = (
+            assignment.restored_shapes(self._inner, restored_tensors) if self._reshape else None
+        )
+        return self._inner.restore(restored_tensors, shapes)
+
+
+class _SingleEvaluation(_Base):
+    """The part of SaverBuilder that is also put in front of a builder of TensorFlow's kind."""
+
+    def _build_internal(
+        self,
+        names_to_saveables: Any,
+        reshape: bool = False,
+        sharded: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tf.compat.v1.train.SaverDef:
+        eager = tf.executing_eagerly()
+        evaluate = kwargs.get("build_save", True)
+        stand_ins = {
+            f"{number:09d}": s
+            if isinstance(s, Note)
+            else Evaluated(s, evaluate=evaluate, reshape=reshape)
+            for number, s in enumerate(collect.of_var_list(names_to_saveables))
+        }
+        # Stock's sharding works only in a graph.
+        saver_def = super()._build_internal(
+            stand_ins, False, sharded and not eager, *args, **kwargs
+        )
+        saver_def.sharded = sharded
+        return saver_def
+
+    def _AddRestoreOps(
+        self, filename_tensor: tf.Tensor, saveables: Sequence[Any], *args: Any, **kwargs: Any
+    ) -> tf.Operation:
+        restorable = [saveable for saveable in saveables if not isinstance(saveable, Note)]
+        return super()._AddRestoreOps(filename_tensor, restorable, *args, **kwargs)
+
+
+class SaverBuilder(_SingleEvaluation):
+    """Builds a Saver's ops, also for stock's Saver. Subclass it as you would BaseSaverBuilder."""
+
+    SaveSpec = saveables_lib.SaveSpec
+    SaveableObject = saveables_lib.SaveableObject
+
+    def bulk_restore(
+        self,
+        filename_tensor: tf.Tensor,
+        saveables: Sequence[Any],
+        preferred_shard: int,
+        restore_sequentially: bool,
+    ) -> list[tf.Tensor]:
+        if reads_its_own_way(self, "restore_op"):
+            return super().bulk_restore(
+                filename_tensor, saveables, preferred_shard, restore_sequentially
+            )
+        specs = [spec for saveable in saveables for spec in saveable.specs]
+        # One op reads all, but for seeds: with an op of its own, one that is absent can be skipped.
+        groups: dict[str, list[Any]] = {}
+        for spec in specs:
+            name = capture.as_text(spec.name)
+            groups.setdefault(name if saveables_lib.is_seed_key(name) else "", []).append(spec)
+        tensors: dict[int, tf.Tensor] = {}
+        for group in groups.values():
+            with tf.compat.v1.device("cpu:0"):
+                read = tf.raw_ops.RestoreV2(
+                    prefix=filename_tensor,
+                    tensor_names=[spec.name for spec in group],
+                    shape_and_slices=[spec.slice_spec for spec in group],
+                    dtypes=[spec.dtype for spec in group],
+                )
+            tensors.update(zip(map(id, group), read, strict=True))
+        return [tensors[id(spec)] for spec in specs]
+
+
+def reads_its_own_way(builder: Any, *methods: str) -> bool:
+    """Whether a user's builder overrides how tensors are read."""
+    known = (_Base, tf_internals.BulkSaverBuilder, SaverBuilder)
+    return any(
+        getattr(getattr(builder, method), "__func__", None)
+        not in [getattr(k, method) for k in known]
+        for method in methods or ("restore_op", "bulk_restore")
+    )
+
+
+def is_default(builder: Any) -> bool:
+    return (
+        type(builder) is SaverBuilder and builder._write_version == tf.compat.v1.train.SaverDef.V2
+    )
+
+
+def with_single_evaluation(builder: Any) -> Any:
+    """A view of `builder`, sharing its attributes, that evaluates each spec once."""
+    if isinstance(builder, _SingleEvaluation):
+        return builder
+    view: Any = object.__new__(_mixed(builder.__class__))
+    view.__dict__ = builder.__dict__
+    return view
+
+
+@functools.cache
+def _mixed(cls: type) -> type:
+    return _SingleEvaluation if cls is _Base else type(cls.__name__, (_SingleEvaluation, cls), {})

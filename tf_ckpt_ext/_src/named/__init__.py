@@ -1,0 +1,1 @@
+"""Name-based checkpoints: what Saver is made of."""
