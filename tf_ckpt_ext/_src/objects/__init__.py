@@ -1,0 +1,1 @@
+"""Object-based checkpoints: what Checkpoint and CheckpointManager are made of."""
