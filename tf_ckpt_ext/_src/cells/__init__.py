@@ -1,0 +1,1 @@
+"""RNN cell wrappers that leave no trace in a checkpoint's structure."""

@@ -1,0 +1,146 @@
+"""What all our cells share: they hold other cells, under Keras 3 or legacy Keras."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import tf_internals
+
+keras = tf.keras
+LEGACY = tf_internals.LEGACY_KERAS
+register = keras.utils.register_keras_serializable(package="tf_ckpt_ext")
+
+
+class Container(tf.keras.layers.Layer, tf_internals.DropoutCellMixin):
+    """A cell made of cells.
+
+    A Keras RNN has its cell make dropout masks before the loop over time, and drop them after.
+    It does so for cells of the mixin's type, so we are one, and pass the word on.
+    """
+
+    def __init__(self, cells: Sequence[Any], **kwargs: Any) -> None:
+        for cell in cells:
+            if not hasattr(cell, "state_size") or not (callable(cell) or hasattr(cell, "call")):
+                raise TypeError(
+                    f"The argument 'cell' ({cell}) is not an RNNCell: it needs a `state_size`, "
+                    "and `call` or `__call__`."
+                )
+        dtype = kwargs.pop("dtype", None)
+        if dtype is None and not LEGACY:
+            dtype = getattr(cells[0], "dtype_policy", None)
+        dtype = dtype.name if isinstance(dtype, tf.DType) else dtype
+        super().__init__(dtype=dtype, **{"autocast": False, **kwargs})
+
+    def _inner_cells(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    @property
+    def output_size(self) -> Any:
+        return output_size(self._inner_cells()[-1])
+
+    if LEGACY:
+
+        def __call__(self, inputs: Any, state: Any, scope: Any = None, **kwargs: Any) -> Any:
+            # Straight to `call`: a scope of our own would rename the cells' variables.
+            return self.call(inputs, state, **kwargs, **({} if scope is None else {"scope": scope}))
+
+        def get_initial_state(
+            self, inputs: Any = None, batch_size: Any = None, dtype: Any = None
+        ) -> Any:
+            if inputs is not None:
+                batch_size, dtype = tf.shape(inputs)[0], inputs.dtype
+            return self.zero_state(batch_size, dtype)
+
+    else:
+
+        def get_initial_state(self, batch_size: Any = None, **kwargs: Any) -> Any:  # type: ignore[misc]
+            return self.zero_state(batch_size, kwargs.get("dtype"))
+
+    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+        raise NotImplementedError
+
+    def _build_cells(self, input_shape: Any) -> None:
+        for cell in self._inner_cells():
+            if isinstance(cell, keras.layers.Layer) and not cell.built:
+                with tf.name_scope(cell.name) if LEGACY else contextlib.nullcontext():
+                    cell.build(input_shape)
+                cell.built = True
+            input_shape = (tf.nest.flatten(tuple(input_shape))[0], *_dims(output_size(cell)))
+
+    def get_dropout_mask(self, step_input: Any) -> None:
+        _make_masks(self._inner_cells(), step_input)
+
+    def get_recurrent_dropout_mask(self, step_input: Any) -> None:
+        """`get_dropout_mask` has made these too: only it knows each cell's shapes."""
+
+    def reset_dropout_mask(self) -> None:
+        _drop_masks(self._inner_cells())
+
+    def reset_recurrent_dropout_mask(self) -> None:
+        """`reset_dropout_mask` has dropped these too."""
+
+
+def _make_masks(cells: Sequence[Any], step_input: tf.Tensor) -> None:
+    for cell in cells:
+        batch = tf.shape(step_input)[0]
+        if isinstance(cell, keras.layers.StackedRNNCells):
+            _make_masks(cell.cells, step_input)
+        elif isinstance(cell, tf_internals.DropoutCellMixin):
+            cell.get_dropout_mask(step_input)
+            state = tf.zeros((batch, *_dims(tf.nest.flatten(cell.state_size)[0])), step_input.dtype)
+            cell.get_recurrent_dropout_mask(state)
+        step_input = tf.zeros((batch, *_dims(output_size(cell))), step_input.dtype)
+
+
+def _drop_masks(cells: Sequence[Any]) -> None:
+    for cell in cells:
+        if isinstance(cell, keras.layers.StackedRNNCells):
+            _drop_masks(cell.cells)
+        elif isinstance(cell, tf_internals.DropoutCellMixin):
+            cell.reset_dropout_mask()
+            cell.reset_recurrent_dropout_mask()
+
+
+def _dims(size: Any) -> list[int]:
+    return tf.TensorShape(tf.nest.flatten(size)[0]).as_list()
+
+
+def output_size(cell: Any) -> Any:
+    size = getattr(cell, "output_size", None)
+    return tf.nest.flatten(cell.state_size)[0] if size is None else size
+
+
+def zero_state(cell: Any, batch_size: Any, dtype: Any) -> Any:
+    dtype = dtype or getattr(cell, "compute_dtype", None) or keras.backend.floatx()
+    if hasattr(cell, "zero_state"):
+        return cell.zero_state(batch_size, dtype)
+    if hasattr(cell, "get_initial_state"):
+        legacy = {"inputs": None, "dtype": dtype} if LEGACY else {}
+        return cell.get_initial_state(batch_size=batch_size, **legacy)
+    sizes = list(cell.state_size) if isinstance(cell.state_size, list) else cell.state_size
+    return tf.nest.map_structure(lambda size: tf.zeros((batch_size, *_dims(size)), dtype), sizes)
+
+
+def call(cell: Any, inputs: Any, states: Any, training: Any, **kwargs: Any) -> Any:
+    """Calls any kind of cell, with `training` if it takes that."""
+    if training is not None:
+        takes_it = getattr(cell, "_call_has_training_arg", None)
+        if takes_it is None:
+            takes_it = "training" in inspect.signature(getattr(cell, "call", cell)).parameters
+        if takes_it:
+            kwargs["training"] = training
+    return (cell if callable(cell) else cell.call)(inputs, states, **kwargs)
+
+
+def serialize(obj: Any) -> Any:
+    return keras.utils.serialize_keras_object(obj)
+
+
+def deserialize(config: Any) -> Any:
+    is_config = isinstance(config, dict | str)
+    return keras.utils.deserialize_keras_object(config) if is_config else config

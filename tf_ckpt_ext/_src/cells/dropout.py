@@ -1,0 +1,240 @@
+"""DropoutWrapper, whose random state is a variable and so goes into checkpoints."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.cells import base, wrappers
+from tf_ckpt_ext._src.state import saveables
+
+
+@base.register
+class DropoutWrapper(wrappers.Wrapper):
+    """Applies dropout to a cell's inputs, outputs and state, unless `training=False` is passed.
+
+    Args:
+        cell: The cell to wrap.
+        input_keep_prob: The probability of keeping an input: a number or a scalar tensor.
+        output_keep_prob: The same for outputs.
+        state_keep_prob: The same for the outgoing state.
+        variational_recurrent: Uses one mask for all steps and examples of a batch. The next one
+            comes with each call of an RNN layer, `get_initial_state` or `Session.run`.
+        input_size: Accepted for stock's sake, and not needed.
+        dtype: The layer's dtype. By default the cell's.
+        seed: Makes the masks repeatable.
+        dropout_state_filter_visitor: Given each part of the state, from the top down, says
+            whether it gets dropout. By default all does but an LSTM's memory.
+    """
+
+    _FUNCTIONS = ("dropout_state_filter_visitor",)
+
+    def __init__(
+        self,
+        cell: Any,
+        input_keep_prob: Any = 1.0,
+        output_keep_prob: Any = 1.0,
+        state_keep_prob: Any = 1.0,
+        variational_recurrent: bool = False,
+        input_size: Any = None,
+        dtype: Any = None,
+        seed: int | None = None,
+        dropout_state_filter_visitor: Callable[[Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(cell, dtype=dtype, **kwargs)
+        visitor = dropout_state_filter_visitor
+        if visitor is not None and not callable(visitor):
+            raise TypeError(f"dropout_state_filter_visitor must be callable. Received: {visitor}")
+        self._dropout_state_filter_visitor = visitor
+        self._input_keep_prob = _probability(input_keep_prob, "input_keep_prob")
+        self._output_keep_prob = _probability(output_keep_prob, "output_keep_prob")
+        self._state_keep_prob = _probability(state_keep_prob, "state_keep_prob")
+        self._variational_recurrent = variational_recurrent
+        self._seed = seed
+        self._seeds: _Seeds | None = None
+        if any(map(_drops, (self._input_keep_prob, self._output_keep_prob, self._state_keep_prob))):
+            self._seeds = _Seeds(seed, f"{self.name}_seed")
+            # As an attribute, Keras lists it among this layer's variables.
+            self._dropout_seed = (
+                self._seeds.variable
+                if base.LEGACY and not self._seeds.in_session
+                else self._seeds.generator
+            )
+
+    def _own_children(self) -> dict[str, Any]:
+        seeds = vars(self).get("_seeds")
+        return {**super()._own_children(), **({"dropout_seed": seeds.variable} if seeds else {})}
+
+    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+        self._next_sequence()
+        return super().zero_state(batch_size, dtype)
+
+    def reset_dropout_mask(self) -> None:
+        self._next_sequence()
+        super().reset_dropout_mask()
+
+    def _next_sequence(self) -> None:
+        if self._variational_recurrent and self._seeds and not self._seeds.in_session:
+            self._seeds.draw(())
+
+    def call(self, inputs: Any, states: Any, training: Any = None, **kwargs: Any) -> Any:
+        is_off = training is not None and not tf.is_tensor(training) and not training
+        if is_off or not self._seeds:
+            return base.call(self.cell, inputs, states, training, **kwargs)
+        seed = self._seeds.current() if self._variational_recurrent else self._seeds.draw(states)
+        drop = functools.partial(self._drop, seed, itertools.count(), training)
+        if _drops(self._input_keep_prob):
+            inputs = drop(self._input_keep_prob, inputs)
+        outputs, states = base.call(self.cell, inputs, states, training, **kwargs)
+        if _drops(self._state_keep_prob):
+            states = self._drop_state(functools.partial(drop, self._state_keep_prob), states)
+        if _drops(self._output_keep_prob):
+            outputs = drop(self._output_keep_prob, outputs)
+        return outputs, states
+
+    def _drop(self, seed: tf.Tensor, salts: Any, training: Any, keep: Any, values: Any) -> Any:
+        if tf.is_tensor(training):
+            keep = tf.where(tf.cast(training, tf.bool), tf.cast(keep, tf.float32), 1.0)
+
+        def drop(value: Any) -> Any:
+            if isinstance(value, tf.TensorArray):
+                return value
+            shape = tf.shape(value)
+            if self._variational_recurrent:
+                shape = tf.concat([[1], shape[1:]], 0)
+            salted = tf.cast(seed, tf.int64) + tf.constant([next(salts) << 32, 0], tf.int64)
+            kept = tf.random.stateless_uniform(shape, salted) < tf.cast(keep, tf.float32)
+            scaled = tf.math.divide_no_nan(value, tf.cast(keep, value.dtype))
+            return tf.ensure_shape(tf.where(kept, scaled, tf.zeros_like(value)), value.shape)
+
+        return tf.nest.map_structure(drop, values)
+
+    def _drop_state(self, drop: Callable[[Any], Any], states: Any) -> Any:
+        if self._dropout_state_filter_visitor is None:
+            chosen = _all_but_memory(self.cell, states)
+        else:
+            shallow = tf_internals.traverse_shallow(self._dropout_state_filter_visitor, states)
+            parts = zip(
+                tf.nest.flatten(shallow), tf_internals.flatten_up_to(shallow, states), strict=True
+            )
+            chosen = [bool(flag) for flag, part in parts for _ in tf.nest.flatten(part)]
+        flat = zip(chosen, tf.nest.flatten(states), strict=True)
+        return tf.nest.pack_sequence_as(
+            states, [drop(part) if flag else part for flag, part in flat]
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        names = [
+            "input_keep_prob",
+            "output_keep_prob",
+            "state_keep_prob",
+            "variational_recurrent",
+            "seed",
+        ]
+        return {**super().get_config(), **{name: getattr(self, f"_{name}") for name in names}}
+
+
+def _probability(value: Any, name: str) -> Any:
+    is_variable = isinstance(value, tf.Variable | tf_internals.KerasVariable)
+    constant = None if is_variable else tf.get_static_value(value)
+    if constant is None:
+        return value
+    if not 0 <= constant <= 1:
+        raise ValueError(f"Parameter {name} must be between 0 and 1. Received {constant}")
+    return float(constant)
+
+
+def _drops(keep_prob: Any) -> bool:
+    return not isinstance(keep_prob, float) or keep_prob < 1
+
+
+def _all_but_memory(cell: Any, states: Any) -> list[bool]:
+    """One flag for each tensor in `states`."""
+    while isinstance(cell, wrappers.Wrapper):
+        cell = cell.cell
+    if isinstance(cell, base.keras.layers.LSTMCell):
+        return [True, False]
+    if not tf.nest.is_nested(states):
+        return [True]
+    if getattr(states, "_fields", None) == ("c", "h"):  # An LSTMStateTuple.
+        return [False, True]
+    parts = [states[key] for key in sorted(states)] if isinstance(states, dict) else states
+    cells = list(getattr(cell, "cells", ()))
+    if len(cells) == 1 and len(parts) > 1:  # Keras unpacks the state of a stack of one.
+        return _all_but_memory(cells[0], states)
+    return [
+        flag
+        for inner, part in itertools.zip_longest(cells, parts)
+        for flag in _all_but_memory(inner, part)
+    ]
+
+
+class _Seeds:
+    """A seed and a counter in one variable, from which every mask is computed."""
+
+    def __init__(self, seed: int | None, name: str) -> None:
+        self.in_session = not tf.compat.v1.executing_eagerly_outside_functions()
+        self.generator = None
+        self._per_run: tf.Tensor | None = None
+        if seed is None and self.in_session and tf.compat.v1.get_default_graph().seed is not None:
+            seed = hash(tf.compat.v1.random.get_seed(None)) % 2**31
+        self._start = [random.randrange(2**31) if seed is None else int(seed), 0]
+        if not base.LEGACY:
+            self.generator = tf_internals.SeedGenerator(self._start[0], name=name)
+            self.variable = self.generator.state
+        elif not self.in_session:
+            self.variable = tf.Variable(
+                self._start, dtype=tf.int64, trainable=False, name=saveables.SEED_NAME
+            )
+        else:
+            # Not a global variable, as stock's wrapper has none: it initializes itself.
+            self.variable = tf_internals.ResourceVariable(
+                self._start,
+                dtype=tf.int64,
+                trainable=False,
+                collections=[],
+                name=saveables.SEED_NAME,
+            )
+            tf.compat.v1.add_to_collection(
+                tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS, _SeedSaveable(self)
+            )
+
+    def draw(self, after: Any) -> tf.Tensor:
+        if self.generator and not self.in_session:
+            return self.generator.next()
+        variable = self.variable.value if self.generator else self.variable
+        # A session runs the steps of a loop in any order that their inputs allow.
+        with tf.control_dependencies(
+            [t for t in tf.nest.flatten(after) if isinstance(t, tf.Tensor)]
+        ):
+            return tf.identity(variable.assign(self._value(variable) + [0, 1]))
+
+    def current(self) -> tf.Tensor:
+        if not self.in_session:
+            return tf.convert_to_tensor(self.variable)
+        if self._per_run is None:
+            with tf.init_scope():  # Outside the loop over time.
+                self._per_run = self.draw(())
+        return self._per_run
+
+    def _value(self, variable: tf.Variable) -> tf.Tensor:
+        if not self.in_session:
+            return variable.read_value()
+        start = functools.partial(tf.constant, self._start, variable.dtype)
+        return tf.cond(variable.is_initialized(), variable.read_value, lambda: start())
+
+
+class _SeedSaveable(saveables.SaveableObject):
+    def __init__(self, seeds: _Seeds) -> None:
+        name, read = seeds.variable.op.name, functools.partial(seeds._value, seeds.variable)
+        super().__init__(seeds.variable, [saveables.SaveSpec(read, "", name, tf.int64)], name)
+
+    def restore(self, restored_tensors: Any, restored_shapes: Any) -> Any:
+        return self.op.assign(restored_tensors[0], read_value=False)

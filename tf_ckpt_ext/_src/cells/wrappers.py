@@ -1,0 +1,164 @@
+"""Wrappers that take their cell's place in a checkpoint, so adding one moves no weight."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.cells import base
+
+
+class Wrapper(base.Container):
+    _FUNCTIONS: tuple[str, ...] = ()  # Arguments that Keras has to serialize for us.
+
+    def __init__(self, cell: Any, **kwargs: Any) -> None:
+        super().__init__([cell], **kwargs)
+        self.cell = cell
+        self._is_tf_rnn_cell = getattr(cell, "_is_tf_rnn_cell", None)
+        is_python_state = isinstance(cell, tf.train.experimental.PythonState)
+        if self._tracked_cell() and tf_internals.saveable_factories(cell) and not is_python_state:
+            # The cell has state of its own, besides its children's. That is ours now as well.
+            methods = ["_gather_saveables_for_checkpoint"]
+            if tf_internals.has_serialize_to_tensors(cell):
+                methods += ["_serialize_to_tensors", "_restore_from_tensors"]
+            self.__dict__.update({name: getattr(cell, name) for name in methods})
+
+    @property
+    def wrapped_cell(self) -> Any:
+        return self.cell
+
+    @property
+    def state_size(self) -> Any:
+        return self.cell.state_size
+
+    def _inner_cells(self) -> Sequence[Any]:
+        return [self.cell]
+
+    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+        return base.zero_state(self.cell, batch_size, dtype)
+
+    def build(self, input_shape: Any) -> None:
+        self._build_cells(input_shape)
+        self.built = True
+
+    def _open_name_scope(self) -> Any:
+        """None, so that the paths of the cell's variables, which Saver goes by, stay the same."""
+        return contextlib.nullcontext()
+
+    def get_config(self) -> dict[str, Any]:
+        functions = {name: getattr(self, f"_{name}") for name in self._FUNCTIONS}
+        parts = {"cell": self.cell, **{name: f for name, f in functions.items() if f is not None}}
+        return {**super().get_config(), **{k: base.serialize(v) for k, v in parts.items()}}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Wrapper:
+        parts = {k: base.deserialize(config[k]) for k in ("cell", *cls._FUNCTIONS) if k in config}
+        return cls(**{**config, **parts})
+
+    # The checkpoint's side. TensorFlow asks these to learn an object's children.
+
+    def _tracked_cell(self) -> bool:
+        return isinstance(vars(self).get("cell"), tf_internals.Trackable)
+
+    def _own_children(self) -> dict[str, Any]:
+        found = super()._trackable_children().items()
+        is_structure = tf_internals.TrackableDataStructure
+        return {
+            name.strip("_"): child
+            for name, child in found
+            if name != "cell"
+            and (not isinstance(child, is_structure) or child._trackable_children())
+            and not name.startswith("_self_")
+        }
+
+    def _children_over(self, inner: dict[str, Any]) -> dict[str, Any]:
+        """Given the cell's children, returns ours."""
+        found = dict(inner)
+        # Numbered outwards from the cell, so that wrappers added outside move none of them.
+        for name, child in self._own_children().items():
+            found[next(f"{name}_{n}" for n in itertools.count() if f"{name}_{n}" not in found)] = (
+                child
+            )
+        # The edge that stock's wrappers have. It would save a cell's own state twice.
+        if self._tracked_cell() and "_gather_saveables_for_checkpoint" not in vars(self):
+            innermost = self.cell
+            while isinstance(innermost, Wrapper):
+                innermost = innermost.cell
+            if (
+                not isinstance(innermost, tf_internals.Trackable)
+                or innermost._lookup_dependency("cell") is None
+            ):
+                found["cell"] = self.cell
+        return found
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        if save_type != "checkpoint" or "cell" not in vars(self):
+            return super()._trackable_children(save_type, **kwargs)
+        return self._children_over(self.cell._trackable_children() if self._tracked_cell() else {})
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        if not cached_dependencies:  # Asked by attribute assignment, about our own.
+            return super()._lookup_dependency(name)
+        own_state = name == "cell" and self._tracked_cell()
+        return cached_dependencies.get(name, self.cell if own_state else None)
+
+    @property
+    def _deferred_dependencies(self) -> Any:
+        """The cell's, since that is where its variables will be assigned when it is built."""
+        if not self._tracked_cell():
+            return super()._deferred_dependencies
+        self.cell._maybe_initialize_trackable()
+        return self.cell._deferred_dependencies
+
+
+@base.register
+class ResidualWrapper(Wrapper):
+    """Adds a cell's inputs to its outputs, or combines them by `residual_fn(inputs, outputs)`."""
+
+    _FUNCTIONS = ("residual_fn",)
+
+    def __init__(
+        self, cell: Any, residual_fn: Callable[..., Any] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(cell, **kwargs)
+        self._residual_fn = residual_fn
+
+    def call(self, inputs: Any, states: Any, training: Any = None, **kwargs: Any) -> Any:
+        outputs, states = base.call(self.cell, inputs, states, training, **kwargs)
+        if self._residual_fn is not None:
+            return self._residual_fn(inputs, outputs), states
+        return tf.nest.map_structure(_add, inputs, outputs), states
+
+
+def _add(given: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+    output.shape.assert_is_compatible_with(given.shape)  # Broadcasting would hide a mistake.
+    return tf.cast(given, output.dtype) + output
+
+
+@base.register
+class DeviceWrapper(Wrapper):
+    """Runs a cell, and makes its variables, on `device`."""
+
+    def __init__(self, cell: Any, device: Any, **kwargs: Any) -> None:
+        super().__init__(cell, **kwargs)
+        self._device = device
+
+    def build(self, input_shape: Any) -> None:
+        with tf.compat.v1.device(self._device):
+            super().build(input_shape)
+
+    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+        with tf.compat.v1.device(self._device):
+            return super().zero_state(batch_size, dtype)
+
+    def call(self, inputs: Any, states: Any, training: Any = None, **kwargs: Any) -> Any:
+        with tf.compat.v1.device(self._device):
+            return base.call(self.cell, inputs, states, training, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "device": self._device}
