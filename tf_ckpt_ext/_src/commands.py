@@ -1,0 +1,202 @@
+"""The tf-ckpt command: what it prints."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import math
+import sys
+import time
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import inspection, text
+from tf_ckpt_ext._src.data import snapshot_files
+from tf_ckpt_ext._src.storage import locate
+
+GOOD, BAD, MISUSE = 0, 1, 2
+Result = tuple[int, Any, list[str]]  # The exit code, the JSON, and the same in lines.
+
+
+def run(arguments: argparse.Namespace) -> int:
+    progress = _Progress()
+    try:
+        try:
+            command = {"ls": _ls, "show": _show, "verify": _verify, "diff": _diff}[
+                arguments.command
+            ]
+            code, data, lines = command(arguments, progress)
+        finally:
+            progress.clear()
+    except (errors.CheckpointError, tf.errors.OpError, LookupError, OSError) as error:
+        _emit(f"tf-ckpt: {error}".split("\n"), sys.stderr)
+        if arguments.json:
+            print(json.dumps({"error": str(error)}))
+        return (
+            BAD
+            if isinstance(error, errors.CorruptCheckpointError | errors.SnapshotError)
+            else MISUSE
+        )
+    _emit(json.dumps(_finite(data), indent=2).split("\n") if arguments.json else lines, sys.stdout)
+    return code
+
+
+def _emit(lines: Sequence[str], stream: Any) -> None:
+    encoding = stream.encoding or "utf-8"
+    for line in lines:
+        print(
+            text.printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream
+        )
+
+
+def take_over_warnings() -> None:
+    logger = logging.getLogger("absl")
+    logger.handlers, logger.propagate = [_Warnings()], False
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _emit(f"tf-ckpt: {record.getMessage()}".split("\n"), sys.stderr)
+
+
+class _Progress:
+    """A line on a terminal's stderr, once the work has taken a moment."""
+
+    def __init__(self) -> None:
+        self._next = time.monotonic() + 0.5 if sys.stderr.isatty() else math.inf
+        self._shown = False
+
+    def __call__(self, what: str, done: int, total: int) -> None:
+        if time.monotonic() > self._next:
+            self._next, self._shown = time.monotonic() + 0.1, True
+            line = f"{done / max(total, 1):4.0%} {text.printable(what)[-70:]}"
+            print(f"\r{line}\033[K", end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._shown:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+
+
+def _ls(arguments: argparse.Namespace, progress: _Progress) -> Result:
+    rows = inspection.checkpoints(arguments.dir)
+    cells = [
+        [
+            row["name"],
+            _number(row["step"]),
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"])) if row["time"] else "-",
+            _size(row["size"]),
+            row["state"] + ", latest" * row["latest"],
+            " ".join(f"{name}={_number(value)}" for name, value in row["metrics"].items()),
+        ]
+        for row in rows
+    ]
+    metrics = "METRICS" * any(row["metrics"] for row in rows)
+    lines = _table(["NAME", ">STEP", "TIME", ">SIZE", "STATE", metrics], cells)
+    problems = [row["problem"] for row in rows if "problem" in row]
+    lines += [line for problem in problems for line in ["", *problem.split("\n")]]
+    return BAD if problems else GOOD, rows, lines
+
+
+def _show(arguments: argparse.Namespace, progress: _Progress) -> Result:
+    if snapshot_files.is_snapshot(arguments.path):
+        facts = inspection.snapshot(arguments.path)
+        shown = {**facts, "size": _size(facts["size"])}
+        return GOOD, facts, [f"{name:<14}{value}" for name, value in shown.items()]
+    if arguments.tensor is not None:
+        values = locate.read(arguments.path, lambda b: inspection.values(b, arguments.tensor))
+        data = {"name": arguments.tensor, "values": values.tolist()} if arguments.json else None
+        return GOOD, data, np.array2string(values, threshold=10_000).split("\n")
+    prefix, rows = locate.read(
+        arguments.path,
+        lambda b: (b.prefix, inspection.tensors(b, arguments.filter, arguments.stats, progress)),
+    )
+    stats = ["min", "max", "mean", "nans"] if arguments.stats else []
+    cells = [
+        [row["name"], row["dtype"], str(row["shape"]), _size(row["size"])]
+        + [_number(row[name]) for name in stats]
+        for row in rows
+    ]
+    lines = _table(
+        ["NAME", "DTYPE", "SHAPE", ">SIZE", *(f">{name.upper()}" for name in stats)], cells
+    )
+    lines.append(f"{len(rows):,} tensors, {_size(sum(row['size'] for row in rows))}, in {prefix}")
+    return GOOD, {"prefix": prefix, "tensors": rows}, lines
+
+
+def _verify(arguments: argparse.Namespace, progress: _Progress) -> Result:
+    report = inspection.verify_existing(arguments.path, progress)
+    data = {"ok": report.ok, "problems": report.problems, "checked": list(report._results)}
+    return GOOD if report.ok else BAD, data, str(report).split("\n")
+
+
+def _diff(arguments: argparse.Namespace, progress: _Progress) -> Result:
+    found = locate.read(
+        arguments.a,
+        lambda a: locate.read(arguments.b, lambda b: inspection.difference(a, b, progress)),
+    )
+    cells = [[name, kind] for kind in ("removed", "added") for name in found[kind]]
+    for change in found["changed"]:
+        kind = next(key for key in change if key != "name")
+        if kind != "largest_difference":
+            what = "{} {} -> {}".format(kind, *change[kind])
+        else:
+            what = (
+                "differs" if change[kind] is None else f"largest difference {_number(change[kind])}"
+            )
+        cells.append([change["name"], what])
+    return (
+        BAD if cells else GOOD,
+        found,
+        _table(["NAME", "CHANGE"], cells) if cells else ["identical"],
+    )
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """A title that starts with ">" is set to the right."""
+    cells = [
+        [title.lstrip(">") for title in header],
+        *([*map(text.printable, row)] for row in rows),
+    ]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def pad(cell: str, width: int, title: str) -> str:
+        gap = " " * (width - _width(cell))
+        return gap + cell if title.startswith(">") else cell + gap
+
+    return ["  ".join(map(pad, row, widths, header)).rstrip() for row in cells]
+
+
+def _width(cell: str) -> int:
+    return sum(
+        1 + (unicodedata.east_asian_width(c) in "WF") for c in cell if not unicodedata.combining(c)
+    )
+
+
+def _number(value: Any) -> str:
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def _finite(data: Any) -> Any:
+    """`data` in what strict JSON has: no NaN, infinity, bytes or complex number."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    if isinstance(data, bytes):
+        return data.decode(errors="backslashreplace")
+    is_plain = isinstance(data, int | str | None) or isinstance(data, float) and math.isfinite(data)
+    return data if is_plain else str(data)

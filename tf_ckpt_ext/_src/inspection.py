@@ -1,0 +1,183 @@
+"""`verify`, and the facts that the command shows, for checkpoints and snapshots alike."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src.data import snapshot_files, snapshot_loading
+from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.storage import files, layout, locate, notes, verification
+from tf_ckpt_ext._src.storage.bundle import Bundle, Request
+
+Row = dict[str, Any]
+Progress = verification.Progress
+_CHUNK = 1 << 22  # Elements converted to float64 at a time.
+
+
+def verify(path: files.Path) -> verification.Report:
+    """Checks every checksum of a checkpoint, of all those in a directory, or of a snapshot.
+
+    Returns:
+        A report with `.ok` and `.problems`. `str()` gives it in words.
+    """
+    try:
+        return verify_existing(os.fsdecode(path))
+    except errors.CheckpointError as error:
+        return verification.Report({os.fsdecode(path): [str(error)]})
+
+
+def verify_existing(path: str, progress: Progress | None = None) -> verification.Report:
+    """As `verify`, but raises if `path` names nothing."""
+    if snapshot_files.is_snapshot(path):
+        return verification.Report({path: snapshot_loading.verify(path)})
+    return verification.verify_checkpoints(path, progress)
+
+
+def checkpoints(path: str) -> list[Row]:
+    """One row for each checkpoint. Looks at indexes and file sizes, not at checksums."""
+    folder = locate.as_directory(path)
+    listed = locate.catalog(*folder).listed if folder else []
+    rows = []
+    for prefix in verification.prefixes(path):
+        paths, name = layout.paths(prefix), files.split(prefix)[1]
+        row: Row = {
+            "name": name,
+            "prefix": prefix,
+            "step": layout.series(name)[1],
+            "time": max(map(files.modified, paths), default=None),
+            "size": sum(files.size(file) or 0 for file in paths),
+            "state": "ok",
+            "latest": listed[-1:] == [prefix],
+            "metrics": {},
+        }
+        try:
+            row["metrics"] = locate.read(prefix, notes.metrics)
+        except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
+            if not folder and not paths:
+                raise
+            row.update(state="damaged", problem=str(error))
+        rows.append(row)
+    return rows
+
+
+def snapshot(path: str) -> Row:
+    found = snapshot_loading.inspect(path)
+    return {
+        "snapshot": path,
+        "elements": found.elements,
+        "element_spec": str(found.element_spec),
+        "compression": found.compression or None,
+        "files": len(found.data_files),
+        "size": sum(files.size(file) or 0 for file in found.data_files),
+    }
+
+
+def tensors(bundle: Bundle, pattern: re.Pattern[str], stats: bool, progress: Progress) -> list[Row]:
+    rows = []
+    keys = [key for key in sorted(bundle.entries) if pattern.search(key)]
+    for done, key in enumerate(keys):
+        entry = bundle.entries[key]
+        row = {
+            "name": key,
+            "dtype": entry.dtype.name,
+            "shape": list(entry.shape),
+            "size": entry.size,
+        }
+        if stats:
+            progress(bundle.prefix, done, len(keys))
+            row.update(_stats(_numbers(bundle, key)))
+        rows.append(row)
+    return rows
+
+
+def values(bundle: Bundle, key: str) -> np.ndarray:
+    if key not in bundle.entries and key + "/.ATTRIBUTES/VARIABLE_VALUE" in bundle.entries:
+        key += "/.ATTRIBUTES/VARIABLE_VALUE"
+    if key not in bundle.entries:
+        raise LookupError(f"{bundle.prefix} has no tensor {key}. `tf-ckpt show` lists them.")
+    if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.is_whole(key):
+        raise LookupError(f"{key} has no values that can be shown.")
+    return np.asarray(bundle.read([Request(key)])[0].numpy())
+
+
+def _parts(bundle: Bundle, key: str) -> list[tf.Tensor]:
+    slices = [""] if bundle.is_whole(key) else bundle.entries[key].slices
+    return bundle.read([Request(key, slice_spec) for slice_spec in slices])
+
+
+def _numbers(bundle: Bundle, key: str) -> np.ndarray | None:
+    dtype = bundle.entries[key].dtype
+    if not (dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool):
+        return None
+    flat = [part._numpy().ravel() for part in _parts(bundle, key)]
+    return flat[0] if len(flat) == 1 else np.concatenate(flat)
+
+
+def _encoded(bundle: Bundle, key: str) -> list[bytes]:
+    return [tf.io.serialize_tensor(part).numpy() for part in _parts(bundle, key)]
+
+
+def _wide(chunk: np.ndarray) -> np.ndarray:
+    return chunk.astype(np.complex128 if np.iscomplexobj(chunk) else np.float64)
+
+
+def _stats(numbers: np.ndarray | None) -> Row:
+    if numbers is None or np.iscomplexobj(numbers):
+        return dict.fromkeys(["min", "max", "mean", "nans"])
+    low, high, total, count = math.inf, -math.inf, 0.0, 0
+    with np.errstate(all="ignore"):
+        for start in range(0, numbers.size, _CHUNK):
+            chunk = _wide(numbers[start : start + _CHUNK])
+            chunk = chunk[~np.isnan(chunk)]
+            low, high = chunk.min(initial=low), chunk.max(initial=high)
+            total, count = total + chunk.sum(), count + chunk.size
+    summary = [float(low), float(high), float(total / count)] if count else [None] * 3
+    return dict(zip(["min", "max", "mean", "nans"], [*summary, numbers.size - count], strict=True))
+
+
+def difference(old: Bundle, new: Bundle, progress: Progress) -> Row:
+    shared = sorted(old.entries.keys() & new.entries.keys())
+    changed: list[Row] = []
+    for done, key in enumerate(shared):
+        progress(new.prefix, done, len(shared))
+        before, after = old.entries[key], new.entries[key]
+        if before.shape != after.shape:
+            changed.append({"name": key, "shape": [list(before.shape), list(after.shape)]})
+        elif before.dtype != after.dtype:
+            changed.append({"name": key, "dtype": [before.dtype.name, after.dtype.name]})
+        elif key != object_graph.KEY and (change := _change(old, new, key)) is not None:
+            changed.append({"name": key, "largest_difference": None if change is True else change})
+    return {
+        "added": sorted(new.entries.keys() - old.entries.keys()),
+        "removed": sorted(old.entries.keys() - new.entries.keys()),
+        "changed": changed,
+    }
+
+
+def _change(old: Bundle, new: Bundle, key: str) -> Any:
+    """None if the values are equal. Else their largest difference, or True if not numbers."""
+    before, after = _numbers(old, key), _numbers(new, key)
+    if before is None or after is None or before.size != after.size:
+        return None if _encoded(old, key) == _encoded(new, key) else True
+    largest = None
+    with np.errstate(all="ignore"):
+        for start in range(0, before.size, _CHUNK):
+            a, b = before[start : start + _CHUNK], after[start : start + _CHUNK]
+            differs = (a != b) & ~((a != a) & (b != b))  # NaN in the same place is no change.
+            if differs.any():
+                a, b = a[differs], b[differs]
+                exact = a.dtype.kind in "iu"  # Large integers differ by less than a float shows.
+                gaps = (
+                    np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
+                    if exact
+                    else np.abs(_wide(a) - _wide(b))
+                )
+                largest = float(np.max([gaps.max(), largest or 0]))
+    return largest
