@@ -1,0 +1,74 @@
+"""Trains a character-level LSTM. Kill it at any time: run again, it goes on as if nothing happened.
+
+python examples/char_lstm.py RUN_DIR [--text FILE]
+"""
+
+import argparse
+import pathlib
+from pydoc_data import topics
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+
+LENGTH, BATCH = 48, 32
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("directory", type=pathlib.Path)
+parser.add_argument("--text", type=pathlib.Path, help="by default, Python's own documentation")
+parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--characters", type=int, default=120_000, help="how much of the text to use")
+args = parser.parse_args()
+
+keras.utils.set_random_seed(0)
+tf.config.experimental.enable_op_determinism()
+
+text = args.text.read_bytes() if args.text else "".join(topics.topics.values()).encode()
+characters = np.frombuffer(text[: args.characters], np.uint8).astype(np.int32)
+lines = tf.data.Dataset.from_tensor_slices(characters).batch(LENGTH + 1, drop_remainder=True)
+data = tce.ResumableDataset(lines.shuffle(1000, seed=1).batch(BATCH).prefetch(2))
+
+cells = [
+    tce.rnn.DropoutWrapper(keras.layers.LSTMCell(96), output_keep_prob=0.9),
+    tce.rnn.ResidualWrapper(tce.rnn.DropoutWrapper(keras.layers.LSTMCell(96), 0.9)),
+]
+model = keras.Sequential(
+    [
+        keras.layers.Embedding(256, 32),
+        keras.layers.RNN(tce.rnn.MultiRNNCell(cells), return_sequences=True),
+        keras.layers.Dense(256),
+    ]
+)
+optimizer = keras.optimizers.Adam(0.01)
+
+
+@tf.function(input_signature=[tf.TensorSpec([None, LENGTH + 1], tf.int32)])
+def train_step(batch):
+    with tf.GradientTape() as tape:
+        logits = model(batch[:, :-1], training=True)
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(batch[:, 1:], logits))
+    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+    return loss
+
+
+manager = tce.CheckpointManager(
+    tce.Checkpoint(model=model, optimizer=optimizer, data=data),
+    args.directory,
+    max_to_keep=3,
+    step_counter=optimizer.iterations,
+    checkpoint_interval=20,
+    async_save=True,
+)
+if path := manager.restore_or_initialize():
+    print(f"resumed from {path}: epoch {data.epoch}, batch {data.position}", flush=True)
+
+with manager.save_on_preemption():
+    for epoch in range(data.epoch, args.epochs):
+        for batch in data:
+            loss = train_step(batch)
+            if manager.save():
+                print(f"epoch {epoch} step {int(optimizer.iterations)} loss {loss:.3f}", flush=True)
+manager.save(check_interval=False)
+manager.sync()

@@ -1,0 +1,125 @@
+"""The tf-ckpt command."""
+
+import os
+import unittest
+
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+from tests import util
+from tests.util import command
+
+
+class CommandTest(util.TestCase):
+    def save(self, name, **values):
+        variables = {key: tf.Variable(value) for key, value in values.items()}
+        return tce.Saver(variables).save(None, self.dir / name)
+
+    def test_ls(self):
+        manager = tce.CheckpointManager(tce.Checkpoint(v=tf.Variable(1.0)), self.dir, 5)
+        manager.save(9, metrics={"loss": 0.25}), manager.save(10, metrics={"loss": np.nan})
+        result = command("ls", self.dir)
+        self.assertEqual(result.code, 0)
+        self.assertRegex(
+            result.out, r"ckpt-9 +9  \d{4}-.* B  ok +loss=0.25\nckpt-10 +10 .*ok, latest"
+        )
+        util.data_file(f"{self.prefix}-10").unlink()
+        result = command("ls", self.dir, "--json")
+        self.assertEqual(
+            (result.code, [row["state"] for row in result.json]), (1, ["ok", "damaged"])
+        )
+
+    def test_show(self):
+        path = self.save(
+            "m",
+            w=[[1.0, np.nan], [3.0, 8.0]],
+            s=["a"],
+            h=tf.ones([2], tf.bfloat16),
+            **{"e\x1b[2J": 1},
+        )
+        rows = command("show", path, "--stats", "--filter", "^[wh]", "--json").json["tensors"]
+        stats = {"min": 1, "max": 8, "mean": 4, "nans": 1}
+        self.assertEqual(
+            rows[1], {"name": "w", "dtype": "float32", "shape": [2, 2], "size": 16, **stats}
+        )
+        self.assertEqual(rows[0]["mean"], 1)
+        lines = command("show", path).out.splitlines()
+        self.assertRegex(lines[1], r"^e\\x1b\[2J  int32")
+        self.assertEqual(lines[0].index("DTYPE"), lines[4].index("float32"))
+        self.assertEqual(
+            command("show", path, "--tensor", "w", "--json").json["values"], [[1, "nan"], [3, 8]]
+        )
+        self.assertEqual(command("show", path, "--tensor", "s").out, "[b'a']\n")
+        self.assertEqual(command("show", path, "--tensor", "nothing").code, 2)
+
+    def test_diff(self):
+        big = np.int64(2**60)
+        a = self.save(
+            "a", same=[np.nan], gone=1, shape=[1], value=[1.0, 2.0], text="x", big=big, nan=1.0
+        )
+        b = self.save(
+            "b",
+            same=[np.nan],
+            new=1,
+            shape=[1, 2],
+            value=[1.5, 0.0],
+            text="y",
+            big=big + 1,
+            nan=np.nan,
+        )
+        self.assertEqual(command("diff", a, a)[:2], (0, "identical\n"))
+        result = command("diff", a, b, "--json")
+        self.assertEqual(
+            (result.code, result.json["added"], result.json["removed"]), (1, ["new"], ["gone"])
+        )
+        changes = {row.pop("name"): row.popitem()[1] for row in result.json["changed"]}
+        self.assertEqual(
+            changes, {"big": 1, "nan": "nan", "shape": [[1], [2]], "text": None, "value": 2}
+        )
+        self.assertRegex(command("diff", a, b).out, r"shape +shape \[1\] -> \[2\]")
+
+    def test_iterators_can_be_compared_and_shown(self):
+        iterator = iter(tf.data.Dataset.range(5))
+        first = tce.Checkpoint(it=iterator).write(self.prefix)
+        next(iterator)
+        second = tce.Checkpoint(it=iterator).write(self.prefix + "2")
+        self.assertEqual([command("diff", first, other).code for other in (first, second)], [0, 1])
+        self.assertIn("variant", command("show", first, "--stats").out)
+
+    def test_exit_codes_in_a_real_process_that_is_quiet(self):
+        path = self.save("m", v=1.0)
+
+        def run(*words, code):
+            return util.python("-m", "tf_ckpt_ext", *words, code=code, TF_CPP_MIN_LOG_LEVEL="0")
+
+        self.assertEqual(run("verify", self.dir, code=0).stderr, "")
+        util.flip(util.data_file(path))
+        done = run("verify", self.dir, code=1)
+        self.assertEqual((done.stderr, "Lost: v" in done.stdout), ("", True))
+        self.assertRegex(run("show", self.dir / "no", code=2).stderr, r"^tf-ckpt: There is no.*\n$")
+        self.assertIn("usage:", run("frobnicate", code=2).stderr)
+
+    def test_help_does_not_wait_for_tensorflow(self):
+        done = util.python("-X", "importtime", "-m", "tf_ckpt_ext", "show", "--help")
+        self.assertIn("--stats", done.stdout)
+        self.assertNotIn("tensorflow", done.stderr)
+
+    @unittest.skipUnless(os.name == "posix", "It needs a terminal.")
+    def test_progress_on_a_terminal(self):
+        self.save("m", **{f"v{n}": 1.0 for n in range(3)})
+        source = """
+            import os, time
+            from tf_ckpt_ext._src import cli
+            controller, terminal = os.openpty()
+            os.dup2(terminal, 2)
+            slow = tf.raw_ops.RestoreV2
+            tf.raw_ops.RestoreV2 = lambda **arguments: time.sleep(0.3) or slow(**arguments)
+            cli.main(["verify", sys.argv[1]])
+            print(os.read(controller, 1000))
+        """
+        self.assertIn("100%", util.script(source, self.dir).stdout)
+
+
+if __name__ == "__main__":
+    tf.test.main()

@@ -1,0 +1,224 @@
+"""Programs for real clusters of processes. Their servers bind every interface, so the tests run
+
+    python -m tests.clusters SCENARIO DIR
+
+in a network namespace. Each scenario asserts what it expects.
+"""
+
+import contextlib
+import json
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+
+EXAMPLE = pathlib.Path(__file__).resolve().parent.parent / "examples" / "multi_worker.py"
+THIS = ["-m", "tests.clusters"]
+_ports = iter(range(20000, 30000))
+
+
+def addresses(count):
+    return [f"localhost:{next(_ports)}" for _ in range(count)]
+
+
+@contextlib.contextmanager
+def started(cluster, tasks, *arguments):
+    def start(job, index):
+        config = json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
+        command = [sys.executable, *map(str, arguments)]
+        env = {**os.environ, "TF_CONFIG": config}
+        return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+
+    processes = [start(*task) for task in tasks]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def workers(count, *arguments):
+    tasks = [("worker", index) for index in range(count)]
+    return started({"worker": addresses(count)}, tasks, *arguments)
+
+
+def outputs(processes, code=0):
+    printed = [process.communicate(timeout=200)[0] for process in processes]
+    assert [process.returncode for process in processes] == [code] * len(processes), printed
+    return printed
+
+
+def run_workers(count, *arguments):
+    with workers(count, *arguments) as processes:
+        return outputs(processes)
+
+
+def values(directory):
+    reader = tf.train.load_checkpoint(str(directory))
+    keys = [key for key in reader.get_variable_to_shape_map() if key.startswith(("model", "opt"))]
+    return {key: reader.get_tensor(key).tobytes() for key in keys}
+
+
+def kill_and_resume(folder):
+    run_workers(2, EXAMPLE, folder / "whole")
+    with workers(2, EXAMPLE, folder / "killed") as (_, second):
+        for _ in range(6):
+            assert second.stdout.readline()
+        second.kill()
+    assert values(folder / "whole") != values(folder / "killed")
+    first_lines = {text.splitlines()[0] for text in run_workers(2, EXAMPLE, folder / "killed")}
+    assert len(first_lines) == 1 and "resumed from" in first_lines.pop()
+    assert values(folder / "whole") == values(folder / "killed") != {}
+    assert sorted(os.listdir(folder)) == ["killed", "whole"]
+    assert len(os.listdir(folder / "killed")) == 5
+
+
+def shared_state(folder):
+    assert run_workers(2, *THIS, "shared_state_worker", folder) == ["fresh\n"] * 2
+    newest = folder / "run" / "ckpt-2.data-00000-of-00001"
+    newest.write_bytes(b"!" + newest.read_bytes()[1:])
+    assert run_workers(2, *THIS, "shared_state_worker", folder) == ["ckpt-1 3.0 1\n"] * 2
+    (alone,) = run_workers(1, *THIS, "shared_state_worker", folder)
+    assert "the number of workers was 2, is 1" in alone
+
+
+def shared_state_worker(folder):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    number = strategy.cluster_resolver.task_id
+    with strategy.scope():
+        total = tf.Variable(
+            0.0,
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.SUM,
+        )
+
+    def shard(context):
+        return (
+            tf.data.Dataset.range(8).shard(2, context.input_pipeline_id).shuffle(4, seed=1).batch(1)
+        )
+
+    data = tce.ResumableDataset(strategy.distribute_datasets_from_function(shard))
+    manager = tce.CheckpointManager(
+        tce.Checkpoint(total=total, data=data), folder / "run", 3, async_save=True
+    )
+    try:
+        path = manager.restore_or_initialize()
+    except tce.errors.PipelineChangedError as error:
+        return print(error)
+    if path:
+        return print(os.path.basename(path), total.numpy(), data.position)
+    for _ in range(2):
+        next(iter(data))
+        strategy.run(lambda: total.assign_add(number + 1.0))
+        saved = manager.save()
+        assert manager.latest_checkpoint == saved
+    path = tce.Saver({"total": total}).save(None, folder / "saver" / "m")
+    assert tf.train.load_variable(path, "total") == 6
+    try:
+        with manager.save_on_preemption():
+            pass
+    except RuntimeError as error:
+        assert "PreemptionCheckpointHandler" in str(error)
+        print("fresh")
+
+
+def preemption(folder):
+    with workers(2, *THIS, "preemption_worker", folder) as processes:
+        assert [process.stdout.readline() for process in processes] == ["0\n"] * 2
+        processes[1].send_signal(signal.SIGTERM)
+        outputs(processes, code=42)
+    step = tf.train.load_variable(str(folder), "step/.ATTRIBUTES/VARIABLE_VALUE")
+    assert step > 0 and run_workers(2, *THIS, "preemption_worker", folder) == [f"{step}\n"] * 2
+
+
+def preemption_worker(folder):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with strategy.scope():
+        step = tf.Variable(0, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA)
+    manager = tce.CheckpointManager(tce.Checkpoint(step=step), folder, 1, async_save=True)
+    config = tf.distribute.experimental.TerminationConfig(exit_fn=lambda: sys.exit(42))
+    handler = tf.distribute.experimental.PreemptionCheckpointHandler(
+        strategy.cluster_resolver, manager, termination_config=config
+    )
+    print(step.numpy(), flush=True)
+    train = tf.function(lambda: strategy.run(lambda: step.assign_add(1)))
+    for _ in range(0 if step.numpy() else 1_000_000):
+        handler.run(train)
+
+
+def server(_):
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id).join()
+
+
+@contextlib.contextmanager
+def servers():
+    cluster = {"ps": addresses(2), "worker": addresses(1)}
+    with started(cluster, [("ps", 0), ("ps", 1), ("worker", 0)], *THIS, "server", "-"):
+        yield tf.train.ClusterSpec(cluster)
+
+
+def parameter_servers(folder):
+    table = np.arange(24, dtype="float32").reshape(12, 2)
+    with servers() as cluster:
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, rpc_layer="grpc")
+        partitioner = tf.distribute.experimental.partitioners.FixedShardsPartitioner(2)
+        strategy = tf.distribute.ParameterServerStrategy(resolver, partitioner)
+
+        def make(shards, value):
+            partitioner._num_shards = shards
+            with strategy.scope():
+                return tce.Checkpoint(table=tf.Variable(value), step=tf.Variable(value.max()))
+
+        saved = make(2, table)
+        manager = tce.CheckpointManager(saved, folder / "run", 1, async_save=True)
+        path = manager.save()
+        saved.table.assign(table * 0)
+        manager.sync()
+        assert len(list(folder.glob("run/*.data-*"))) == 3  # Each server's, and this process's.
+        for shards in (1, 3):
+            live = make(shards, table * 0)
+            live.restore(path, strict=True).assert_consumed()
+            assert (tf.convert_to_tensor(live.table).numpy() == table).all() and live.step == 23
+        by_name = tce.Saver({"t": live.table, "s": live.step}, sharded=True).save(
+            None, folder / "m"
+        )
+        tce.Saver({"t": saved.table}).restore(None, by_name)
+        assert (tf.convert_to_tensor(saved.table).numpy() == table).all()
+        assert tce.verify(folder / "run").ok
+
+
+def graph_cluster(folder):
+    v1 = tf.compat.v1
+    with servers() as cluster:
+        for shards in (2, 3):
+            target = f"grpc://{cluster.task_address('worker', 0)}"
+            with tf.Graph().as_default(), v1.Session(target) as session:
+                with (
+                    v1.device(v1.train.replica_device_setter(cluster=cluster)),
+                    v1.container(f"c{shards}"),
+                ):
+                    partitioner = v1.fixed_size_partitioner(shards)
+                    table = v1.get_variable("table", [12, 2], partitioner=partitioner)
+                saver = tce.Saver(sharded=True)
+                if shards == 2:
+                    session.run(v1.global_variables_initializer())
+                    saved = session.run(tf.convert_to_tensor(table))
+                    saver.save(session, folder / "m")
+                else:
+                    saver.restore(session, folder)
+                    assert (session.run(tf.convert_to_tensor(table)) == saved).all()
+    assert len(list(folder.glob("m.data-*-of-00002"))) == 2
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](pathlib.Path(sys.argv[2]))
+    if sys.argv[1] == "parameter_servers":  # At exit TensorFlow would wait for the dead servers.
+        os._exit(0)

@@ -1,0 +1,1 @@
+from tests import util  # noqa: F401  It sets up the devices.

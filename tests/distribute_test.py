@@ -1,0 +1,167 @@
+"""tf.distribute: several devices in this process, and real clusters."""
+
+import itertools
+import unittest
+
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+from tests import util
+
+GPUS = [device.name for device in tf.config.list_logical_devices("GPU")]
+
+
+def mirrored(replicas):
+    return tf.distribute.MirroredStrategy([f"/cpu:{n}" for n in range(replicas)])
+
+
+class Run:
+    def __init__(self, strategy):
+        self.strategy = strategy
+        with strategy.scope():
+            self.model = tf.keras.layers.RNN([tf.keras.layers.GRUCell(2)])
+            self.model.build((1, 1, 2))
+            self.total = tf.Variable(
+                0.0,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.SUM,
+            )
+            self.checkpoint = tce.Checkpoint(model=self.model, total=self.total)
+
+    def add(self):
+        self.strategy.run(lambda: self.total.assign_add(3.0))
+
+
+class MirroredTest(util.TestCase):
+    def check(self, saving, restoring, in_background):
+        first, second = Run(saving), Run(restoring)
+        first.add()
+        manager = tce.CheckpointManager(first.checkpoint, self.dir, 1, async_save=in_background)
+        with util.writes_held(in_background):
+            manager.save()
+            first.add()
+        tce.CheckpointManager(second.checkpoint, self.dir, 1).restore_or_initialize()
+        self.assertEqual(second.total.numpy(), 3 * saving.num_replicas_in_sync)
+        for saved, restored in zip(first.model.weights, second.model.weights, strict=True):
+            for copy in restoring.experimental_local_results(restored.value):
+                self.assertAllEqual(copy, saved.numpy())
+
+    @util.parameterized.parameters(itertools.product([1, 2, 3], [False, True]))
+    def test_restores_on_any_number_of_replicas(self, replicas, in_background):
+        self.check(mirrored(2), mirrored(replicas), in_background)
+
+    def test_saver(self):
+        first, second = Run(mirrored(2)), Run(mirrored(3))
+        first.add()
+        savers = [tce.Saver({"model": run.model, "total": run.total}) for run in (first, second)]
+        savers[1].restore(None, savers[0].save(None, self.prefix))
+        self.assertSameValues(
+            [*first.model.weights, first.total], [*second.model.weights, second.total]
+        )
+        listed = tce.Saver([*first.model.variables, first.total])
+        listed.restore(None, listed.save(None, self.prefix))
+        self.assertLen(util.keys(self.prefix), 5)
+
+    def test_a_shape_mismatch_assigns_nothing(self):
+        path = tce.Checkpoint(a=tf.Variable(1.0), b=tf.Variable([1.0])).write(self.prefix)
+        with mirrored(2).scope():
+            live = tce.Checkpoint(a=tf.Variable(0.0), b=tf.Variable([0.0, 0.0]))
+        self.assertRaises(tce.errors.MismatchError, live.read, path)
+        self.assertEqual(live.a.numpy(), 0)
+
+    def test_values_go_to_the_host_and_back_to_their_device(self):
+        with tf.device("/cpu:2"):
+            variable = tf.Variable(1.0)
+        devices = []
+
+        class Spy(tf.train.experimental.ShardByTaskPolicy):
+            def __call__(self, tensors):
+                devices.extend(tensor.tensor.device for tensor in tensors)
+                return super().__call__(tensors)
+
+        checkpoint = tce.Checkpoint(v=variable)
+        checkpoint.write(
+            self.prefix, tf.train.CheckpointOptions(experimental_sharding_callback=Spy())
+        )
+        checkpoint.read(self.prefix)
+        self.assertEqual({device[-5:] for device in devices}, {"CPU:0"})
+        self.assertEndsWith(variable.read_value().device, "CPU:2")
+
+    def test_a_distributed_dataset(self):
+        strategy = mirrored(2)
+
+        def make():
+            dataset = tf.data.Dataset.range(10).shuffle(10, seed=1).batch(4)
+            return tce.ResumableDataset(strategy.experimental_distribute_dataset(dataset))
+
+        def read(data):
+            return [[part.numpy().tolist() for part in batch.values] for batch in data]
+
+        whole, saved = make(), make()
+        expected = [read(whole) for _ in range(4)]
+        for epoch in range(3):
+            for position, _ in enumerate(saved, start=1):
+                live = make()
+                tce.Checkpoint(d=live).read(tce.Checkpoint(d=saved).write(self.prefix))
+                self.assertEqual(
+                    [read(live), read(live)], [expected[epoch][position:], expected[epoch + 1]]
+                )
+
+    def test_a_distributed_iterator_is_never_dropped(self):
+        iterator = iter(
+            mirrored(2).experimental_distribute_dataset(tf.data.Dataset.range(4).batch(2))
+        )
+        pattern = "distributed iterator.*ResumableDataset"
+        self.assertRaisesRegex(ValueError, pattern, tce.Checkpoint, it=iterator)
+        for owner, value in itertools.product(
+            [tf.Module, tf.keras.layers.Layer], [iterator, [iterator], {"a": iterator}]
+        ):
+            holder = owner()
+            holder.it = value
+            self.assertRaisesRegex(ValueError, pattern, tce.Checkpoint(m=holder).save, self.prefix)
+            self.assertRaisesRegex(
+                ValueError, pattern, tce.Saver({"m": holder}).save, None, self.prefix
+            )
+        for var_list in ([iterator], {"it": iterator}):
+            self.assertRaisesRegex(ValueError, pattern, tce.Saver(var_list).save, None, self.prefix)
+
+    @unittest.skipUnless(GPUS, "There is no GPU.")
+    def test_on_gpus(self):
+        for in_background in (False, True):
+            self.check(tf.distribute.MirroredStrategy(GPUS), mirrored(2), in_background)
+            self.check(mirrored(2), tf.distribute.MirroredStrategy(GPUS), in_background)
+
+    @unittest.skipUnless(GPUS, "There is no GPU.")
+    def test_a_background_save_holds_no_gpu_memory(self):
+        with tf.device(GPUS[0]):
+            variable = tf.Variable(tf.zeros([16 << 20]))
+        before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+        checkpoint = tce.Checkpoint(v=variable)
+        with util.writes_held():
+            checkpoint.save(self.prefix, tf.train.CheckpointOptions(enable_async=True))
+            variable.assign_add(tf.ones_like(variable))
+            tf.test.experimental.sync_devices()
+            self.assertLess(
+                tf.config.experimental.get_memory_info("GPU:0")["current"] - before, 8 << 20
+            )
+        checkpoint.sync()
+
+
+class ClusterTest(util.TestCase):
+    @util.parameterized.parameters(
+        "kill_and_resume", "shared_state", "preemption", "parameter_servers", "graph_cluster"
+    )
+    def test_scenario(self, name):
+        util.python(
+            "-m",
+            "tests.clusters",
+            name,
+            self.dir,
+            before=self.isolated(),
+            CUDA_VISIBLE_DEVICES="-1",
+        )
+        self.assertNotEmpty(list(self.dir.rglob("*.index")))
+
+
+if __name__ == "__main__":
+    tf.test.main()

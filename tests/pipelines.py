@@ -1,0 +1,267 @@
+"""Deterministic pipelines, and Grain's test of resumption: save everywhere, compare the rest.
+
+`python -m tests.pipelines` prints the table in docs/data.md.
+"""
+
+import functools
+import itertools
+import pathlib
+import tempfile
+
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+
+D = tf.data.Dataset
+AUTO = tf.data.AUTOTUNE
+EPOCHS = 4
+
+
+def make_files(folder):
+    for part in range(2):
+        for compression in ("", "GZIP", "ZLIB"):
+            with tf.io.TFRecordWriter(f"{folder}/{part}.rec{compression}", compression) as writer:
+                for n in range(3):
+                    writer.write(b"%d-%d" % (part, n))
+        (folder / f"{part}.csv").write_text("".join(f"{part},{n}\n" for n in range(3)))
+    tce.save_dataset(D.range(6), folder / "ours", "GZIP", lambda x: x % 2)
+    D.range(6).save(str(folder / "stock"))
+
+
+def numbers(stop=6):
+    return D.range(stop)
+
+
+def shuffled(stop=6, seed=1, **options):
+    return D.range(stop).shuffle(4, seed=seed, **options)
+
+
+def floats():
+    return shuffled().map(lambda x: tf.fill([4], tf.cast(x + 1, tf.float32)))
+
+
+def ragged():
+    return shuffled().map(lambda x: tf.range(x + 1))
+
+
+def records(folder, compression=""):
+    return tf.data.TFRecordDataset(
+        [f"{folder}/{n}.rec{compression}" for n in range(2)], compression
+    )
+
+
+def generated(make):
+    return D.from_generator(make, output_signature=tf.TensorSpec([], tf.int64))
+
+
+def stateful_generator():
+    rng = np.random.default_rng(1)
+    return generated(lambda: iter(rng.integers(0, 999, 5)))
+
+
+def with_generator():
+    generator = tf.random.Generator.from_seed(1)
+    return numbers().map(lambda _: generator.normal([])).prefetch(3)
+
+
+def with_table():
+    pairs = tf.lookup.KeyValueTensorInitializer(tf.range(6, dtype=tf.int64), list("abcdef"))
+    return shuffled().map(tf.lookup.StaticHashTable(pairs, "?").lookup)
+
+
+def with_variable():
+    scale = tf.Variable(3, dtype=tf.int64)
+    return shuffled().map(lambda x: x * scale)
+
+
+def with_keras_layer():
+    layer = tf.keras.layers.Dropout(0.5, seed=1)
+    return floats().map(lambda x: layer(x, training=True)).prefetch(2)
+
+
+def captured():
+    inner = shuffled(3)
+    return numbers(2).flat_map(lambda _: inner)
+
+
+GROUPS = {
+    "Sources and files": {
+        "range": lambda f: numbers(),
+        "slices": lambda f: D.from_tensor_slices({"a": [1, 2, 3], "b": ["x", "y", "z"]}),
+        "tfrecord": records,
+        "tfrecord_gzip": lambda f: records(f, "GZIP").shuffle(3, seed=1),
+        "tfrecord_zlib": lambda f: records(f, "ZLIB").batch(4),
+        "text": lambda f: tf.data.TextLineDataset([f"{f}/0.csv", f"{f}/1.csv"]),
+        "csv": lambda f: tf.data.experimental.CsvDataset([f"{f}/0.csv", f"{f}/1.csv"], [0, 0]),
+        "fixed_length": lambda f: tf.data.FixedLengthRecordDataset(f"{f}/0.csv", 4),
+        "list_files": lambda f: D.list_files(f"{f}/*.csv", seed=1).flat_map(
+            tf.data.TextLineDataset
+        ),
+        "our_snapshot": lambda f: tce.load_dataset(f / "ours").shuffle(3, seed=1),
+        "stock_snapshot": lambda f: tce.load_dataset(f / "stock"),
+        "empty": lambda f: numbers(0),
+    },
+    "Batching, structure and selection": {
+        "batch": lambda f: numbers(7).batch(2, drop_remainder=True),
+        "padded_batch": lambda f: ragged().padded_batch(4),
+        "ragged_batch": lambda f: ragged().ragged_batch(2).prefetch(1),
+        "sparse": lambda f: ragged().map(tf.sparse.from_dense).prefetch(1),
+        "sparse_batch": lambda f: ragged().sparse_batch(2, [6]),
+        "bucketing": lambda f: ragged().bucket_by_sequence_length(tf.size, [3], [2, 2]),
+        "group_by_window": lambda f: numbers().group_by_window(
+            lambda x: x % 2, lambda _, d: d.batch(2), 2
+        ),
+        "window": lambda f: shuffled().window(3, 2).flat_map(lambda w: w.batch(3)),
+        "window_shuffle": lambda f: numbers().window(2).shuffle(2, seed=1).flat_map(lambda w: w),
+        "unbatch": lambda f: shuffled().batch(4).unbatch(),
+        "rebatch": lambda f: shuffled().batch(4).rebatch(3),
+        "filter": lambda f: shuffled().filter(lambda x: x % 3 != 0),
+        "shard_skip_take": lambda f: shuffled(14).shard(2, 1).skip(1).take(4),
+        "take_while": lambda f: shuffled().take_while(lambda x: x != 5),
+        "scan": lambda f: shuffled().scan(np.int64(0), lambda s, x: (s + x, s)),
+        "enumerate": lambda f: shuffled().enumerate(),
+        "unique": lambda f: shuffled().map(lambda x: x // 2).unique(),
+        "table": lambda f: with_table(),
+    },
+    "Shuffles and repeats": {
+        "shuffle": lambda f: shuffled(),
+        "fixed_shuffle": lambda f: shuffled(reshuffle_each_iteration=False),
+        "shuffle_batch": lambda f: shuffled(7).batch(3),
+        "shuffle_batch_prefetch": lambda f: shuffled(9).batch(2).prefetch(3),
+        "two_shuffles": lambda f: shuffled().batch(2).shuffle(3, seed=2),
+        "shuffle_repeat": lambda f: shuffled(3).repeat(2),
+        "shuffle_batch_repeat": lambda f: shuffled(5).batch(2).prefetch(1).repeat(2),
+        "endless": lambda f: shuffled(5).batch(2).repeat().take(7),
+        "concatenate": lambda f: shuffled(3).concatenate(shuffled(4, seed=2)),
+        "zip": lambda f: D.zip(shuffled(), shuffled(seed=2)).batch(4),
+        "inner_shuffle": lambda f: shuffled(2).flat_map(lambda _: shuffled(3)).prefetch(1),
+        "captured_shuffle": lambda f: captured(),
+    },
+    "Caches": {
+        "cache_shuffle": lambda f: numbers().cache().shuffle(4, seed=1),
+        "shuffle_cache": lambda f: shuffled().cache(),
+        "shuffle_cache_shuffle": lambda f: shuffled().cache().shuffle(3, seed=2).batch(4),
+    },
+    "Parallel stages and sampling": {
+        "parallel_map": lambda f: shuffled().map(lambda x: x * 2, AUTO),
+        "parallel_batch": lambda f: (
+            shuffled().map(lambda x: x + 1, 2).batch(4, num_parallel_calls=2)
+        ),
+        "interleave": lambda f: shuffled(3).interleave(lambda x: D.range(x + 1)),
+        "parallel_interleave": lambda f: shuffled(3).interleave(
+            lambda x: D.range(x + 1), 2, 1, AUTO
+        ),
+        "sample": lambda f: D.sample_from_datasets([shuffled(3), numbers(3)], seed=1),
+        "resample": lambda f: D.sample_from_datasets(
+            [numbers(3), D.range(7, 10)], seed=1, rerandomize_each_iteration=True
+        ),
+        "sample_uneven": lambda f: D.sample_from_datasets([numbers(1), numbers(5)], seed=1),
+        "choose": lambda f: D.choose_from_datasets([shuffled(3), numbers(3)], numbers(2).repeat(3)),
+        "stateless_random": lambda f: (
+            D.random(1, True)
+            .batch(2)
+            .take(4)
+            .map(lambda s: tf.random.stateless_normal([], s), AUTO)
+        ),
+    },
+    "Python code, stateful ops and devices": {
+        "generator": lambda f: generated(lambda: range(5)).shuffle(3, seed=1),
+        "stateful_generator": lambda f: stateful_generator().prefetch(2),
+        "py_function": lambda f: shuffled().map(
+            lambda x: tf.py_function(lambda y: y * 2, [x], tf.int64)
+        ),
+        "numpy_function": lambda f: shuffled().map(
+            lambda x: tf.numpy_function(np.square, [x], tf.int64, False)
+        ),
+        "seeded_map": lambda f: shuffled().map(lambda _: tf.random.uniform([], seed=1)).prefetch(2),
+        "tf_generator": lambda f: with_generator(),
+        "keras_layer": lambda f: with_keras_layer(),
+        "variable": lambda f: with_variable(),
+        "prefetch_to_device": lambda f: shuffled().apply(
+            tf.data.experimental.prefetch_to_device("/cpu:0")
+        ),
+    },
+}
+PIPELINES = {name: make for group in GROUPS.values() for name, make in group.items()}
+
+
+def plain(element):
+    return [
+        part.numpy().tolist() if part.shape.rank else part.numpy()
+        for part in tf.nest.flatten(element, expand_composites=True)
+    ]
+
+
+def epochs(data, count):
+    return [list(map(plain, data)) for _ in range(count)]
+
+
+def save_everywhere(make, mode, folder):
+    """Returns the epochs, and the epoch, position and prefix of each save in the first three."""
+    expected = epochs(make(), EPOCHS)
+    data = tce.ResumableDataset(make(), mode=mode)
+    checkpoint, saves, seen = tce.Checkpoint(data=data), [], []
+
+    def save():
+        saves.append((data.epoch, data.position, checkpoint.write(f"{folder}/save-{len(saves)}")))
+
+    for _ in range(EPOCHS - 1):
+        save()
+        seen.append([])
+        for element in data:
+            seen[-1].append(plain(element))
+            save()
+    assert [*seen, *epochs(data, 1)] == expected, "Saving changed the stream."
+    return expected, saves
+
+
+def assert_resumes(data, expected, epoch, position, prefix):
+    tce.Checkpoint(data=data).read(prefix, strict=True).assert_consumed()
+    assert (data.epoch, data.position) == (epoch, position)
+    found, wanted = epochs(data, 2), [expected[epoch][position:], expected[epoch + 1]]
+    assert found == wanted, f"From {position} in epoch {epoch}: {found} is not {wanted}."
+
+
+def check_everywhere(make, mode, folder):
+    expected, saves = save_everywhere(make, mode, folder)
+    for save in saves:
+        assert_resumes(tce.ResumableDataset(make(), mode=mode), expected, *save)
+    return len(saves)
+
+
+def stock_outcome(make, folder):
+    """The same test of `tf.train.Checkpoint` and an iterator for each epoch."""
+    expected, dataset = epochs(make(), EPOCHS), make()
+    for epoch in range(EPOCHS - 1):
+        iterator = iter(dataset)
+        for position in itertools.count():
+            try:
+                prefix = tf.train.Checkpoint(it=iterator).write(f"{folder}/stock-save")
+                restored = iter(fresh := make())
+                tf.train.Checkpoint(it=restored).read(prefix)
+            except tf.errors.OpError:
+                return "refuses"
+            rest = [list(map(plain, restored)), *epochs(fresh, 1)]
+            if rest != [expected[epoch][position:], expected[epoch + 1]]:
+                return "wrong"
+            if next(iterator, None) is None:
+                break
+    return "exact"
+
+
+def main(folder):
+    make_files(folder)
+    print("| Pipelines | Number | Saves | Ours: exact | Stock: exact | Refuses | Silently wrong |")
+    print("|---|---|---|---|---|---|---|")
+    for title, group in GROUPS.items():
+        makers = [functools.partial(make, folder) for make in group.values()]
+        saves = sum(check_everywhere(make, "auto", folder) for make in makers)
+        stock = [stock_outcome(make, folder) for make in makers]
+        counts = " | ".join(str(stock.count(kind)) for kind in ("exact", "refuses", "wrong"))
+        print(f"| {title} | {len(makers)} | {saves} | {len(makers)} | {counts} |")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(pathlib.Path(temporary))

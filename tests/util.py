@@ -1,0 +1,167 @@
+"""What the tests share. Import it before TensorFlow runs anything."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import pathlib
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+from typing import NamedTuple
+from unittest import mock
+
+import tensorflow as tf
+from absl.testing import parameterized
+
+from tf_ckpt_ext._src import cli, commands
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+)
+for gpu in tf.config.list_physical_devices("GPU"):  # Tests start processes that need it too.
+    tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def environment(**extra):
+    path = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
+    return {**os.environ, "PYTHONPATH": path, "TF_CPP_MIN_LOG_LEVEL": "2", **extra}
+
+
+def python(*arguments, code=0, before=(), cwd=None, **env):
+    """Runs Python in a new process, and checks its exit code."""
+    command = [*before, sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=environment(**env), capture_output=True, text=True, timeout=900, cwd=cwd
+    )
+    assert done.returncode == code, f"Exit {done.returncode}:\n{done.stdout}\n{done.stderr[-6000:]}"
+    return done
+
+
+def script(source, *arguments, **options):
+    imports = "import sys\nimport numpy as np\nimport tensorflow as tf\nimport tf_ckpt_ext as tce\n"
+    return python("-c", imports + textwrap.dedent(source), *arguments, **options)
+
+
+def flip(path, offset=0):
+    data = bytearray(pathlib.Path(path).read_bytes())
+    data[offset] ^= 1
+    pathlib.Path(path).write_bytes(data)
+
+
+def data_file(prefix):
+    return pathlib.Path(f"{prefix}.data-00000-of-00001")
+
+
+def keys(prefix):
+    return sorted(name for name, _ in tf.train.list_variables(str(prefix)))
+
+
+def mutations(original, count):
+    """Seeded variants of some bytes: changed, cut, lengthened or with a part removed."""
+    rng = random.Random(0)
+    for _ in range(count):
+        data, at = bytearray(original), rng.randrange(len(original))
+        kind = rng.choice(["bit", "bit", "byte", "byte", "run", "cut", "insert", "remove"])
+        if kind == "bit":
+            data[at] ^= 1 << rng.randrange(8)
+        elif kind == "byte":
+            data[at] = rng.choice([0, 0x7F, 0x80, 0xFF, rng.randrange(256)])
+        elif kind == "run":
+            data[at : at + 6] = b"\xff" * len(data[at : at + 6])
+        else:
+            end = {"cut": len(data), "insert": at, "remove": at + 3}[kind]
+            data[at:end] = rng.randbytes(3) if kind == "insert" else b""
+        yield bytes(data)
+
+
+@contextlib.contextmanager
+def writes_held(hold=True):
+    """Keeps a background save from writing until the block ends."""
+    released, write = threading.Event(), tf.raw_ops.SaveV2
+
+    def held(**arguments):
+        assert not hold or released.wait(60)
+        return write(**arguments)
+
+    with mock.patch.object(tf.raw_ops, "SaveV2", held):
+        try:
+            yield
+        finally:
+            released.set()
+
+
+class Output(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def command(*words):
+    """Runs tf-ckpt in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        code = commands.run(cli.parser().parse_args(list(map(str, words))))
+    return Output(code, out.getvalue(), err.getvalue())
+
+
+class TestCase(tf.test.TestCase, parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        tf.random.set_seed(None)  # tf.test sets a global seed, which users may not have.
+        self.dir = pathlib.Path(tempfile.mkdtemp(prefix="tf-ckpt-test-"))
+        self.addCleanup(shutil.rmtree, self.dir, ignore_errors=True)
+        self.prefix = str(self.dir / "ckpt")
+
+    def names(self, directory=None):
+        return sorted(os.listdir(directory or self.dir))
+
+    @contextlib.contextmanager
+    def warnings(self):
+        """Yields a list that gets the library's warnings."""
+        messages = []
+        handler = logging.Handler(logging.WARNING)
+        handler.emit = lambda record: messages.append(record.getMessage())
+        logging.getLogger("absl").addHandler(handler)
+        try:
+            yield messages
+        finally:
+            logging.getLogger("absl").removeHandler(handler)
+
+    @contextlib.contextmanager
+    def assertWarnsOnce(self, pattern):
+        with self.warnings() as messages:
+            yield
+        self.assertLen(messages, 1, messages)
+        self.assertRegex(messages[0], pattern)
+
+    @contextlib.contextmanager
+    def graph_session(self):
+        config = tf.compat.v1.ConfigProto(device_count={"CPU": 3})
+        with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+            yield session
+
+    def assertSameValues(self, first, second):
+        self.assertEqual(len(first), len(second))
+        for a, b in zip(first, second, strict=True):
+            self.assertAllEqual(a.numpy(), b.numpy())
+
+    def isolated(self):
+        """A command prefix for servers, which bind every interface: a network namespace."""
+        prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+        with contextlib.suppress(OSError):
+            if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+                return prefix
+        self.skipTest("No network namespace can be made here.")
