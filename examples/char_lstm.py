@@ -69,6 +69,8 @@ with manager.save_on_preemption():
         for batch in data:
             loss = train_step(batch)
             if manager.save():
-                print(f"epoch {epoch} step {int(optimizer.iterations)} loss {loss:.3f}", flush=True)
+                print(
+                    f"epoch {epoch} step {optimizer.iterations.numpy()} loss {loss:.3f}", flush=True
+                )
 manager.save(check_interval=False)
 manager.sync()

@@ -1,7 +1,8 @@
 """Trains on several workers. Each runs this with its own TF_CONFIG and the same, shared directory.
 
-    TF_CONFIG='{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}' \\
-        python examples/multi_worker.py RUN_DIR
+    export TF_CONFIG='{"cluster": {"worker": ["a:2222", "b:2222"]},
+                       "task": {"type": "worker", "index": 0}}'
+    python examples/multi_worker.py RUN_DIR
 
 If a worker dies, restart them all: they resume from one step, and end as they would have.
 """
@@ -57,6 +58,6 @@ for epoch in range(data.epoch, EPOCHS):
     for batch in data:
         loss = train_step(batch)
         if manager.save():  # Every worker calls this. Only the chief writes.
-            print(f"epoch {epoch} step {int(optimizer.iterations)} loss {loss:.4f}", flush=True)
+            print(f"epoch {epoch} step {optimizer.iterations.numpy()} loss {loss:.4f}", flush=True)
 manager.save(check_interval=False)
 manager.sync()

@@ -50,7 +50,7 @@ def workers(count, *arguments):
 
 
 def outputs(processes, code=0):
-    printed = [process.communicate(timeout=200)[0] for process in processes]
+    printed = [process.communicate(timeout=120)[0] for process in processes]
     assert [process.returncode for process in processes] == [code] * len(processes), printed
     return printed
 

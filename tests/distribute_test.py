@@ -85,7 +85,7 @@ class MirroredTest(util.TestCase):
         )
         checkpoint.read(self.prefix)
         self.assertEqual({device[-5:] for device in devices}, {"CPU:0"})
-        self.assertEndsWith(variable.read_value().device, "CPU:2")
+        self.assertEndsWith(variable.device, "CPU:2")
 
     def test_a_distributed_dataset(self):
         strategy = mirrored(2)

@@ -90,10 +90,10 @@ class Tf1CellsTest(util.TestCase):
             cells.DropoutWrapper(cells.ResidualWrapper(cells.GRUCell(4))),
             cells.GRUCell(4),
         )
-        arguments = X[:, 0], tf.ones([3, 4])
+        arguments = tf.constant(X[:, 0]), tf.ones([3, 4])
         stock(*arguments)
         tce.Checkpoint(c=bare).read(tf.train.Checkpoint(c=stock).write(self.prefix), strict=True)
-        bare(*map(tf.constant, arguments))
+        bare(*arguments)
         self.assertSameValues(stock.weights, bare.weights)
 
 

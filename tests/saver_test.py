@@ -227,6 +227,24 @@ class WhereStockFailsTest(util.TestCase):
         with self.assertRaisesRegex(ValueError, "same name: .*dense/bias"):
             tce.Saver(first.weights + second.weights).save(None, self.prefix)
 
+    def test_random_edits_of_the_var_list_match_a_new_saver(self):
+        rng, var_list = np.random.default_rng(0), {"a": tf.Variable(0.0)}
+        saver = tce.Saver(var_list)
+        for _ in range(40):
+            name, edit = rng.choice(list("bcd")), rng.integers(4)
+            if edit == 0:
+                var_list.pop(name, None)
+            elif edit == 1 and name in var_list:
+                var_list[name + "2"] = var_list.pop(name)
+            elif edit == 2:
+                var_list["a"].assign_add(1)
+            else:
+                var_list[name] = tf.Variable(rng.random())
+            paths = [
+                s.save(None, self.dir / n) for s, n in ((saver, "x"), (tce.Saver(var_list), "y"))
+            ]
+            self.assertEqual(util.command("diff", *paths).out, "identical\n")
+
     def test_objects_are_saved_whole(self):
         def make(seed, built=True):
             model, optimizer = make_model(), tf.keras.optimizers.Adam()

@@ -24,9 +24,7 @@ def is_variable(obj: Any) -> bool:
 
 def unwrapped(obj: Any) -> Any:
     """A Keras variable's `tf.Variable`, if it has one yet. `.value` could be a cast or a copy."""
-    is_keras = type(obj) is tf_internals.KerasVariable or isinstance(
-        obj, tf_internals.KerasVariable
-    )
+    is_keras = isinstance(obj, tf_internals.KerasVariable)
     return obj._value if is_keras and obj._value is not None else obj
 
 
@@ -49,7 +47,8 @@ def of_object(obj: Any, stem: str) -> tuple[list[Any], list[tuple[str, str, str]
         return [saveable], [
             (_VALUE, saveable.name, "" if saveable.is_waiting else obj._shared_name)
         ]
-    legacy_name = tf_internals.legacy_saveable_name(obj)
+    # From the type: asking a sync-on-read variable for what it lacks makes all workers read it.
+    legacy_name = tf_internals.legacy_saveable_name(type(obj))
     special = _special(
         obj, stem + ("py_state" if isinstance(obj, _PythonState) else legacy_name or "")
     )
@@ -106,6 +105,26 @@ def of_var_list(var_list: Any) -> list[Any]:
     return found
 
 
+class Collector:
+    """`of_var_list`, remembered for as long as the list is the same plain variables."""
+
+    def __init__(self) -> None:
+        self._key: Any = None
+        self._saveables: list[Any] = []  # They keep the variables, and so their ids, alive.
+
+    def saveables(self, var_list: Any) -> list[Any]:
+        named = isinstance(var_list, Mapping)
+        if not named and not isinstance(var_list, list | tuple):
+            return of_var_list(var_list)
+        values = var_list.values() if named else var_list
+        if not set(map(type, values)).issubset(saveables.PLAIN_VARIABLES):
+            return of_var_list(var_list)
+        key = list(var_list) if named else None, list(map(id, values))
+        if key != self._key:
+            self._saveables, self._key = of_var_list(var_list), key
+        return self._saveables
+
+
 def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
     if not isinstance(var_list, list | tuple | set):
         return tf_internals.op_list_to_dict(var_list).items()  # Raises.
@@ -115,15 +134,14 @@ def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
             item = IteratorSaveable(item)
         if isinstance(item, tf_internals.KerasVariable):
             ours[id(item)] = item.path, item
-        elif _is_fast(item):
+        elif _is_eager_variable(item) and not item._save_slice_info:
             ours[id(item)] = item._shared_name, item
         elif isinstance(item, tf_internals.SaveableObject):
             ours[id(item)] = item.name, item
         elif isinstance(item, ResumableDataset):
             ours[id(item)] = "dataset", item
         elif is_composite(item) or isinstance(item, _PythonState):
-            if isinstance(item, saveables.NotCheckpointable):
-                item._serialize_to_tensors()
+            of_named(item, type(item).__name__)  # Raises if it could not be saved by name either.
             raise ValueError(
                 f"A {type(item).__name__} in a list has no name to be saved under. Pass a dict, "
                 "as in Saver({'name': it}), which saves it whole."
@@ -136,32 +154,32 @@ def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
     return [*ours.values(), *tf_internals.op_list_to_dict(rest).items()]
 
 
-def _is_fast(obj: Any) -> bool:
+def _is_eager_variable(obj: Any) -> bool:
     plain = type(obj) in saveables.PLAIN_VARIABLES
-    return plain and not obj._in_graph_mode and not obj._save_slice_info and tf.executing_eagerly()
+    return plain and not obj._in_graph_mode and tf.executing_eagerly()
 
 
 def is_composite(obj: Any) -> bool:
     """A module, an optimizer or the like: its state is in its children, which stock leaves out."""
+    if type(obj) in object_graph.LEAVES:
+        return False
     if (
         not isinstance(obj, tf_internals.Trackable)
         or is_variable(obj)
         or isinstance(obj, list | tuple)
     ):
-        return isinstance(obj, children.HOLDERS)
+        return isinstance(obj, children.HOLDERS + children.DISTRIBUTED)
     return isinstance(obj, tf.Module) or bool(children.children(obj)) or not has_state(obj)
 
 
 def of_named(value: Any, name: str) -> Sequence[Any]:
     """The saveables for one entry of a `var_list` dict."""
     value = unwrapped(value)
+    if _is_eager_variable(value) and isinstance(name, str):
+        return [saveables.VariableSaveable(value, name)]
     if not isinstance(name, str) or isinstance(value, tf_internals.SaveableObject):
         return list(tf_internals.saveables_for_op(value, name))
-    if type(value) is tf_internals.KerasVariable or (
-        type(value) in saveables.PLAIN_VARIABLES
-        and not value._in_graph_mode
-        and tf.executing_eagerly()
-    ):
+    if isinstance(value, tf_internals.KerasVariable):
         return [saveables.VariableSaveable(value, name)]
     if special := _special(value, f"{name}_py_state" if isinstance(value, _PythonState) else name):
         return [special]

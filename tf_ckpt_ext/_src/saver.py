@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import builder as builder_lib
-from tf_ckpt_ext._src import collect, tf_internals
+from tf_ckpt_ext._src import collect, garbage, tf_internals
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.named import eager_restore, meta_graphs
@@ -63,6 +63,7 @@ class Saver(tf.compat.v1.train.Saver):
         self._iterators: list[IteratorSaveable] = []  # These three are for a graph.
         self._note_feeds: dict[str, tf.Tensor] = {}
         self._graph_restore: GraphRestore | None = None
+        self._collector = collect.Collector()
         self._write_captured: Callable[[str], object] | None = None
         super().__init__(
             var_list,
@@ -164,15 +165,17 @@ class Saver(tf.compat.v1.train.Saver):
             self.saver_def.filename_tensor_name = self.saver_def.save_tensor_name = prefix
         return prefix
 
+    @garbage.paused()
     def _eager_saveables(self) -> list[Any]:
         if not self._var_list and not self._allow_empty:
             raise ValueError("No variables to save")
-        saveables = collect.of_var_list(self._var_list or [])
+        saveables = self._collector.saveables(self._var_list or [])
         if not saveables and not self._allow_empty:
             raise ValueError("No variables to save. Is the model built?")
         self._is_empty = not saveables
         return saveables
 
+    @garbage.paused()
     def _capture(self) -> None:
         saveables = self._eager_saveables()
         if builder_lib.is_default(self._builder):

@@ -105,12 +105,8 @@ class Cursor:
             self._recent.clear()
         elif self.place > target or self._traits.random_variables:
             self._rewind(initial)
-        while anchor is None and not self._traits.needs_history and self.place.epoch < target.epoch:
-            if self._iterator is None and self._traits.reshuffles:
-                self._untouched = False
-                iter(self._dataset)  # Opening it is enough to move its shuffles on by an epoch.
-            self.place, self._iterator = Place(self.place.epoch + 1), None
-            self._recent.clear()
+        while not self._traits.needs_history and self.place.epoch < target.epoch:
+            self._skip_epoch()
         reported = time.monotonic()
         while self.place < target:
             self.next()
@@ -121,6 +117,16 @@ class Cursor:
                     *reversed(self.place),
                     *reversed(target),
                 )
+
+    def _skip_epoch(self) -> None:
+        """Opening a shuffle moves it on by an epoch, however little of it is read."""
+        if self._traits.reshuffles and self.place.position == 0:
+            self._untouched = False
+            iterator = iter(self._dataset) if self._iterator is None else self._iterator
+            if self._traits.opens_lazily:
+                next(iterator, None)
+        self.place, self._iterator, self.last_anchor = Place(self.place.epoch + 1), None, None
+        self._recent.clear()
 
     def _rewind(self, initial: Sequence[Any]) -> None:
         self._iterator = None

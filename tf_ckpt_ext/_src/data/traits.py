@@ -18,7 +18,7 @@ _SEEDED = re.compile(r"Shuffle\w*Dataset|RandomDataset")
 _WRITES_VARIABLE = re.compile(r"Assign\w*VariableOp|ResourceScatter|Rng|Stateful(?!Partitioned)")
 _PYTHON = {"PyFunc", "EagerPyFunc"}
 _UNSERIALIZABLE = {"generator", "sql", "data_service"}
-# Stages that open their input exactly once, when they are opened themselves.
+# Stages that open their input exactly once for each time that they are opened.
 _OPEN_INPUT_ONCE = {
     *("assert_cardinality", "batch", "filter", "flat_map", "group_by_window", "ignore_errors"),
     *("interleave", "map", "map_and_batch", "options", "padded_batch", "prefetch", "rebatch"),
@@ -33,6 +33,7 @@ class Traits:
     description: description.Description = dataclasses.field(default_factory=dict)
     serializable: bool = False
     reshuffles: bool = False  # Then seed counters carry over from epoch to epoch.
+    opens_lazily: bool = False  # Some shuffle is opened only by the first read.
     # A stage drops an input that has run out, and with it state that a restore needs. These are
     # the keys that a whole iterator state has, and how often.
     markers: dict[bytes, int] = dataclasses.field(default_factory=dict)
@@ -68,7 +69,8 @@ def of(dataset: Any) -> Traits:
         if isinstance(stage, tf_internals.CopyToDeviceDataset):  # It has no graph; its input has.
             traits = of(stage._input_dataset)
             traits.serializable = False
-            traits.needs_history |= depth > 1 or traits.reshuffles
+            traits.needs_history |= depth > 1
+            traits.opens_lazily = True
             return traits
     policy = policy_of(dataset)
     graph = graphs.of(dataset, policy)
@@ -93,6 +95,7 @@ def of_graph(graph: graphs.Graph, sloppy: bool, policy: graphs.Policy) -> Traits
         if any(stage.attr[key].b for key in stage.attr if key.endswith("_each_iteration")):
             repeats = "Repeat" in stage.op or "repeat" in downstream
             traits.reshuffles = True
+            traits.opens_lazily |= "shuffle" in downstream
             traits.loss_matters_in_one_pass |= repeats
             traits.needs_history |= repeats or not _OPEN_INPUT_ONCE.issuperset(downstream)
             traits.markers_recur |= "function" in downstream

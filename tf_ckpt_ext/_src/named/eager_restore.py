@@ -54,5 +54,5 @@ def prepare(
             saveable, [next(remaining) for _ in own], read_note, on_pipeline_change, reshape
         )
         for saveable, own in zip(saveables, wants, strict=True)
-        if all(stored.get(want.key, "") is not None for want in own)
+        if not stored or all(stored.get(want.key, "") is not None for want in own)
     ]

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, tf_internals
+from tf_ckpt_ext._src import collect, garbage, tf_internals
 from tf_ckpt_ext._src.objects import stock_route
 from tf_ckpt_ext._src.state import capture, object_graph
 from tf_ckpt_ext._src.storage import background, cluster, commit, files, writing
@@ -59,6 +59,7 @@ def save(
     return prefix
 
 
+@garbage.paused()
 def walk(checkpoint: tf.train.Checkpoint) -> list[object_graph.Node]:
     view = object_graph.View.of(checkpoint)
     nodes = object_graph.walk(view.root, view.children_of)
@@ -98,6 +99,7 @@ def count_save(checkpoint: tf.train.Checkpoint, amount: int = 1) -> int:
     return int([session.run(checkpoint._save_assign_op) for _ in range(amount)][-1])
 
 
+@garbage.paused()
 def _capture(
     nodes: Sequence[object_graph.Node], options: Any, notes: dict[str, str], *, detach: bool
 ) -> Callable[[str], None]:

@@ -29,7 +29,7 @@ def capture(saveables: Sequence[Any], *, detach: bool = False) -> list[Value]:
     for saveable in saveables:
         is_variable = type(saveable) is saveables_lib.VariableSaveable
         for spec in saveable.specs:
-            tensor = spec.tensor if is_variable else evaluate(spec)
+            tensor = spec._tensor() if is_variable else evaluate(spec)
             if tensor is None:
                 logging.warning("%s has no value yet, and is not saved.", spec.name)
                 continue
@@ -42,7 +42,9 @@ def capture(saveables: Sequence[Any], *, detach: bool = False) -> list[Value]:
                 with tf.device(host):  # A DenseHashTable exports the buffers that it goes on using.
                     tensor = tf.raw_ops.DeepCopy(x=tensor)
             values.append(Value(as_text(spec.name), as_text(spec.slice_spec), tensor, host))
-    return values + strings(pipeline_notes(saveables))
+        if not is_variable:
+            values += strings(pipeline_notes([saveable]))
+    return values
 
 
 def evaluate(spec: Any) -> tf.Tensor | None:

@@ -51,6 +51,10 @@ def validate_policy(on_pipeline_change: str) -> None:
 
 
 def wants(saveable: Any, reshape: bool = False) -> list[Want]:
+    if type(saveable) is saveables_lib.VariableSaveable:  # The same as below, for less.
+        (spec,) = saveable.specs
+        shape, host = saveable.op.shape, capture.host_of(spec.device)
+        return [Want(spec.name, "", spec.dtype, shape, reshape, host)]
     return [
         Want(
             capture.as_text(spec.name),

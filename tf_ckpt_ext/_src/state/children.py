@@ -18,9 +18,9 @@ from tf_ckpt_ext._src import tf_internals
 
 _KERAS = (tf_internals.KerasLayer, tf_internals.KerasOptimizer, tf_internals.KerasMetric)
 HOLDERS = (tf_internals.KerasMetric, tf_internals.SeedGenerator)
-_DISTRIBUTED = (tf_internals.DistributedIterator, tf_internals.DistributedDataset)
+DISTRIBUTED = (tf_internals.DistributedIterator, tf_internals.DistributedDataset)
 # TensorFlow wraps a plain list, tuple or dict itself, unless its owner has opted out.
-_OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLDERS, *_DISTRIBUTED)
+_OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLDERS, *DISTRIBUTED)
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
 _REGISTERS = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,10 +81,8 @@ class VariableSaveable(SaveableObject):
 
     def __init__(self, variable: Any, name: str) -> None:
         # A Keras variable made during a symbolic call has no value until that call ends.
-        self.is_waiting = not isinstance(variable, tf.Variable)
-        dtype = tf.as_dtype(variable.dtype) if self.is_waiting else variable.dtype
-        read = functools.partial(_read, variable)
-        self.specs = [SaveSpec(read, "", name, dtype, "" if self.is_waiting else variable.device)]
+        self.is_waiting = type(variable) not in PLAIN_VARIABLES
+        self.specs = [_VariableSpec(variable, name, self.is_waiting)]
         self.op = variable
         self.name = name
 
@@ -102,12 +101,22 @@ class VariableSaveable(SaveableObject):
         return functools.partial(self.restore, [self.specs[0].tensor], None)
 
 
-def _read(variable: Any) -> tf.Tensor:
-    """Reads without a copy: the value shares its buffer, and the next update copies first."""
-    handle = variable.handle
-    if (variable.shape.num_elements() or 0) >= _COPY_WORTH_AVOIDING:
-        tf.raw_ops.DisableCopyOnRead(resource=handle)  # Sparse updates switch it on.
-    return tf_internals.read_variable(handle, variable.dtype)
+class _VariableSpec(SaveSpec):
+    slice_spec = ""
+
+    def __init__(self, variable: Any, name: str, is_waiting: bool) -> None:
+        self._variable = variable
+        self.name = name
+        self.dtype = tf.as_dtype(variable.dtype) if is_waiting else variable._dtype
+        self.device = "" if is_waiting else variable._handle.device
+
+    def _tensor(self) -> tf.Tensor:
+        """Reads without a copy: the value shares its buffer, and the next update copies first."""
+        variable = self._variable
+        dims = variable._shape._dims
+        if dims is None or None in dims or math.prod(dims) >= _COPY_WORTH_AVOIDING:
+            tf.raw_ops.DisableCopyOnRead(resource=variable._handle)  # Sparse updates turn it on.
+        return tf_internals.read_variable(variable._handle, self.dtype)
 
 
 class PythonStateSaveable(SaveableObject):

@@ -20,6 +20,8 @@ from tf_ckpt_ext._src import tf_internals
 from tf_ckpt_ext._src.storage import diagnosis, files, index, journal, layout, threads
 
 _BYTES_PER_THREAD = 16 << 20
+# TensorFlow compiles an op anew for each list of dtypes, at a cost that grows with the list.
+_TENSORS_PER_OP = 256
 _GLOB = re.compile(r"[*?\[]" if os.name == "nt" else r"[*?\[\\]")
 # How the kernels fail on bad bytes. Any other error is the file system's, and not damage.
 _SYMPTOMS = (
@@ -147,9 +149,12 @@ class Bundle:
 
         def read_batch(batch: tuple[str, list[int]]) -> None:
             host, positions = batch
-            found = self._restore(prefix, [requests[position] for position in positions], host)
-            for position, tensor in zip(positions, found, strict=True):
-                tensors[position] = tensor
+            positions.sort(key=lambda n: self.entries[requests[n].key].dtype._type_enum)
+            for start in range(0, len(positions), _TENSORS_PER_OP):
+                some = positions[start : start + _TENSORS_PER_OP]
+                found = self._restore(prefix, [requests[position] for position in some], host)
+                for position, tensor in zip(some, found, strict=True):
+                    tensors[position] = tensor
 
         with self.explaining():
             prefix = self.kernel_prefix
@@ -159,9 +164,9 @@ class Bundle:
     def _restore(self, prefix: str, requests: Sequence[Request], host: str = "") -> list[tf.Tensor]:
         with tf_internals.eager_mode(), tf.device(host or "CPU:0"):
             tensors = tf.raw_ops.RestoreV2(
-                prefix=prefix,
-                tensor_names=[request.key for request in requests],
-                shape_and_slices=[request.slice_spec for request in requests],
+                prefix=tf.constant(prefix),
+                tensor_names=tf.constant([request.key for request in requests]),
+                shape_and_slices=tf.constant([request.slice_spec for request in requests]),
                 dtypes=[self.entries[request.key].dtype for request in requests],
             )
             tf_internals.context().executor.wait()

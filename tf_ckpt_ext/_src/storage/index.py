@@ -6,6 +6,7 @@ passes through here before a kernel opens it.
 
 from __future__ import annotations
 
+import functools
 import math
 import uuid
 from collections.abc import Iterator
@@ -63,7 +64,7 @@ def parse(data: bytes) -> Index:
         shape = tuple([dim.size for dim in proto.shape.dim])
         is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
         name = (key[1:].split(b"\0\1")[0] if is_slice else key).decode(errors="replace")
-        dtype, size, count = _dtype(proto.dtype), proto.size, math.prod(shape)
+        (dtype, width), size, count = _dtype(proto.dtype), proto.size, math.prod(shape)
         if min(shape, default=0) < 0:
             raise Malformed(f"gives {name} the impossible shape {list(shape)}")
         if proto.slices:  # Slices sort first, so all have been seen.
@@ -72,7 +73,7 @@ def parse(data: bytes) -> Index:
                 raise Malformed(f"lists slices of {name} that it does not hold")
             entries[name] = Entry(dtype, shape, slice_sizes.get(name, 0), specs)
             continue
-        fits = count <= size if dtype in _VARIABLE_LENGTH else count * dtype.size == size
+        fits = count * width == size if width else count <= size
         if not fits or proto.offset < 0 or not 0 <= proto.shard_id < shards:
             raise Malformed(f"gives {name} a size or place that cannot be: {size:,} bytes")
         extents.append(Extent(name, proto.shard_id, proto.offset + size))
@@ -91,12 +92,12 @@ def parse_v1(data: bytes) -> dict[str, Entry]:
         raise Malformed("has no valid header")
     entries = {}
     for meta in _message(tf_internals.SavedTensorSlices, rows[0][1]).meta.tensor:
-        dtype, shape = _dtype(meta.type), tuple(dim.size for dim in meta.shape.dim)
+        (dtype, width), shape = _dtype(meta.type), tuple(dim.size for dim in meta.shape.dim)
         specs = tuple(_slice_spec(shape, part) for part in meta.slice)
         count = sum(map(elements, specs))
         if min(shape, default=0) < 0 or count > len(data):
             raise Malformed(f"gives {meta.name} the impossible shape {list(shape)}")
-        size = count * (1 if dtype in _VARIABLE_LENGTH else dtype.size)
+        size = count * (width or 1)
         entries[meta.name] = Entry(dtype, shape, size, () if count == math.prod(shape) else specs)
     return entries
 
@@ -121,14 +122,14 @@ def _slice_spec(shape: tuple[int, ...], proto: Any) -> str:
     return " ".join([*map(str, shape), ":".join(parts or ["-"] * len(shape))])
 
 
-_VARIABLE_LENGTH = {tf.string, tf.variant, tf.resource}
-
-
-def _dtype(number: int) -> tf.DType:
+@functools.cache
+def _dtype(number: int) -> tuple[tf.DType, int]:
+    """A dtype, and the bytes of one element: 0 where that varies."""
     try:
-        return tf.as_dtype(number)
+        dtype = tf.as_dtype(number)
     except (TypeError, ValueError):
         raise Malformed(f"names a dtype, {number}, that this TensorFlow does not know") from None
+    return dtype, 0 if dtype in (tf.string, tf.variant, tf.resource) else dtype.size
 
 
 def _message(cls: Any, data: bytes) -> Any:

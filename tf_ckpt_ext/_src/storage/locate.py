@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import text
+from tf_ckpt_ext._src import garbage, text
 from tf_ckpt_ext._src.storage import background, diagnosis, files, journal, layout, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -137,6 +137,7 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
         raise type(error)(f"{error} {_way_out(prefix, error)}".rstrip()) from None
 
 
+@garbage.paused()
 def _use(prefix: str, use: Callable[[Bundle], _Result]) -> _Result:
     bundle = Bundle(prefix)
     result = use(bundle)

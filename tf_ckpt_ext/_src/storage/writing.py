@@ -53,9 +53,9 @@ def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) ->
         keys, slice_specs, tensors, hosts = zip(*shards[number], strict=True)
         with tf_internals.eager_mode(), tf.device(io_device or hosts[0] or "CPU:0"):
             tf.raw_ops.SaveV2(
-                prefix=parts[number],
-                tensor_names=keys,
-                shape_and_slices=slice_specs,
+                prefix=tf.constant(parts[number]),
+                tensor_names=tf.constant(keys),
+                shape_and_slices=tf.constant(slice_specs),
                 tensors=tensors,
             )
             tf_internals.context().executor.wait()
