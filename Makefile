@@ -1,0 +1,45 @@
+# Each target makes the environment that it needs. For another TensorFlow, or another Python:
+#   make test VENV=.venv-old TENSORFLOW=2.18 PYTHON=python3.10
+PYTHON ?= python3
+VENV ?= .venv
+TENSORFLOW ?= 2.22
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint soak bench bazel wheel
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e ".[dev]" "tensorflow==$(TENSORFLOW).*" "tf-keras==$(TENSORFLOW).*"
+	touch $@
+
+.venv-bench/installed: setup.cfg
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet -e ".[bench]"
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
+
+# Keras is chosen once for each process, so the legacy tests get their own.
+test: $(VENV)/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/legacy_keras_test.py
+	TF_USE_LEGACY_KERAS=1 $(BIN)/pytest -q tests/legacy_keras_test.py
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: $(VENV)/installed
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m tests.killing random build/soak 500
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.run --chart docs/performance.svg
+
+# Bazel takes python3, and with it TensorFlow, from PATH.
+bazel: $(VENV)/installed
+	PATH="$(abspath $(BIN)):$$PATH" bazel test //...
+
+wheel: $(VENV)/installed
+	rm -rf dist
+	$(BIN)/python -m build

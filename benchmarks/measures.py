@@ -1,0 +1,194 @@
+"""The measurements. Each runs in a process of its own and prints its samples as JSON:
+
+python -m benchmarks.measures NAME DIR [ARGUMENT ...]
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import json
+import os
+import pathlib
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+from benchmarks import peers
+
+Samples = dict[str, list[float]]
+# How many variables, and how many float32 in each.
+STATES = {
+    "large": (64, 2 << 20),
+    "many": (5_000, 256),
+    "large x10": (640, 2 << 20),
+    "many x10": (50_000, 256),
+    "small": (100, 256),
+    "huge": (1, 550 << 20),
+}
+
+
+def values(state: str, number: int) -> tf.Tensor:
+    return tf.random.stateless_uniform([STATES[state][1]], [number, 0])
+
+
+def make_variables(state: str) -> list[tf.Variable]:
+    return [tf.Variable(values(state, n)) for n in range(STATES[state][0])]
+
+
+def timed(work: Callable[[], Any]) -> float:
+    gc.collect()
+    os.sync()  # So that no peer pays for the writes that another left in the page cache.
+    start = time.perf_counter()
+    work()
+    return 1000 * (time.perf_counter() - start)
+
+
+def checked_restore(peer: peers.Peer, digest: list[int]) -> float:
+    for variable in peer.variables:
+        variable.assign(tf.zeros_like(variable))
+    elapsed = timed(peer.restore)
+    assert digest_of(peer.variables) == digest, f"{type(peer).__name__} restored wrong values."
+    return elapsed
+
+
+def digest_of(variables: Any) -> list[int]:
+    return [
+        int(tf.convert_to_tensor(v)._numpy().view(np.uint32).sum(dtype=np.uint64))
+        for v in variables
+    ]
+
+
+def repeated(folder: pathlib.Path, state: str, rounds: str, *labels: str) -> Samples:
+    """Saves and restores by all peers in turn. The first round only warms up."""
+    variables, samples = make_variables(state), collections.defaultdict(list)
+    digest = digest_of(variables)
+    contenders = {label: peers.make(label, variables, folder) for label in labels}
+    for _ in range(int(rounds) + 1):
+        for label, peer in contenders.items():
+            samples[f"save/{label}"].append(timed(peer.save))
+            peer.wait()
+            if label != "floor" and not peer.fsync and not peer.background:
+                samples[f"restore/{label}"].append(checked_restore(peer, digest))
+    return {key: times[1:] for key, times in samples.items()}
+
+
+def first(folder: pathlib.Path, state: str, label: str, action: str) -> Samples:
+    """One save or restore, the first in this process."""
+    variables = make_variables(state)
+    peer = peers.make(label, variables, folder)
+    elapsed = timed(peer.save) if action == "save" else checked_restore(peer, digest_of(variables))
+    return {f"first {action}/{label}": [elapsed]}
+
+
+def _memory(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[0])
+
+
+def memory(folder: pathlib.Path, action: str) -> Samples:
+    """Peak resident memory above the level before, in percent of the state."""
+    variables = make_variables("large")
+    state_kib = sum(variable.shape[0] for variable in variables) * 4 / 1024
+    is_background = action == "background save"
+    peer = peers.make("our Checkpoint" + ", background" * is_background, variables, folder)
+    if action == "restore":
+        peer.save()
+    before = _memory("VmRSS")
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    peer.restore() if action == "restore" else peer.save()
+    for variable in variables if is_background else ():  # Training goes on, so each is copied.
+        variable.scatter_add(tf.IndexedSlices([1.0], [0]))
+    peer.wait()
+    return {action: [100 * (_memory("VmHWM") - before) / state_kib]}
+
+
+def growth(folder: pathlib.Path) -> Samples:
+    """Resident memory in MiB, after 100 background saves and after 1,000 more."""
+    peer, levels = peers.make("our Checkpoint, background", make_variables("small"), folder), []
+    for saves in (100, 1000):
+        for _ in range(saves):
+            peer.save()
+        peer.wait()
+        gc.collect()
+        levels.append(_memory("VmRSS") / 1024)
+    return {"levels": levels}
+
+
+def training(folder: pathlib.Path, rounds: str, *labels: str) -> Samples:
+    """Wall time that a checkpoint adds to three training steps and the wait for its end."""
+    layers = tf.keras.layers
+    tokens = tf.keras.Input([16], dtype="int32")
+    x = layers.Embedding(6000, 512)(tokens)
+    for _ in range(6):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(8, 64, dropout=0.1)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(512)(layers.Dense(2048, "relu")(x)))
+    model, optimizer = tf.keras.Model(tokens, layers.Dense(6000)(x)), tf.keras.optimizers.Adam()
+    iterator = iter(tf.data.Dataset.range(6000).shuffle(1000, seed=1).repeat().batch(16).batch(1))
+
+    @tf.function
+    def step(batch: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            loss = tf.nn.sparse_softmax_cross_entropy_with_logits(
+                batch, model(batch, training=True)
+            )
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+    def loop(peer: peers.Peer | None) -> None:
+        if peer:
+            peer.save()
+        for _ in range(3):
+            step(next(iterator))
+        if peer:
+            peer.wait()
+
+    loop(None)
+    objects = {"model": model, "optimizer": optimizer, "iterator": iterator}
+    contenders = {
+        label: peers.make(label, model.variables + optimizer.variables, folder, objects)
+        for label in labels
+    }
+    samples: Samples = {label: [] for label in labels}
+    for _ in range(int(rounds) + 1):
+        for label, peer in list(contenders.items()):
+            try:
+                samples[label].append(
+                    timed(lambda peer=peer: loop(peer)) - timed(lambda: loop(None))
+                )
+            except (ValueError, AttributeError, TypeError, NotImplementedError):
+                assert label.startswith("stock"), label  # Its background save fails on Keras 3.
+                samples[label] = []
+                del contenders[label]
+    return {
+        "parameters": [model.count_params()],
+        **{label: times[1:] for label, times in samples.items()},
+    }
+
+
+def snapshot(folder: pathlib.Path, rounds: str) -> Samples:
+    """One pass over 100,000 elements of 1 KiB in four shards."""
+    dataset = tf.data.Dataset.range(100_000).map(lambda n: tf.fill([128], n))
+    dataset.save(str(folder), shard_func=lambda row: row[0] % 4)
+    samples = collections.defaultdict(list)
+    for _ in range(int(rounds)):
+        for label, load in (("ours", tce.load_dataset), ("stock", tf.data.Dataset.load)):
+
+            def read(load: Any = load) -> None:
+                assert sum(len(batch) for batch in load(str(folder)).batch(1000)) == 100_000
+
+            samples[label].append(timed(read))
+    return samples
+
+
+if __name__ == "__main__":
+    name, directory, *arguments = sys.argv[1:]
+    print(json.dumps(globals()[name](pathlib.Path(directory), *arguments)), flush=True)
+    if name != "first":
+        shutil.rmtree(directory)
+    os._exit(0)  # Some peers' threads would hold up the exit.

@@ -1,0 +1,4 @@
+"""What Bazel's built-in Java package loads from bazel_skylib."""
+
+def bzl_library(name, srcs = [], **_):
+    native.filegroup(name = name, srcs = srcs)
