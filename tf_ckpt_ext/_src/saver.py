@@ -232,7 +232,8 @@ class Saver(tf.compat.v1.train.Saver):
             if limit or self._adopt_existing:
                 self._last_checkpoints, self._next_checkpoint_time = kept, next_time
 
-        state = state_file.State([known for known, _ in kept])
+        # Another writer, or the user, may have deleted some.
+        state = state_file.State([*(p for p, _ in kept[:-1] if layout.exists(p)), prefix])
         return commit.Update(state, doomed, state_name, self._save_relative_paths, remember)
 
     def recover_last_checkpoints(self, checkpoint_paths: list[files.Path]) -> None:

@@ -41,6 +41,7 @@ TrackableObjectGraph = _core("protobuf.trackable_object_graph_pb2.TrackableObjec
 CheckpointState = _python("training.checkpoint_state_pb2.CheckpointState")
 
 # The runtime
+colocate_with = _python("framework.ops.colocate_with")
 context = _python("eager.context.context")
 eager_mode = _python("eager.context.eager_mode")
 op_def = _python("framework.op_def_registry.get")
@@ -115,6 +116,7 @@ DropoutCellMixin = (
 # Keras 3 can be in use beside legacy Keras, so these never depend on the switch.
 KerasLayer = _load("keras", "Layer")
 KerasMetric = _load("keras", "Metric")
+KerasNormalization = _load("keras.layers", "Normalization")
 KerasOptimizer = _load("keras", "Optimizer")
 KerasSequential = _load("keras", "Sequential")
 KerasVariable = _load("keras", "Variable")

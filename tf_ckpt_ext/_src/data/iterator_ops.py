@@ -119,7 +119,7 @@ def pointing_to_replay(name: str) -> Iterator[None]:
 
 def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
     resource = iterator._iterator_resource
-    with tf.compat.v1.colocate_with(resource):
+    with tf_internals.colocate_with(resource):
         return tf.raw_ops.SerializeIterator(
             resource_handle=resource, external_state_policy=policy.value
         )
@@ -128,7 +128,7 @@ def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
 def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) -> Any:
     """Moves `iterator` to `position`, in the dataset `graph` if there is one."""
     resource = iterator._iterator_resource
-    with tf.compat.v1.colocate_with(resource):
+    with tf_internals.colocate_with(resource):
         if graph is not None:
             # By way of the variable also because a constant graph fails in constant folding.
             opened = reopen(iterator, graphs.instantiate(_graph_variable(iterator).assign(graph)))
@@ -143,7 +143,7 @@ def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) 
 
 def reopen(iterator: Any, dataset: tf.Tensor) -> Any:
     resource = iterator._iterator_resource
-    with tf.compat.v1.colocate_with(resource):
+    with tf_internals.colocate_with(resource):
         return tf.raw_ops.MakeIterator(dataset=dataset, iterator=resource, name=_OWN_INITIALIZER)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -87,18 +86,17 @@ class IteratorSaveable(saveables.Position):
     def _traits(self, session: Any = None) -> traits.Traits:
         if self._embeds or iterator_ops.has_embedded_dataset(self._iterator):
             return traits.Traits()
-        if self._iterator not in _known_traits:
-            found = traits.Traits()
-            if self._is_eager:
-                dataset = getattr(self._iterator, "_dataset", None)
-                found = found if dataset is None else traits.of(dataset)
-            elif (serialized := self._graph_ops()[0]) is not None:
+        dataset = getattr(self._iterator, "_dataset", None)
+        key = self._iterator if dataset is None else dataset  # Each epoch has a new iterator.
+        if key not in _known_traits:
+            found = traits.Traits() if dataset is None else traits.of(dataset)
+            if (serialized := self._graph_ops()[0]) is not None:
                 with contextlib.suppress(tf.errors.OpError):
                     if graph := graphs.parse(session.run(serialized)):
                         found = traits.of_graph(graph, False, self._policy)
-            _known_traits[self._iterator] = found
+            _known_traits[key] = found
             traits.warn_if_inexact(found, self.name, bare=True)
-        return _known_traits[self._iterator]
+        return _known_traits[key]
 
     def _description(self, session: Any = None) -> description.Description:
         element_type = description.element_type(self._iterator.element_spec)
@@ -115,14 +113,13 @@ class IteratorSaveable(saveables.Position):
         if not self._applies(note, on_change):
             return self._restart
         self._warn_of_lost_state(tensors[0])
-        put_back = None if note and on_change == "error" else self._undo()
 
         def resume() -> None:
+            put_back = self._undo()  # A failed attempt stops the iterator's threads.
             try:
                 self.restore(tensors, None)
             except tf.errors.OpError as error:
-                if put_back:
-                    put_back()
+                put_back()
                 if on_change != "restart":
                     raise misfit(self.name, error) from None
                 logging.warning("The state of %s does not fit, so it starts afresh.", self.name)
@@ -140,7 +137,12 @@ class IteratorSaveable(saveables.Position):
             state = iterator_ops.state(self._iterator, graphs.Policy.IGNORE)
         except tf.errors.OpError:  # Then it cannot be deserialized either, and will not move.
             return lambda: None
-        return functools.partial(iterator_ops.restore, self._iterator, state)
+
+        def put_back() -> None:
+            with contextlib.suppress(tf.errors.OpError):  # What made us undo is the error to see.
+                iterator_ops.restore(self._iterator, state)
+
+        return put_back
 
     def _warn_of_lost_state(self, state: tf.Tensor) -> None:
         found = self._traits()

@@ -86,7 +86,11 @@ class Folder:
             damaged = self._passed_over.pop()
             if files.is_inside(damaged, self._directory) and layout.paths(damaged):
                 logging.warning("Moved the damaged %s to %s.", damaged, layout.set_aside(damaged))
-        history, doomed = self._policy.add(self.history, retention.Kept(prefix, time.time(), score))
+        # Another writer, or the user, may have deleted some.
+        present = [entry for entry in self.history.kept if layout.exists(entry.prefix)]
+        history, doomed = self._policy.add(
+            self.history._replace(kept=present), retention.Kept(prefix, time.time(), score)
+        )
         prefixes, times, _ = zip(*history.kept, strict=True)
 
         def remember() -> None:

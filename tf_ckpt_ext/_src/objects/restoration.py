@@ -186,6 +186,8 @@ class Restoration(tf_internals.RestoreCoordinator):
         for number, obj in [*found.valued.items(), *structure]:
             if type(obj) is not children.StandIn:
                 self._bind(number, obj)
+            if isinstance(obj, tf_internals.KerasNormalization):
+                obj.finalize_state()  # It computes with copies of its variables.
         for parent, name, number in found.waiting:
             deferral.wait_for_child(self, parent, name, number)
         deferral.wait_for_builds(self, [*found.others, *found.valued.items()], live)

@@ -14,6 +14,7 @@ from tf_ckpt_ext._src.objects import stock_route
 from tf_ckpt_ext._src.state import capture, object_graph
 from tf_ckpt_ext._src.storage import background, cluster, commit, files, writing
 
+_PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
 _JOB = "_tf_ckpt_job"  # The attribute of a Checkpoint, ours or stock's, for its save in flight.
 
 
@@ -114,8 +115,8 @@ def _capture(
                 values += captured
                 if options.experimental_sharding_callback:
                     owners.update({value.key: node.obj for value in captured})
-        except errors.CheckpointError as error:
-            raise type(error)(f"Cannot save {node.path or 'the root'}: {error}") from None
+        except (errors.CheckpointError, tf.errors.OpError, *_PYTHON_ERRORS) as error:
+            raise _with_path(node, error) from error
         node.obj = None  # A background save must not keep the model alive.
 
     def extras() -> list[writing.Value]:
@@ -126,6 +127,14 @@ def _capture(
         shards = _user_shards(values + extras(), owners, options.experimental_sharding_callback)
         return lambda prefix: write(prefix, shards)
     return lambda prefix: write(prefix, writing.shards_of(values + extras()))
+
+
+def _with_path(node: object_graph.Node, error: Exception) -> Exception:
+    message = f"Cannot save {node.path or 'the root'}: {error}"
+    if isinstance(error, errors.CheckpointError):
+        return type(error)(message)
+    is_stock = type(error) in _PYTHON_ERRORS or type(error).__base__ is tf.errors.OpError
+    return errors.CheckpointError(message)._like(type(error)) if is_stock else error
 
 
 def _user_shards(

@@ -90,12 +90,13 @@ class VariableSaveable(SaveableObject):
         (value,) = restored_tensors
         if restored_shapes is not None:
             value = tf.reshape(value, restored_shapes[0])
-        if value._shape_tuple() != self.op.shape._dims:  # The kernel would change the shape.
-            self.op.shape.assert_is_compatible_with(value.shape)
+        variable = self.op
         if self.is_waiting:
-            self.op._initializer = lambda shape, dtype: value
-        else:
-            tf_internals.assign_variable(self.op.handle, value)
+            variable._initializer = lambda shape, dtype: value
+            return
+        if value._shape_tuple() != variable._shape._dims:  # The kernel would change the shape.
+            variable.shape.assert_is_compatible_with(value.shape)
+        tf_internals.assign_variable(variable._handle, value)
 
     def _undo(self) -> Action:
         return functools.partial(self.restore, [self.specs[0].tensor], None)

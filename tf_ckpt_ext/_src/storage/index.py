@@ -65,7 +65,7 @@ def parse(data: bytes) -> Index:
         is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
         name = (key[1:].split(b"\0\1")[0] if is_slice else key).decode(errors="replace")
         (dtype, width), size, count = _dtype(proto.dtype), proto.size, math.prod(shape)
-        if min(shape, default=0) < 0:
+        if shape and min(shape) < 0:
             raise Malformed(f"gives {name} the impossible shape {list(shape)}")
         if proto.slices:  # Slices sort first, so all have been seen.
             specs = tuple(_slice_spec(shape, part) for part in proto.slices)

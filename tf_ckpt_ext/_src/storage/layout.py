@@ -29,7 +29,7 @@ def v2_prefix(path: str) -> str | None:
 def v1_files(prefix: str) -> list[str]:
     """The files of a V1 checkpoint, whose prefix is a file or `name-?????-of-00002`."""
     match = _V1_SHARD.fullmatch(prefix)
-    if not match or "?" not in match[2]:
+    if not match or "?" not in match[2] or not int(match[3]):
         return [prefix]
     return [f"{match[1]}-{shard:05d}-of-{match[3]}" for shard in range(int(match[3]))]
 
@@ -48,6 +48,10 @@ def paths(prefix: str) -> list[str]:
     return [path for path in found if not files.is_directory(path)]
 
 
+def exists(prefix: str) -> bool:
+    return any(files.size(path) is not None for path in (prefix + ".index", v1_files(prefix)[0]))
+
+
 def series(name: str) -> tuple[str, int | None]:
     """Splits "ckpt-12" into the name of its series and its step."""
     match = _NUMBERED.fullmatch(name)
@@ -58,7 +62,7 @@ def series(name: str) -> tuple[str, int | None]:
 
 def scan(directory: str) -> list[str]:
     """The names of the checkpoints that have files in a directory, damaged ones included."""
-    names = files.listing(directory)
+    names = set(files.listing(directory))
     found = set()
     for name in names:
         path = files.join(directory, name)

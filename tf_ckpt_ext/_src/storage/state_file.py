@@ -109,9 +109,9 @@ def _unescape(path: str) -> str:
 
 def _locate(directory: str, paths: list[str]) -> list[str]:
     """Maps stored paths to prefixes. In a copied or moved folder, those are the folder's own."""
-    names = files.listing(directory)
-    bare = [path if layout.members(path, names) else re.split(r"[/\\]", path)[-1] for path in paths]
-    copied = any(layout.members(name, names) for name in bare if name not in paths)
+    here = {layout.v2_prefix(name) or name for name in files.listing(directory)}
+    bare = [path if path in here else re.split(r"[/\\]", path)[-1] for path in paths]
+    copied = any(layout.v1_files(name)[0] in here for name in set(bare) - set(paths))
     located = []
     for path, name in zip(paths, bare, strict=True):
         absolute = os.path.isabs(path) or not files.is_local(path)
