@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
@@ -59,7 +60,10 @@ class Peer:
         raise NotImplementedError
 
     def arrays(self) -> dict[str, Any]:
-        return {f"v{n}": tf.convert_to_tensor(v)._numpy() for n, v in enumerate(self.variables)}
+        return {
+            f"v{n}": np.asarray(tf.convert_to_tensor(v)._numpy())
+            for n, v in enumerate(self.variables)
+        }
 
     def assign(self, arrays: dict[str, Any]) -> None:
         for n, variable in enumerate(self.variables):

@@ -165,9 +165,9 @@ def scaling(folder: str, large: Samples, many: Samples) -> None:
 
 def main(folder: str, chart_path: str | None) -> None:
     labels = [*OURS, *STOCK, *OTHERS]
-    large = measure(folder, "repeated", "large", 7, *labels)
+    large = measure(folder, "repeated", "large", 11, *labels)
     many = collections.defaultdict(
-        list, measure(folder, "repeated", "many", 7, *OURS, *STOCK, *OTHERS[:2], "floor")
+        list, measure(folder, "repeated", "many", 5, *OURS, *STOCK, *OTHERS[:2], "floor")
     )
     many.update(measure(folder, "repeated", "many", 1, *OTHERS[2:5]))  # Orbax takes long here.
     for _ in range(3):

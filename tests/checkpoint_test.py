@@ -209,7 +209,20 @@ class CompletenessTest(util.TestCase):
         module.inner.bad = {tf.Module(), tf.Module()}
         with self.assertRaisesRegex(tce.errors.CheckpointError, "m/inner/bad: it is a set"):
             tce.Checkpoint(m=module).save(self.prefix)
+        module.inner.bad = tf.train.Checkpoint()
+        module.inner.bad._serialize_to_tensors = lambda: {"x": tf.constant(object())}
+        with self.assertRaisesRegex(ValueError, "Cannot save m/inner/bad"):
+            tce.Checkpoint(m=module).save(self.prefix)
         self.assertEqual(self.names(), [])
+
+    @util.parameterized.parameters(False, True)
+    def test_an_adapted_normalization(self, built):
+        saved, live = layers.Normalization(), layers.Normalization()
+        saved.adapt(X * 3 + 1)
+        if built:
+            live(X)
+        tce.Checkpoint(n=live).read(tce.Checkpoint(n=saved).write(self.prefix), strict=True)
+        self.assertAllEqual(live(X), saved(X))
 
     def test_a_bare_dataset_gets_a_warning(self):
         checkpoint = tce.Checkpoint(data=tf.data.Dataset.range(3))

@@ -147,6 +147,12 @@ class FallbackTest(ManagerCase):
         self.assertEqual(self.train(manager, 2), f"{self.prefix}-4")
         self.assertEqual(self.on_disk(), ["1", "2", "4"])
 
+    def test_two_managers_in_one_directory(self):
+        first, second = self.manager(2), self.manager(2)
+        for manager in (first, second, second, second, first):
+            manager.save()
+            self.assertTrue(tce.verify(self.dir).ok)
+
     def test_a_reader_sees_saves_since_its_start(self):
         reader, step = self.manager(), self.step
         self.train(self.manager(1), 3)
@@ -195,6 +201,39 @@ class BackgroundTest(ManagerCase):
             self.assertEqual(self.on_disk(), ["1"])
         manager.checkpoint.restore(path)
         self.assertEqual([self.step.numpy(), manager.checkpoint.added.numpy()], [2, 1])
+
+    def test_a_run_stopped_after_every_step_ends_the_same(self):
+        def run(folder, stop):
+            tf.keras.utils.set_random_seed(1)
+            layers = tf.keras.layers
+            cells = [layers.GRUCell(2, dropout=0.5), layers.GRUCell(2)]
+            model, optimizer = (
+                tf.keras.Sequential([layers.Dropout(0.5), layers.RNN(cells)]),
+                tf.keras.optimizers.Adam(0.1),
+            )
+            rows = tf.data.Dataset.from_tensor_slices(
+                np.arange(20, dtype="f").reshape(5, 2, 2) / 20
+            )
+            data = tce.ResumableDataset(rows.shuffle(5, seed=1).batch(2).prefetch(2))
+            checkpoint = tce.Checkpoint(m=model, o=optimizer, d=data, r=tce.GlobalRandomState())
+            manager = tce.CheckpointManager(checkpoint, self.dir / folder, 1, async_save=True)
+            manager.restore_or_initialize()
+            for _ in range(data.epoch, 3):
+                for x in data:
+                    with tf.GradientTape() as tape:
+                        loss = tf.reduce_sum(model(x * np.random.rand(), training=True))
+                    optimizer.apply(
+                        tape.gradient(loss, model.trainable_weights), model.trainable_weights
+                    )
+                    manager.save()
+                    if int(optimizer.iterations) == stop:
+                        return model.variables
+            return model.variables
+
+        expected = run("whole", 9)
+        for stop in range(1, 10):
+            resumed = run("stopped", stop)
+        self.assertSameValues(expected, resumed)
 
     def test_options_win(self):
         self.train(self.manager(async_save=True), options=tf.train.CheckpointOptions())

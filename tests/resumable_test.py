@@ -264,7 +264,7 @@ class ResumableTest(util.TestCase):
     def test_a_pipeline_that_draws_from_a_global_generator(self):
         def make():
             np.random.seed(1)
-            return pipelines.generated(lambda: (np.random.randint(99) for _ in range(9)))
+            return pipelines.generated(lambda: np.random.randint(99, size=9))
 
         saved = advanced(make(), 3)
         with self.assertWarnsOnce("global generator"):

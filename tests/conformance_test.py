@@ -1,0 +1,205 @@
+"""What users rely on from release to release: names, signatures and stored files."""
+
+import ast
+import inspect
+import re
+
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+from tests import goldens, util
+from tests.pipelines import epochs, plain
+from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src.storage import notes
+
+RESTORE = "save_path, options=None, *, strict=False, on_pipeline_change='error'"
+SIGNATURES = {
+    "Checkpoint": "root=None, **objects",
+    "Checkpoint.read": RESTORE,
+    "Checkpoint.restore": RESTORE,
+    "Checkpoint.save": "file_prefix, options=None",
+    "Checkpoint.sync": "",
+    "Checkpoint.write": "file_prefix, options=None",
+    "CheckpointManager": "checkpoint, directory, max_to_keep, keep_checkpoint_every_n_hours=None, "
+    "checkpoint_name='ckpt', step_counter=None, checkpoint_interval=None, init_fn=None, "
+    "last_checkpoint_step=None, *, async_save=False, best_metric=None, best_mode='min', "
+    "keep_best=1",
+    "CheckpointManager.restore_or_initialize": "*, strict=True, on_pipeline_change='error'",
+    "CheckpointManager.save": "checkpoint_number=None, check_interval=True, options=None, *, "
+    "metrics=None",
+    "CheckpointManager.save_on_preemption": "",
+    "CheckpointManager.sync": "",
+    "GlobalRandomState": "",
+    "IteratorSaveable": "iterator, name=None, external_state_policy=None, *, embed_dataset=False",
+    "NotCheckpointable": "",
+    "ResumableDataset": "dataset, *, mode='auto'",
+    "SaveSpec": "tensor, slice_spec, name, dtype=None, device=None",
+    "SaveableObject": "op, specs, name",
+    "Saver": "var_list=None, reshape=False, sharded=False, max_to_keep=5, "
+    "keep_checkpoint_every_n_hours=10000.0, name=None, restore_sequentially=False, "
+    "saver_def=None, builder=None, defer_build=False, allow_empty=False, write_version=2, "
+    "pad_step_number=False, save_relative_paths=True, filename=None, *, adopt_existing=False",
+    "Saver.restore": "sess, save_path, *, on_pipeline_change='error'",
+    "Saver.save": "sess, save_path, global_step=None, latest_filename=None, "
+    "meta_graph_suffix='meta', write_meta_graph=True, write_state=True, "
+    "strip_default_attrs=False, save_debug_info=False",
+    "SaverBuilder": "write_version=2",
+    "deserialize_iterator": "iterator, state, *, embed_dataset=False",
+    "import_meta_graph": "meta_graph_or_file, clear_devices=False, import_scope=None, **kwargs",
+    "latest_checkpoint": "checkpoint_dir, latest_filename=None",
+    "load_dataset": "path, element_spec=None, compression=None, reader_func=None, wait=False, *, "
+    "timeout=None",
+    "rnn.DeviceWrapper": "cell, device, **kwargs",
+    "rnn.DropoutWrapper": "cell, input_keep_prob=1.0, output_keep_prob=1.0, state_keep_prob=1.0, "
+    "variational_recurrent=False, input_size=None, dtype=None, seed=None, "
+    "dropout_state_filter_visitor=None, **kwargs",
+    "rnn.MultiRNNCell": "cells, state_is_tuple=True, **kwargs",
+    "rnn.ResidualWrapper": "cell, residual_fn=None, **kwargs",
+    "save_dataset": "dataset, path, compression=None, shard_func=None",
+    "serialize_iterator": "iterator, *, embed_dataset=False",
+    "verify": "path",
+}
+ERRORS = "Checkpoint CheckpointNotFound CorruptCheckpoint Mismatch PipelineChanged Snapshot"
+RELEASES = sorted((util.ROOT / "tests" / "golden").iterdir())
+
+
+class ApiTest(util.TestCase):
+    def test_public_names(self):
+        expected = {name.split(".")[0] for name in SIGNATURES} | {"errors"}
+        self.assertCountEqual(tce.__all__, expected)
+        self.assertCountEqual([name for name in dir(tce) if not name.startswith("_")], expected)
+        self.assertCountEqual(tce.errors.__all__, [f"{name}Error" for name in ERRORS.split()])
+        self.assertCountEqual(tce.rnn.__all__, [n[4:] for n in SIGNATURES if n.startswith("rnn.")])
+        self.assertIs(tce.SaverBuilder.SaveSpec, tce.SaveSpec)
+        self.assertIs(tce.SaverBuilder.SaveableObject, tce.SaveableObject)
+
+    def test_signatures(self):
+        for name, expected in SIGNATURES.items():
+            obj = tce
+            for part in name.split("."):
+                obj = getattr(obj, part)
+            takes_nothing = inspect.isclass(obj) and obj.__init__ is object.__init__
+            signature = inspect.signature(obj.__init__ if inspect.isclass(obj) else obj)
+            parameters = [
+                p.replace(annotation=p.empty)
+                for p in signature.parameters.values()
+                if p.name != "self"
+            ]
+            self.assertEqual(
+                "" if takes_nothing else str(inspect.Signature(parameters))[1:-1], expected, name
+            )
+
+    def test_classes_add_only_the_listed_names_to_stocks(self):
+        for ours, stock, added in [
+            (tce.Saver, tf.compat.v1.train.Saver, []),
+            (tce.Checkpoint, tf.train.Checkpoint, []),
+            (
+                tce.CheckpointManager,
+                tf.train.CheckpointManager,
+                ["best_checkpoint", "save_on_preemption"],
+            ),
+            (tce.SaverBuilder, tf_internals.BaseSaverBuilder, []),
+            (tce.IteratorSaveable, tf_internals.SaveableObject, []),
+            (tce.ResumableDataset, object, ["epoch", "position"]),
+        ]:
+            self.assertTrue(issubclass(ours, stock))
+            self.assertCountEqual(
+                [n for n in set(dir(ours)) - set(dir(stock)) if n[0] != "_"], added
+            )
+
+    def test_only_one_file_reaches_into_private_modules(self):
+        private = re.compile(r"(tensorflow\.(python|core)|keras\.src)\b")
+        sources = list((util.ROOT / "tf_ckpt_ext").rglob("*.py"))
+        self.assertEqual(
+            [p.name for p in sources if private.search(p.read_text())], ["tf_internals.py"]
+        )
+
+    def test_imports_point_down(self):
+        layers = ["tf_internals", "storage", "state", "data", "collect"]
+        for rank, layer in enumerate(layers[1:-1], start=1):
+            for path in (util.ROOT / "tf_ckpt_ext" / "_src" / layer).glob("*.py"):
+                for node in ast.walk(ast.parse(path.read_text())):
+                    if isinstance(node, ast.ImportFrom) and node.module.startswith(
+                        "tf_ckpt_ext._src"
+                    ):
+                        for alias in node.names:
+                            used = f"{node.module}.{alias.name}".split(".")[2]
+                            self.assertIn(used, [*layers[: rank + 1], "text", "garbage"], path)
+
+    def test_a_missing_internal_is_explained(self):
+        with self.assertRaisesRegex(ImportError, "needs tensorflow.python.gone.Name.*2.18 to 2.22"):
+            tf_internals._python("gone.Name")
+
+    def test_a_newer_format_is_refused(self):
+        with self.assertRaisesRegex(tce.errors.CheckpointError, "version 2.*Upgrade"):
+            notes.decode('{"version": 2}', "It")
+
+
+@util.parameterized.named_parameters((path.name, path) for path in RELEASES)
+class GoldenTest(util.TestCase):
+    def test_variables(self, folder):
+        variable = tf.Variable([0.0, 0.0])
+        tce.Saver({"v": variable}).restore(None, folder / "saver")
+        self.assertAllEqual(variable, [1, 2])
+        for make in (goldens.model, goldens.cells):
+            checkpoint, variables = make()
+            checkpoint.restore(folder / make.__name__, strict=True).assert_consumed()
+            for number, variable in enumerate(variables, start=1):
+                self.assertAllEqual(variable.numpy(), np.full(variable.shape, number))
+
+    def test_data(self, folder):
+        expected = epochs(goldens.pipeline(), 3)
+        described, by_string, embedded = (iter(goldens.pipeline(stop)) for stop in (8, 8, 3))
+        with self.assertRaisesRegex(tce.errors.PipelineChangedError, "stop was 8, is 3"):
+            tce.Checkpoint(it=embedded).restore(folder / "iterator")
+        tce.Checkpoint(it=described).restore(folder / "iterator")
+        tce.deserialize_iterator(by_string, (folder / "iterator.string").read_bytes())
+        tce.Saver([tce.IteratorSaveable(embedded, embed_dataset=True)]).restore(
+            None, folder / "embedded"
+        )
+        for iterator in (described, by_string, embedded):
+            self.assertEqual(list(map(plain, iterator)), expected[0][1:])
+        for mode in ("state", "replay"):
+            data = tce.ResumableDataset(goldens.pipeline(), mode=mode)
+            tce.Checkpoint(data=data).restore(folder / mode, strict=True)
+            self.assertEqual(epochs(data, 2), [expected[1][1:], expected[2]])
+        self.assertEqual(list(map(int, tce.load_dataset(folder / "snapshot"))), list(range(6)))
+
+    def test_metrics_and_random_state(self, folder):
+        checkpoint = tce.Checkpoint(random=tce.GlobalRandomState())
+        manager = tce.CheckpointManager(checkpoint, folder / "metrics", 1, best_metric="loss")
+        self.assertEndsWith(manager.restore_or_initialize(), "ckpt-2")
+        self.assertEndsWith(manager.best_checkpoint, "ckpt-1")
+        self.assertEqual(np.random.rand(), np.random.RandomState(1).rand())
+
+    def test_stock_alone_reads_them(self, folder):
+        goldens.write(self.dir)  # And what this release writes.
+        source = """
+import pathlib, sys, tensorflow as tf
+layers = tf.keras.layers
+for folder in map(pathlib.Path, sys.argv[1:]):
+    latest = lambda name: tf.train.latest_checkpoint(str(folder / name))
+    for index in folder.glob("*/*.index"):
+        prefix = str(index.with_suffix(""))
+        dtypes = tf.train.load_checkpoint(prefix).get_variable_to_dtype_map()
+        tf.raw_ops.RestoreV2(prefix=prefix, tensor_names=list(dtypes),
+                             shape_and_slices=[""] * len(dtypes), dtypes=list(dtypes.values()))
+    variable = tf.Variable([0.0, 0.0])
+    tf.compat.v1.train.Saver({"v": variable}).restore(None, latest("saver"))
+    model = tf.keras.Sequential([layers.Input([1, 2]), layers.Dense(2)])
+    tf.train.Checkpoint(model=model).restore(latest("model")).expect_partial()
+    dataset = tf.data.Dataset.range(8).shuffle(4, seed=1).map(lambda x: x * 2).batch(2)
+    iterator = iter(dataset)
+    tf.train.Checkpoint(it=iterator).restore(latest("iterator")).assert_consumed()
+    rows = tf.data.Dataset.load(str(folder / "snapshot"), compression="GZIP")
+    print(variable.numpy(), model.weights[1].numpy(), len(list(iterator)), len(list(rows)))
+assert "tf_ckpt_ext" not in sys.modules
+"""
+        self.assertEqual(
+            util.python("-c", source, folder, self.dir).stdout, "[1. 2.] [2. 2.] 3 6\n" * 2
+        )
+
+
+if __name__ == "__main__":
+    tf.test.main()
