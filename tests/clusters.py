@@ -139,6 +139,7 @@ def preemption(folder):
 
 
 def preemption_worker(folder):
+    os.environ["GCE_METADATA_IP"] = "127.0.0.1:9"  # Else the handler looks for a cloud's server.
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     with strategy.scope():
         step = tf.Variable(0, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA)
@@ -148,9 +149,13 @@ def preemption_worker(folder):
         strategy.cluster_resolver, manager, termination_config=config
     )
     print(step.numpy(), flush=True)
-    train = tf.function(lambda: strategy.run(lambda: step.assign_add(1)))
+
+    @tf.function
+    def train():  # The handler needs the workers in step, as a collective op keeps them.
+        return strategy.reduce("sum", strategy.run(lambda: tf.identity(step.assign_add(1))), None)
+
     for _ in range(0 if step.numpy() else 1_000_000):
-        handler.run(train)
+        handler.run(train).numpy()
 
 
 def server(_):

@@ -1,5 +1,6 @@
 """Saves survive kills, errors, other writers and odd paths."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -88,6 +89,22 @@ class CommitTest(util.TestCase):
         self.assertGreater(len(seen), 3)
         self.assertEqual(warnings, [])
         self.assertLen(self.names(), 3)
+
+    def test_an_overwrite_that_ends_while_its_reader_looks_for_damage(self):
+        variable, other = tf.Variable(1.0), self.dir / "other" / "ckpt"
+        tce.Saver({"v": variable}).save(None, self.prefix)
+        tce.Saver({"v": tf.Variable(2.0)}).save(None, other)
+        shutil.copy(util.data_file(other), self.dir)
+        read, calls = tf.raw_ops.RestoreV2, itertools.count()
+
+        def finishing(**arguments):
+            if next(calls) == 1:
+                shutil.copy(f"{other}.index", self.dir)
+            return read(**arguments)
+
+        with mock.patch.object(tf.raw_ops, "RestoreV2", finishing):
+            tce.Saver({"v": variable}).restore(None, self.prefix)
+        self.assertEqual(variable.numpy(), 2)
 
     def test_a_dead_writers_commit_does_not_overtake_a_later_stock_save(self):
         variable = tf.Variable(1.0)

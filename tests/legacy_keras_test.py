@@ -94,7 +94,7 @@ class Tf1CellsTest(util.TestCase):
         stock(*arguments)
         tce.Checkpoint(c=bare).read(tf.train.Checkpoint(c=stock).write(self.prefix), strict=True)
         bare(*arguments)
-        self.assertSameValues(stock.weights, bare.weights)
+        self.assertSameValues(inner.weights, bare.weights)
 
 
 @legacy_only

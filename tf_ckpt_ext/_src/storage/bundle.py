@@ -184,10 +184,11 @@ class Bundle:
             yield
         except _SYMPTOMS as symptom:
             if not isinstance(symptom, errors.CheckpointError):
-                if not self.unchanged():
-                    raise diagnosis.error([f"{self.prefix} changed while it was read."]) from None
                 self._check_sizes()
-                if problems := self.checksum_problems():
+                problems = self.checksum_problems()
+                if not self.unchanged():  # Last, since a writer may finish while we look.
+                    problems = [f"{self.prefix} changed while it was read."]
+                if problems:
                     raise diagnosis.error(problems) from None
             raise
 
