@@ -69,7 +69,7 @@ def values(directory):
 def kill_and_resume(folder):
     run_workers(2, EXAMPLE, folder / "whole")
     with workers(2, EXAMPLE, folder / "killed") as (_, second):
-        for _ in range(6):
+        for _ in range(3):
             assert second.stdout.readline()
         second.kill()
     assert values(folder / "whole") != values(folder / "killed")

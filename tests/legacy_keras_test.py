@@ -86,10 +86,8 @@ class Tf1CellsTest(util.TestCase):
 
     def test_stocks_files_load_into_a_bare_cell(self):
         cells = v1.nn.rnn_cell
-        stock, bare = (
-            cells.DropoutWrapper(cells.ResidualWrapper(cells.GRUCell(4))),
-            cells.GRUCell(4),
-        )
+        inner, bare = cells.GRUCell(4), cells.GRUCell(4)
+        stock = cells.DropoutWrapper(cells.ResidualWrapper(inner))
         arguments = tf.constant(X[:, 0]), tf.ones([3, 4])
         stock(*arguments)
         tce.Checkpoint(c=bare).read(tf.train.Checkpoint(c=stock).write(self.prefix), strict=True)

@@ -132,21 +132,17 @@ class ResumableTest(util.TestCase):
         self.assertGreater(sizes["state"], 3_000_000)
 
     def test_earlier_epochs_are_replayed_only_where_they_must_be(self):
+        def make(stateful, calls):
+            def count(x):
+                calls.append(x)
+                return x
+
+            return shuffled().map(lambda x: tf.numpy_function(count, [x], tf.int64, stateful))
+
         for stateful, reads in ((False, range(2, 7)), (True, range(20, 25))):
             calls = []
-
-            def make(stateful=stateful, calls=calls):
-                def count(x):
-                    calls.append(x)
-                    return x
-
-                return shuffled().map(lambda x: tf.numpy_function(count, [x], tf.int64, stateful))
-
-            saved = advanced(make(), 20, mode="replay")
-            path = tce.Checkpoint(d=saved).write(self.prefix)
-            del saved
-            calls.clear()
-            tce.Checkpoint(d=tce.ResumableDataset(make(), mode="replay")).read(path)
+            saved = advanced(make(stateful, []), 20, mode="replay")
+            self.resume(saved, advanced(make(stateful, calls), 0, mode="replay"))
             self.assertIn(len(calls), reads)
 
     def test_an_endless_pipeline_replays_only_from_its_last_whole_state(self):

@@ -136,6 +136,16 @@ class DifferentialTest(util.TestCase):
                 saver.save(session, self.prefix + "-again")
         self.assertIsInstance(saver, tce.Saver)
 
+    def test_tables_in_a_list(self):
+        static = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
+        first, second = (
+            tf.lookup.experimental.MutableHashTable(tf.int32, tf.int32, 0) for _ in "ab"
+        )
+        path = tce.Saver([static, first, tf.Variable(1, name="v")]).save(None, self.prefix)
+        self.assertEqual(util.keys(path), ["-keys", "-values", "v"])
+        with self.assertRaisesRegex(ValueError, "same name"):
+            tce.Saver([first, second]).save(None, self.prefix)
+
     def test_saver_def_and_defer_build(self):
         with self.graph_session() as session:
             deferred = tce.Saver(defer_build=True)

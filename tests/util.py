@@ -20,6 +20,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from tf_ckpt_ext._src import cli, commands
+from tf_ckpt_ext._src.storage import background
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"
@@ -123,6 +124,7 @@ class TestCase(tf.test.TestCase, parameterized.TestCase):
         tf.random.set_seed(None)  # tf.test sets a global seed, which users may not have.
         self.dir = pathlib.Path(tempfile.mkdtemp(prefix="tf-ckpt-test-"))
         self.addCleanup(shutil.rmtree, self.dir, ignore_errors=True)
+        self.addCleanup(background.wait_for_all)
         self.prefix = str(self.dir / "ckpt")
 
     def names(self, directory=None):

@@ -169,6 +169,8 @@ def is_composite(obj: Any) -> bool:
         or isinstance(obj, list | tuple)
     ):
         return isinstance(obj, children.HOLDERS + children.DISTRIBUTED)
+    if isinstance(obj, tf.saved_model.experimental.TrackableResource):  # A table, static or not.
+        return False
     return isinstance(obj, tf.Module) or bool(children.children(obj)) or not has_state(obj)
 
 

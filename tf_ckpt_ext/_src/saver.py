@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from tf_ckpt_ext._src import builder as builder_lib
 from tf_ckpt_ext._src import collect, garbage, tf_internals
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.named import eager_restore, meta_graphs
+from tf_ckpt_ext._src.named import eager_restore, meta_graphs, retention
 from tf_ckpt_ext._src.named.graph_restore import GraphRestore
 from tf_ckpt_ext._src.state import assignment, capture, checks
 from tf_ckpt_ext._src.storage import cluster, commit, files, layout, locate, state_file, writing
@@ -35,7 +34,7 @@ class Saver(tf.compat.v1.train.Saver):
     """
 
     _var_list: Any
-    _last_checkpoints: list[tuple[str, float]]
+    _last_checkpoints: retention.Dated
     _next_checkpoint_time: float
 
     def __init__(
@@ -180,12 +179,10 @@ class Saver(tf.compat.v1.train.Saver):
         saveables = self._eager_saveables()
         if builder_lib.is_default(self._builder):
             values = capture.capture(saveables)
-            shards = (
-                writing.shards_of(values)
-                if self._sharded
-                else [[v._replace(host="") for v in values[:1]] + values[1:]]
+            shards, device = (
+                (writing.shards_of(values), None) if self._sharded else ([values], "CPU:0")
             )
-            self._write_captured = functools.partial(writing.write, shards=shards)
+            self._write_captured = functools.partial(writing.write, shards=shards, io_device=device)
             return
         notes = capture.strings(capture.pipeline_notes(saveables))
         frozen = [builder_lib.Evaluated(saveable) for saveable in saveables]
@@ -207,29 +204,20 @@ class Saver(tf.compat.v1.train.Saver):
         )
 
     def _retain(self, state_name: str, meta_suffix: str, prefix: str) -> commit.Update:
-        directory, limit = files.split(prefix)[0], self.saver_def.max_to_keep
+        directory, adopts = files.split(prefix)[0], self._adopt_existing
         state_path = files.canonical(files.join(directory, state_name))
-        kept, next_time, doomed = list(self._last_checkpoints), self._next_checkpoint_time, []
-        if self._adopt_existing and state_path not in self._adopted:
-            own = {files.canonical(known) for known, _ in kept}
-            listed = locate.catalog(directory, state_name).listed
-            found = [
-                p for p in listed if files.is_inside(p, directory) and files.canonical(p) not in own
-            ]
-            kept = _with_times(found) + kept
-        kept = [pair for pair in kept if files.canonical(pair[0]) != files.canonical(prefix)]
-        kept.append((prefix, time.time()))
-        excess = len(kept) - limit if limit else 0
-        for _ in range(excess if self._adopt_existing else min(excess, 1)):  # One, in stock.
-            old, saved_at = kept.pop(0)
-            if saved_at > next_time:
-                next_time += self.saver_def.keep_checkpoint_every_n_hours * 3600
-            else:
-                doomed += [*layout.paths(old), tf_internals.meta_graph_filename(old, meta_suffix)]
+        known = self._last_checkpoints
+        if adopts and state_path not in self._adopted:
+            known = retention.adopt(known, directory, state_name)
+        kept, old, next_time = retention.add(
+            known, prefix, self.saver_def, self._next_checkpoint_time, catch_up=adopts
+        )
+        doomed = [path for p in old for path in layout.paths(p)]
+        doomed += [tf_internals.meta_graph_filename(p, meta_suffix) for p in old]
 
         def remember() -> None:
             self._adopted.add(state_path)
-            if limit or self._adopt_existing:
+            if self.saver_def.max_to_keep or adopts:
                 self._last_checkpoints, self._next_checkpoint_time = kept, next_time
 
         # Another writer, or the user, may have deleted some.
@@ -237,7 +225,9 @@ class Saver(tf.compat.v1.train.Saver):
         return commit.Update(state, doomed, state_name, self._save_relative_paths, remember)
 
     def recover_last_checkpoints(self, checkpoint_paths: list[files.Path]) -> None:
-        self.set_last_checkpoints_with_time(_with_times([os.fsdecode(p) for p in checkpoint_paths]))
+        self.set_last_checkpoints_with_time(
+            retention.dated(list(map(os.fsdecode, checkpoint_paths)))
+        )
 
     def export_meta_graph(
         self, filename: files.Path | None = None, *args: Any, **kwargs: Any
@@ -313,11 +303,6 @@ class _Feeding(tf_internals.SessionInterface):
 
     def run(self, fetches: Any, feed_dict: Any = None) -> Any:
         return self._session.run(fetches, {**self._feeds, **(feed_dict or {})})
-
-
-def _with_times(prefixes: list[str]) -> list[tuple[str, float]]:
-    found = [(prefix, layout.paths(prefix)) for prefix in prefixes]
-    return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]
 
 
 def import_meta_graph(

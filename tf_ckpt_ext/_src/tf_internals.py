@@ -33,7 +33,6 @@ def _core(path: str) -> Any:
 # File formats
 BundleEntryProto = _core("protobuf.tensor_bundle_pb2.BundleEntryProto")
 BundleHeaderProto = _core("protobuf.tensor_bundle_pb2.BundleHeaderProto")
-DatasetOptionsProto = _core("framework.dataset_options_pb2.Options")
 DistributedSnapshotMetadata = _core("protobuf.snapshot_pb2.DistributedSnapshotMetadata")
 SavedTensorSlices = _core("util.saved_tensor_slice_pb2.SavedTensorSlices")
 SnapshotMetadataRecord = _core("protobuf.snapshot_pb2.SnapshotMetadataRecord")

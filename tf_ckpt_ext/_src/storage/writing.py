@@ -22,7 +22,7 @@ class Value(NamedTuple):
     key: str
     slice_spec: str
     tensor: tf.Tensor
-    host: str = ""  # The CPU of the task that holds it; empty for this process.
+    host: str  # The CPU of the task that holds it.
 
 
 Shard = Sequence[Value]
@@ -51,7 +51,7 @@ def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) ->
 
     def write_shard(number: int) -> None:
         keys, slice_specs, tensors, hosts = zip(*shards[number], strict=True)
-        with tf_internals.eager_mode(), tf.device(io_device or hosts[0] or "CPU:0"):
+        with tf_internals.eager_mode(), tf.device(io_device or hosts[0]):
             tf.raw_ops.SaveV2(
                 prefix=tf.constant(parts[number]),
                 tensor_names=tf.constant(keys),
