@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import collect, text, tf_internals
+from tf_ckpt_ext._src import collect, garbage, text, tf_internals
 from tf_ckpt_ext._src.objects import deferral, matching
 from tf_ckpt_ext._src.objects.held import Held
 from tf_ckpt_ext._src.state import assignment, checks, children, object_graph
@@ -179,6 +179,11 @@ class Restoration(tf_internals.RestoreCoordinator):
     ) -> None:
         assignment.run(steps)
         steps.clear()
+        self._record(plan, live)
+
+    @garbage.paused()
+    def _record(self, plan: Plan, live: Sequence[object_graph.Node]) -> None:
+        """Notes what has been restored, and waits for the rest."""
         self.held.release(plan.wanted)
         self.unused_attributes.update(plan.unused)
         found = plan.match

@@ -16,7 +16,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import garbage, tf_internals
 from tf_ckpt_ext._src.state import children as children_lib
 from tf_ckpt_ext._src.state import saveables
 
@@ -151,6 +151,7 @@ def require_saveable(nodes: Sequence[Node]) -> None:
             )
 
 
+@garbage.paused()
 def serialize(nodes: Sequence[Node]) -> bytes:
     """The graph as TensorFlow stores it. Touches no live object, so any thread may call it."""
     parents = collections.defaultdict(list)

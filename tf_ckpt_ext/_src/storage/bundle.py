@@ -20,6 +20,7 @@ from tf_ckpt_ext._src import tf_internals
 from tf_ckpt_ext._src.storage import diagnosis, files, index, journal, layout, threads
 
 _BYTES_PER_THREAD = 16 << 20
+_BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading this much.
 # TensorFlow compiles an op anew for each list of dtypes, at a cost that grows with the list.
 _TENSORS_PER_OP = 256
 _GLOB = re.compile(r"[*?\[]" if os.name == "nt" else r"[*?\[\\]")
@@ -142,7 +143,7 @@ class Bundle:
             by_host.setdefault(io_device or request.host, []).append(position)
         batches = []
         for host, positions in by_host.items():
-            sizes = [self.entries[requests[position].key].size for position in positions]
+            sizes = [self.entries[requests[n].key].size + _BYTES_PER_LOOKUP for n in positions]
             parts = min(threads.cores(), max(1, sum(sizes) // _BYTES_PER_THREAD))
             batches += [(host, run) for run in threads.balance(positions, sizes, parts)]
         tensors = [None] * len(requests)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,15 +49,18 @@ def _size(tensor: tf.Tensor) -> int:
 def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) -> None:
     """Writes one data file for each shard, and their index."""
     parts = [f"{prefix}.part{n}" for n in range(len(shards))] if len(shards) > 1 else [prefix]
+    # Half the threads write while the others sync. Left alone, all would do each at the same time.
+    turns = {shard[0].host: threading.Semaphore(threads.cores()) for shard in shards}
 
     def write_shard(number: int) -> None:
-        keys, slice_specs, tensors, hosts = zip(*shards[number], strict=True)
-        with tf_internals.eager_mode(), tf.device(io_device or hosts[0]):
+        shard = shards[number]
+        host = shard[0].host
+        with turns[host], tf_internals.eager_mode(), tf.device(io_device or host):
             tf.raw_ops.SaveV2(
                 prefix=tf.constant(parts[number]),
-                tensor_names=tf.constant(keys),
-                shape_and_slices=tf.constant(slice_specs),
-                tensors=tensors,
+                tensor_names=tf.constant([value.key for value in shard]),
+                shape_and_slices=tf.constant([value.slice_spec for value in shard]),
+                tensors=[value.tensor for value in shard],
             )
             tf_internals.context().executor.wait()
         if len(shards) > 1:
