@@ -8,6 +8,8 @@ from __future__ import annotations
 import collections
 import gc
 import json
+import math
+import mmap
 import os
 import pathlib
 import re
@@ -43,9 +45,17 @@ def make_variables(state: str) -> list[tf.Variable]:
     return [tf.Variable(values(state, n)) for n in range(STATES[state][0])]
 
 
-def timed(work: Callable[[], Any]) -> float:
+def size_of(variables: Any) -> int:
+    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
+
+
+def timed(work: Callable[[], Any], size: int) -> float:
+    """Milliseconds for `work`, which handles `size` bytes."""
     gc.collect()
     os.sync()  # So that no peer pays for the writes that another left in the page cache.
+    # A virtual machine may hand free memory to its host. Whichever peer next touches it then takes
+    # several times as long, so it is fetched back first.
+    np.empty(2 * size + (256 << 20), np.uint8)[:: mmap.PAGESIZE] = 1
     start = time.perf_counter()
     work()
     return 1000 * (time.perf_counter() - start)
@@ -54,7 +64,7 @@ def timed(work: Callable[[], Any]) -> float:
 def checked_restore(peer: peers.Peer, digest: list[int]) -> float:
     for variable in peer.variables:
         variable.assign(tf.zeros_like(variable))
-    elapsed = timed(peer.restore)
+    elapsed = timed(peer.restore, size_of(peer.variables))
     assert digest_of(peer.variables) == digest, f"{type(peer).__name__} restored wrong values."
     return elapsed
 
@@ -67,16 +77,32 @@ def digest_of(variables: Any) -> list[int]:
 
 
 def repeated(folder: pathlib.Path, state: str, rounds: str, *labels: str) -> Samples:
+    variables = make_variables(state)
+    return in_turns({label: peers.make(label, variables, folder) for label in labels}, int(rounds))
+
+
+def scaled(folder: pathlib.Path, state: str, rounds: str, *labels: str) -> Samples:
+    """A state and a tenth of it, in one process: a machine's speed drifts."""
+    variables = make_variables(state)
+    parts = {"whole": variables, "tenth": variables[: len(variables) // 10]}
+    contenders = {
+        f"{label}/{name}": peers.make(label, part, folder / name)
+        for label in labels
+        for name, part in parts.items()
+    }
+    return in_turns(contenders, int(rounds))
+
+
+def in_turns(contenders: dict[str, peers.Peer], rounds: int) -> Samples:
     """Saves and restores by all peers in turn. The first round only warms up."""
-    variables, samples = make_variables(state), collections.defaultdict(list)
-    digest = digest_of(variables)
-    contenders = {label: peers.make(label, variables, folder) for label in labels}
-    for _ in range(int(rounds) + 1):
+    samples = collections.defaultdict(list)
+    digests = {label: digest_of(peer.variables) for label, peer in contenders.items()}
+    for _ in range(rounds + 1):
         for label, peer in contenders.items():
-            samples[f"save/{label}"].append(timed(peer.save))
+            samples[f"save/{label}"].append(timed(peer.save, size_of(peer.variables)))
             peer.wait()
-            if label != "floor" and not peer.fsync and not peer.background:
-                samples[f"restore/{label}"].append(checked_restore(peer, digest))
+            if not (isinstance(peer, peers.Floor) or peer.fsync or peer.background):
+                samples[f"restore/{label}"].append(checked_restore(peer, digests[label]))
     return {key: times[1:] for key, times in samples.items()}
 
 
@@ -84,7 +110,10 @@ def first(folder: pathlib.Path, state: str, label: str, action: str) -> Samples:
     """One save or restore, the first in this process."""
     variables = make_variables(state)
     peer = peers.make(label, variables, folder)
-    elapsed = timed(peer.save) if action == "save" else checked_restore(peer, digest_of(variables))
+    if action == "save":
+        elapsed = timed(peer.save, size_of(variables))
+    else:
+        elapsed = checked_restore(peer, digest_of(variables))
     return {f"first {action}/{label}": [elapsed]}
 
 
@@ -95,7 +124,7 @@ def _memory(field: str) -> int:
 def memory(folder: pathlib.Path, action: str) -> Samples:
     """Peak resident memory above the level before, in percent of the state."""
     variables = make_variables("large")
-    state_kib = sum(variable.shape[0] for variable in variables) * 4 / 1024
+    state_kib = size_of(variables) / 1024
     is_background = action == "background save"
     peer = peers.make("our Checkpoint" + ", background" * is_background, variables, folder)
     if action == "restore":
@@ -150,16 +179,15 @@ def training(folder: pathlib.Path, rounds: str, *labels: str) -> Samples:
 
     loop(None)
     objects = {"model": model, "optimizer": optimizer, "iterator": iterator}
-    contenders = {
-        label: peers.make(label, model.variables + optimizer.variables, folder, objects)
-        for label in labels
-    }
+    variables = model.variables + optimizer.variables
+    contenders = {label: peers.make(label, variables, folder, objects) for label in labels}
+    size = size_of(variables)
     samples: Samples = {label: [] for label in labels}
     for _ in range(int(rounds) + 1):
         for label, peer in list(contenders.items()):
             try:
                 samples[label].append(
-                    timed(lambda peer=peer: loop(peer)) - timed(lambda: loop(None))
+                    timed(lambda peer=peer: loop(peer), size) - timed(lambda: loop(None), size)
                 )
             except (ValueError, AttributeError, TypeError, NotImplementedError):
                 assert label.startswith("stock"), label  # Its background save fails on Keras 3.
@@ -182,7 +210,7 @@ def snapshot(folder: pathlib.Path, rounds: str) -> Samples:
             def read(load: Any = load) -> None:
                 assert sum(len(batch) for batch in load(str(folder)).batch(1000)) == 100_000
 
-            samples[label].append(timed(read))
+            samples[label].append(timed(read, 100_000 << 10))
     return samples
 
 

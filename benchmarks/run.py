@@ -2,7 +2,7 @@
 
     python -m benchmarks.run [--directory DIR] [--chart FILE]
 
-It needs Linux, about 12 GiB of memory and 25 GiB of disk.
+It needs Linux, about 20 GiB of memory and 25 GiB of disk.
 """
 
 from __future__ import annotations
@@ -139,22 +139,17 @@ def chart(path: str, panels: dict[str, Samples]) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def scaling(folder: str, large: Samples, many: Samples) -> None:
+def scaling(folder: str) -> None:
     rows = []
-    for state, base, labels in [
-        ("large", large, ["our Checkpoint", "floor"]),
-        ("many", many, ["our Checkpoint"]),
+    for title, state, labels in [
+        ("5 GiB", "large x10", ["our Checkpoint", "floor"]),
+        ("50,000 variables", "many x10", ["our Checkpoint"]),
     ]:
-        scaled = measure(folder, "repeated", f"{state} x10", 3, *labels)
-        title = {"large": "5 GiB", "many": "50,000 variables"}[state]
-        for key, times in scaled.items():
-            rows.append(
-                [
-                    f"{title}: {key.replace('/', ', ')}",
-                    spread(times),
-                    f"{median(times) / median(base[key]):.1f}x",
-                ]
-            )
+        samples = measure(folder, "scaled", state, 5, *labels)
+        for key in dict.fromkeys(key.rpartition("/")[0] for key in samples):
+            whole, tenth = samples[f"{key}/whole"], samples[f"{key}/tenth"]
+            growth = f"{median(whole) / median(tenth):.1f}x"
+            rows.append([f"{title}: {key.replace('/', ', ')}", spread(whole), growth])
     huge = measure(folder, "repeated", "huge", 1, "our Checkpoint")
     rows += [
         [f"One tensor of 2.15 GiB: {key.replace('/', ', ')}", spread(times), "-"]
@@ -167,7 +162,7 @@ def main(folder: str, chart_path: str | None) -> None:
     labels = [*OURS, *STOCK, *OTHERS]
     large = measure(folder, "repeated", "large", 11, *labels)
     many = collections.defaultdict(
-        list, measure(folder, "repeated", "many", 5, *OURS, *STOCK, *OTHERS[:2], "floor")
+        list, measure(folder, "repeated", "many", 11, *OURS, *STOCK, *OTHERS[:2], "floor")
     )
     many.update(measure(folder, "repeated", "many", 1, *OTHERS[2:5]))  # Orbax takes long here.
     for _ in range(3):
@@ -216,7 +211,7 @@ def main(folder: str, chart_path: str | None) -> None:
     ]
     before, after = measure(folder, "growth")["levels"]
     table(["Memory", "Measured"], [*rows, ["Growth over 1,000 saves", f"{after - before:.1f} MiB"]])
-    scaling(folder, large, many)
+    scaling(folder)
     table(
         ["Reading a snapshot", "ms"],
         [[k, spread(v)] for k, v in measure(folder, "snapshot", 5).items()],
