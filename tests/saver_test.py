@@ -1,5 +1,6 @@
 """Saver against stock's: the same programs through both, each reading the other's files."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -290,6 +291,33 @@ class WhereStockFailsTest(util.TestCase):
         check(None)
         with self.graph_session() as session:
             check(session)
+
+    @util.parameterized.product(eager=[True, False], dense=[True, False], reshape=[True, False])
+    def test_a_table_of_another_shape_assigns_nothing(self, eager, dense, reshape):
+        def make(key, value):
+            if not dense:
+                return tf.lookup.experimental.MutableHashTable(tf.int32, tf.int32, value)
+            return tf.lookup.experimental.DenseHashTable(
+                tf.int32, tf.int32, value, key - 8, key - 9
+            )
+
+        one, pair, triple = np.int32(1), np.int32([1, 2]), np.int32([1, 2, 3])
+        forms = [(one, one), (one, pair), (one, triple), *[(pair, pair)] * dense]
+        for saved, live in itertools.product(forms, forms):
+            with contextlib.nullcontext() if eager else self.graph_session() as session:
+                run = (lambda value: value) if eager else session.run
+                old, new = [{"a": make(one, one), "b": make(*form)} for form in (saved, live)]
+                run(
+                    [old["a"].insert([one], [one]), old["b"].insert(saved[0][None], saved[1][None])]
+                )
+                path = tce.Saver(old).save(session, self.prefix, write_meta_graph=False)
+                reader = tce.Saver(new, reshape=reshape)
+                if saved is live:
+                    reader.restore(session, path)
+                else:
+                    with self.assertRaisesRegex(tce.errors.MismatchError, r"b-\w+ has shape"):
+                        reader.restore(session, path)
+                self.assertAllEqual([run(new[name].size()) for name in "ab"], [saved is live] * 2)
 
     def test_damage_in_one_shard_assigns_nothing(self):
         with self.graph_session() as session:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src.data import iterator_saveable
 from tf_ckpt_ext._src.named import keys
-from tf_ckpt_ext._src.state import checks
+from tf_ckpt_ext._src.state import checks, tables
 from tf_ckpt_ext._src.storage import notes
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -110,7 +110,7 @@ def _read_by(op: tf.Operation) -> list[tf.Tensor]:
 
 
 def _destination(tensor: tf.Tensor, reshaped: bool = False) -> tuple[tf.TensorShape | None, bool]:
-    """The shape of the variable that `tensor` is assigned to, and whether it is reshaped first."""
+    """The shape that `tensor` must have where it is assigned, and whether it is reshaped first."""
     for op in tensor.consumers():
         if op.type in ("Identity", "Reshape") and op.inputs[0] is tensor:
             found = _destination(op.outputs[0], reshaped or op.type == "Reshape")
@@ -120,4 +120,6 @@ def _destination(tensor: tf.Tensor, reshaped: bool = False) -> tuple[tf.TensorSh
             return op.inputs[0].shape, reshaped
         elif op.type == "AssignVariableOp" and op.inputs[0].op.type == "VarHandleOp":
             return tf.TensorShape(op.inputs[0].op.get_attr("shape")), reshaped
+        elif op.type == "LookupTableImportV2":
+            return tables.shape_in_graph(op, tensor), False
     return None, False

@@ -12,7 +12,7 @@ from absl import logging
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import text
-from tf_ckpt_ext._src.state import capture
+from tf_ckpt_ext._src.state import capture, tables
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 from tf_ckpt_ext._src.storage import index
 
@@ -61,7 +61,7 @@ def wants(saveable: Any, reshape: bool = False) -> list[Want]:
             capture.as_text(spec.slice_spec),
             tf.as_dtype(spec.dtype).base_dtype,
             shape_of(saveable, spec),
-            reshape,
+            reshape and not isinstance(saveable.op, tables.KINDS),
             capture.host_of(spec.device or ""),
         )
         for spec in saveable.specs
@@ -73,7 +73,9 @@ def shape_of(saveable: Any, spec: Any) -> tf.TensorShape | None:
     if type(saveable) is saveables_lib.VariableSaveable:
         return saveable.op.shape
     if type(saveable).__module__.startswith("tensorflow."):
-        # Their tensors are a table's contents, say, whose present size means nothing.
+        if isinstance(saveable.op, tables.KINDS):
+            return tables.shape_of(saveable.op, spec.name)
+        # Their tensors may be a container's contents, whose present size means nothing.
         holders = [saveable.op, *vars(saveable).values()]
         return next((v.shape for v in holders if isinstance(v, tf.Variable)), None)
     is_ours = isinstance(spec, saveables_lib.SaveSpec)
