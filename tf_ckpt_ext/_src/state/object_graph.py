@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from absl import logging
 
@@ -24,7 +25,7 @@ KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
 BORROWED = "_trainable_variables"  # An optimizer's edge to the weights of its model.
 LEAVES = {*saveables.PLAIN_VARIABLES, tf_internals.KerasVariable}
-_reported_datasets: weakref.WeakSet[Any] = weakref.WeakSet()
+_reported: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class View(tf_internals.ObjectGraphView):
@@ -141,14 +142,29 @@ def require_saveable(nodes: Sequence[Node]) -> None:
             if obj.refusal:
                 raise refusal(node, f"it {obj.refusal}.")
             obj = obj.original
-        is_dataset = isinstance(obj, tf.data.Dataset | tf_internals.DistributedDataset)
-        if is_dataset and obj not in _reported_datasets:
-            _reported_datasets.add(obj)
-            logging.warning(
-                "%s is a Dataset, which holds no position, so a restored run would start its "
-                "data over. Save the iterator, or loop over a ResumableDataset and save that.",
-                node.path,
+        if (gap := _gap(obj)) and obj not in _reported:
+            _reported.add(obj)
+            logging.warning("%s %s.", node.path or "The root", gap)
+
+
+def _gap(obj: Any) -> str | None:
+    """What a run depends on in `obj`, and no checkpoint holds."""
+    if isinstance(obj, tf.data.Dataset | tf_internals.DistributedDataset):
+        return (
+            "is a Dataset, which holds no position, so a restored run would start its data over. "
+            "Save the iterator, or loop over a ResumableDataset and save that"
+        )
+    if hasattr(type(obj), "adapt"):  # Keras keeps these outside its variables.
+        made = vars(obj)
+        words = "lookup_table" in made and made.get("_has_input_vocabulary") is False
+        bins = made.get("num_bins") and isinstance(made.get("summary"), np.ndarray)
+        if words or bins:
+            argument = "vocabulary" if words else "bin_boundaries"
+            return (
+                f"gets its {argument} from adapt(), and a checkpoint does not hold that. Pass "
+                f"{argument}= to the layer, or adapt to the same data in every run"
             )
+    return None
 
 
 @garbage.paused()
