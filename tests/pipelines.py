@@ -5,6 +5,7 @@
 
 import functools
 import itertools
+import multiprocessing
 import pathlib
 import tempfile
 
@@ -230,8 +231,18 @@ def check_everywhere(make, mode, folder):
     return len(saves)
 
 
-def stock_outcome(make, folder):
+def stock_outcome(name, folder):
+    """In a process of its own, since stock can hang inside a kernel."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        try:
+            return pool.apply_async(try_stock, (name, folder)).get(timeout=60)
+        except multiprocessing.TimeoutError:
+            return "hangs"
+
+
+def try_stock(name, folder):
     """The same test of `tf.train.Checkpoint` and an iterator for each epoch."""
+    make = functools.partial(PIPELINES[name], folder)
     expected, dataset = epochs(make(), EPOCHS), make()
     for epoch in range(EPOCHS - 1):
         iterator = iter(dataset)
@@ -252,13 +263,14 @@ def stock_outcome(make, folder):
 
 def main(folder):
     make_files(folder)
-    print("| Pipelines | Number | Saves | Ours: exact | Stock: exact | Refuses | Silently wrong |")
-    print("|---|---|---|---|---|---|---|")
+    kinds = ("exact", "refuses", "wrong", "hangs")
+    print("| Pipelines | Number | Saves | Ours: exact | Stock:", " | ".join(kinds), "|")
+    print("|---" * 8 + "|")
     for title, group in GROUPS.items():
         makers = [functools.partial(make, folder) for make in group.values()]
         saves = sum(check_everywhere(make, "auto", folder) for make in makers)
-        stock = [stock_outcome(make, folder) for make in makers]
-        counts = " | ".join(str(stock.count(kind)) for kind in ("exact", "refuses", "wrong"))
+        stock = [stock_outcome(name, folder) for name in group]
+        counts = " | ".join(str(stock.count(kind)) for kind in kinds)
         print(f"| {title} | {len(makers)} | {saves} | {len(makers)} | {counts} |")
 
 
