@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import collections
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -224,4 +225,4 @@ if __name__ == "__main__":
     parser.add_argument("--chart", help="where to write an SVG chart")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.directory) as temporary:
-        main(f"{temporary}/run", options.chart)
+        main(os.path.abspath(f"{temporary}/run"), options.chart)  # Orbax takes no relative path.
