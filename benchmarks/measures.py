@@ -12,6 +12,7 @@ import math
 import mmap
 import os
 import pathlib
+import random
 import re
 import shutil
 import sys
@@ -55,7 +56,7 @@ def timed(work: Callable[[], Any], size: int) -> float:
     os.sync()  # So that no peer pays for the writes that another left in the page cache.
     # A virtual machine may hand free memory to its host. Whichever peer next touches it then takes
     # several times as long, so it is fetched back first.
-    np.empty(2 * size + (256 << 20), np.uint8)[:: mmap.PAGESIZE] = 1
+    np.empty(size + min(size, 1 << 30) + (256 << 20), np.uint8)[:: mmap.PAGESIZE] = 1
     start = time.perf_counter()
     work()
     return 1000 * (time.perf_counter() - start)
@@ -81,24 +82,27 @@ def repeated(folder: pathlib.Path, state: str, rounds: str, *labels: str) -> Sam
     return in_turns({label: peers.make(label, variables, folder) for label in labels}, int(rounds))
 
 
-def scaled(folder: pathlib.Path, state: str, rounds: str, *labels: str) -> Samples:
+def scaled(folder: pathlib.Path, state: str, rounds: str, label: str) -> Samples:
     """A state and a tenth of it, in one process: a machine's speed drifts."""
     variables = make_variables(state)
     parts = {"whole": variables, "tenth": variables[: len(variables) // 10]}
     contenders = {
-        f"{label}/{name}": peers.make(label, part, folder / name)
-        for label in labels
-        for name, part in parts.items()
+        f"{label}/{name}": peers.make(label, part, folder / name) for name, part in parts.items()
     }
     return in_turns(contenders, int(rounds))
+
+
+def shuffled(contenders: dict[str, peers.Peer], seed: int) -> list[tuple[str, peers.Peer]]:
+    """So that no peer always runs in the wake of the same other one."""
+    return random.Random(seed).sample(list(contenders.items()), len(contenders))
 
 
 def in_turns(contenders: dict[str, peers.Peer], rounds: int) -> Samples:
     """Saves and restores by all peers in turn. The first round only warms up."""
     samples = collections.defaultdict(list)
     digests = {label: digest_of(peer.variables) for label, peer in contenders.items()}
-    for _ in range(rounds + 1):
-        for label, peer in contenders.items():
+    for number in range(rounds + 1):
+        for label, peer in shuffled(contenders, number):
             samples[f"save/{label}"].append(timed(peer.save, size_of(peer.variables)))
             peer.wait()
             if not (isinstance(peer, peers.Floor) or peer.fsync or peer.background):
@@ -183,8 +187,8 @@ def training(folder: pathlib.Path, rounds: str, *labels: str) -> Samples:
     contenders = {label: peers.make(label, variables, folder, objects) for label in labels}
     size = size_of(variables)
     samples: Samples = {label: [] for label in labels}
-    for _ in range(int(rounds) + 1):
-        for label, peer in list(contenders.items()):
+    for number in range(int(rounds) + 1):
+        for label, peer in shuffled(contenders, number):
             try:
                 samples[label].append(
                     timed(lambda peer=peer: loop(peer), size) - timed(lambda: loop(None), size)

@@ -142,11 +142,12 @@ def chart(path: str, panels: dict[str, Samples]) -> None:
 
 def scaling(folder: str) -> None:
     rows = []
-    for title, state, labels in [
-        ("5 GiB", "large x10", ["our Checkpoint", "floor"]),
-        ("50,000 variables", "many x10", ["our Checkpoint"]),
+    for title, state, label in [  # One by one: two checkpoints of 5 GiB crowd the page cache.
+        ("5 GiB", "large x10", "our Checkpoint"),
+        ("5 GiB", "large x10", "floor"),
+        ("50,000 variables", "many x10", "our Checkpoint"),
     ]:
-        samples = measure(folder, "scaled", state, 5, *labels)
+        samples = measure(folder, "scaled", state, 5, label)
         for key in dict.fromkeys(key.rpartition("/")[0] for key in samples):
             whole, tenth = samples[f"{key}/whole"], samples[f"{key}/tenth"]
             growth = f"{median(whole) / median(tenth):.1f}x"
@@ -161,7 +162,7 @@ def scaling(folder: str) -> None:
 
 def main(folder: str, chart_path: str | None) -> None:
     labels = [*OURS, *STOCK, *OTHERS]
-    large = measure(folder, "repeated", "large", 11, *labels)
+    large = measure(folder, "repeated", "large", 15, *labels)
     many = collections.defaultdict(
         list, measure(folder, "repeated", "many", 11, *OURS, *STOCK, *OTHERS[:2], "floor")
     )
