@@ -21,6 +21,9 @@ _MAX_EMBEDDED_BYTES = 1_900_000_000  # A graph is a protocol buffer, and those e
 
 
 def serialize(variant: tf.Tensor, policy: Policy) -> tf.Tensor:
+    if not tf.executing_eagerly():
+        # This hides the dataset's type, for which TensorFlow would log that the graph is invalid.
+        (variant,) = tf.identity_n([variant])
     return tf.raw_ops.DatasetToGraphV2(
         input_dataset=variant, external_state_policy=policy.value, strip_device_assignment=True
     )
