@@ -2,7 +2,7 @@
 
     python -m benchmarks.run [--directory DIR] [--chart FILE]
 
-It needs Linux, about 20 GiB of memory and 25 GiB of disk.
+It needs Linux, about 20 GiB of memory, 25 GiB of disk and half an hour.
 """
 
 from __future__ import annotations
