@@ -116,7 +116,11 @@ class CommandTest(util.TestCase):
             slow = tf.raw_ops.RestoreV2
             tf.raw_ops.RestoreV2 = lambda **arguments: time.sleep(0.3) or slow(**arguments)
             cli.main(["verify", sys.argv[1]])
-            print(os.read(controller, 1000))
+            os.write(terminal, b"<end>")
+            shown = b""
+            while b"<end>" not in shown:  # One read may give only the first write.
+                shown += os.read(controller, 1000)
+            print(shown)
         """
         self.assertIn("100%", util.script(source, self.dir).stdout)
 
