@@ -86,9 +86,7 @@ def scaled(folder: pathlib.Path, state: str, rounds: str, label: str) -> Samples
     """A state and a tenth of it, in one process: a machine's speed drifts."""
     variables = make_variables(state)
     parts = {"whole": variables, "tenth": variables[: len(variables) // 10]}
-    contenders = {
-        f"{label}/{name}": peers.make(label, part, folder / name) for name, part in parts.items()
-    }
+    contenders = {name: peers.make(label, part, folder / name) for name, part in parts.items()}
     return in_turns(contenders, int(rounds))
 
 

@@ -148,10 +148,10 @@ def scaling(folder: str) -> None:
         ("50,000 variables", "many x10", "our Checkpoint"),
     ]:
         samples = measure(folder, "scaled", state, 5, label)
-        for key in dict.fromkeys(key.rpartition("/")[0] for key in samples):
-            whole, tenth = samples[f"{key}/whole"], samples[f"{key}/tenth"]
+        for action in ["save"] if label == "floor" else ["save", "restore"]:
+            whole, tenth = samples[f"{action}/whole"], samples[f"{action}/tenth"]
             growth = f"{median(whole) / median(tenth):.1f}x"
-            rows.append([f"{title}: {key.replace('/', ', ')}", spread(whole), growth])
+            rows.append([f"{title}: {action}, {label}", spread(whole), growth])
     huge = measure(folder, "repeated", "huge", 1, "our Checkpoint")
     rows += [
         [f"One tensor of 2.15 GiB: {key.replace('/', ', ')}", spread(times), "-"]
