@@ -1,8 +1,8 @@
 py_library(
     name = "support",
     srcs = glob(
-        ["*.py"],
-        exclude = ["*_test.py"],
+        ["**/*.py"],
+        exclude = ["**/*_test.py"],
     ),
     data = glob(["golden/**"]) + ["//:manual"],
     deps = ["//:library"],
@@ -12,11 +12,11 @@ py_library(
     py_test(
         name = file.removesuffix(".py"),
         size = "medium",
-        timeout = "eternal" if file.startswith("resumable") else "long",
+        timeout = "eternal" if "resumable" in file else "long",
         srcs = [file],
         env = {"TF_USE_LEGACY_KERAS": "1"} if file.startswith("legacy") else {},
         legacy_create_init = False,
         deps = [":support"],
     )
-    for file in glob(["*_test.py"])
+    for file in glob(["**/*_test.py"])
 ]

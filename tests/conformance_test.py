@@ -10,8 +10,8 @@ import tensorflow as tf
 import tf_ckpt_ext as tce
 from tests import goldens, util
 from tests.pipelines import epochs, plain
-from tf_ckpt_ext._src import tf_internals
-from tf_ckpt_ext._src.storage import notes
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.storage import metadata
 
 RESTORE = "save_path, options=None, *, strict=False, on_pipeline_change='error'"
 SIGNATURES = {
@@ -99,8 +99,8 @@ class ApiTest(util.TestCase):
                 tf.train.CheckpointManager,
                 ["best_checkpoint", "save_on_preemption"],
             ),
-            (tce.SaverBuilder, tf_internals.BaseSaverBuilder, []),
-            (tce.IteratorSaveable, tf_internals.SaveableObject, []),
+            (tce.SaverBuilder, compat.BaseSaverBuilder, []),
+            (tce.IteratorSaveable, compat.SaveableObject, []),
             (tce.ResumableDataset, object, ["epoch", "position"]),
         ]:
             self.assertTrue(issubclass(ours, stock))
@@ -111,12 +111,10 @@ class ApiTest(util.TestCase):
     def test_only_one_file_reaches_into_private_modules(self):
         private = re.compile(r"(tensorflow\.(python|core)|keras\.src)\b")
         sources = list((util.ROOT / "tf_ckpt_ext").rglob("*.py"))
-        self.assertEqual(
-            [p.name for p in sources if private.search(p.read_text())], ["tf_internals.py"]
-        )
+        self.assertEqual([p.name for p in sources if private.search(p.read_text())], ["symbols.py"])
 
     def test_imports_point_down(self):
-        layers = ["tf_internals", "storage", "state", "data", "collect"]
+        layers = ["compat", "storage", "state", "data", "collect"]
         for rank, layer in enumerate(layers[1:-1], start=1):
             for path in (util.ROOT / "tf_ckpt_ext" / "_src" / layer).glob("*.py"):
                 for node in ast.walk(ast.parse(path.read_text())):
@@ -129,11 +127,11 @@ class ApiTest(util.TestCase):
 
     def test_a_missing_internal_is_explained(self):
         with self.assertRaisesRegex(ImportError, "needs tensorflow.python.gone.Name.*2.18 to 2.22"):
-            tf_internals._python("gone.Name")
+            compat.symbols._python("gone.Name")
 
     def test_a_newer_format_is_refused(self):
         with self.assertRaisesRegex(tce.errors.CheckpointError, "version 2.*Upgrade"):
-            notes.decode('{"version": 2}', "It")
+            metadata.decode('{"version": 2}', "It")
 
 
 @util.parameterized.named_parameters((path.name, path) for path in RELEASES)

@@ -1,6 +1,6 @@
 """TensorFlow checkpoints that resume exactly, or say clearly why they cannot."""
 
-from tf_ckpt_ext._src import cli as _cli
+from tf_ckpt_ext._src.cli import arguments as _cli
 
 __version__ = "0.1.0"
 
@@ -35,10 +35,10 @@ if not _cli.is_this_process():
     from tf_ckpt_ext._src.data.iterator_ops import deserialize_iterator, serialize_iterator
     from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
     from tf_ckpt_ext._src.data.resumable import ResumableDataset
-    from tf_ckpt_ext._src.data.snapshot_loading import load_dataset
-    from tf_ckpt_ext._src.data.snapshot_saving import save_dataset
+    from tf_ckpt_ext._src.data.snapshots.loading import load_dataset
+    from tf_ckpt_ext._src.data.snapshots.saving import save_dataset
     from tf_ckpt_ext._src.inspection import verify
-    from tf_ckpt_ext._src.manager import CheckpointManager
+    from tf_ckpt_ext._src.manager.manager import CheckpointManager
     from tf_ckpt_ext._src.saver import Saver, import_meta_graph
     from tf_ckpt_ext._src.state.random_state import GlobalRandomState
     from tf_ckpt_ext._src.state.saveables import NotCheckpointable, SaveableObject, SaveSpec

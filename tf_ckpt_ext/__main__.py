@@ -2,7 +2,7 @@
 
 import sys
 
-from tf_ckpt_ext._src.cli import main
+from tf_ckpt_ext._src.cli.arguments import main
 
 if __name__ == "__main__":
     sys.exit(main())

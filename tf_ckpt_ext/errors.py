@@ -42,7 +42,7 @@ class CheckpointError(Exception):
         public = type(self).__base__ if self._stock_types else type(self)
         return _build, (public, self._stock_types, str(self))
 
-    def _like(self: _Error, *stock_types: type, phrase: str = "") -> _Error:
+    def _with_tf_types(self: _Error, *stock_types: type, phrase: str = "") -> _Error:
         """Returns this error as an instance of `stock_types` too, ending in stock's `phrase`."""
         public = type(self).__base__ if self._stock_types else type(self)
         types = tuple(dict.fromkeys(self._stock_types + stock_types))

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, tf_internals
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.state import assignment, capture
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 
-_Base: TypeAlias = tf_internals.BaseSaverBuilder
+_Base: TypeAlias = compat.BaseSaverBuilder
 
 
 class Note(saveables_lib.SaveableObject):
@@ -127,7 +127,7 @@ class SaverBuilder(_SingleEvaluation):
 
 def reads_its_own_way(builder: Any, *methods: str) -> bool:
     """Whether a user's builder overrides how tensors are read."""
-    known = (_Base, tf_internals.BulkSaverBuilder, SaverBuilder)
+    known = (_Base, compat.BulkSaverBuilder, SaverBuilder)
     return any(
         getattr(getattr(builder, method), "__func__", None)
         not in [getattr(k, method) for k in known]

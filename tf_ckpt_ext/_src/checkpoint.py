@@ -8,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
-from tf_ckpt_ext._src.objects import restoring, saving, stock_route
+from tf_ckpt_ext._src import compat, stock_ops
+from tf_ckpt_ext._src import save as saving
+from tf_ckpt_ext._src.restore import objects as restoring
 from tf_ckpt_ext._src.state import checks, children
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
 
@@ -23,9 +24,9 @@ class Checkpoint(tf.train.Checkpoint):
 
     def __init__(self, root: Any = None, **objects: Any) -> None:
         for name, obj in objects.items():
-            if isinstance(obj, tf_internals.DistributedIterator):
+            if isinstance(obj, compat.DistributedIterator):
                 refusal = children.node_for(obj).refusal
-                raise errors.CheckpointError(f"{name} {refusal}.")._like(ValueError)
+                raise errors.CheckpointError(f"{name} {refusal}.")._with_tf_types(ValueError)
         # Stock refuses Keras's metrics and seed generators. As attributes, we find them.
         holders = {k: v for k, v in objects.items() if isinstance(v, children.HOLDERS) and not root}
         super().__init__(root, **{k: v for k, v in objects.items() if k not in holders})
@@ -43,7 +44,7 @@ class Checkpoint(tf.train.Checkpoint):
         """What `write` and stock's CheckpointManager call."""
         if tf.inside_function():
             saving.walk(self)
-            return stock_route.write(self, file_prefix, options, {})
+            return stock_ops.write(self, file_prefix, options, {})
         if tf.is_tensor(file_prefix):
             eager = tf.executing_eagerly()
             file_prefix = (
@@ -66,7 +67,7 @@ class Checkpoint(tf.train.Checkpoint):
         """As `restore`, for what `write` wrote: it leaves `save_counter` alone."""
         checks.validate_policy(on_pipeline_change)
         if save_path is None:
-            return stock_route.restore(self, None, options)
+            return stock_ops.restore(self, None, options)
         if tf.is_tensor(save_path):
             save_path = tf.get_static_value(save_path)
         # In a tf.function, stock too restores at once, while tracing.
@@ -83,7 +84,7 @@ class Checkpoint(tf.train.Checkpoint):
                     "Error when restoring from checkpoint or SavedModel: "
                     "Failed to find any matching files"
                 )
-                raise error._like(phrase=phrase) from None
+                raise error._with_tf_types(phrase=phrase) from None
 
     def restore(
         self,

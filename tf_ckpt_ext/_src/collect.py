@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, ResumableSaveable
@@ -19,17 +19,17 @@ _PythonState = tf.train.experimental.PythonState
 
 
 def is_variable(obj: Any) -> bool:
-    return isinstance(obj, tf_internals.KerasVariable | tf.Variable)
+    return isinstance(obj, compat.KerasVariable | tf.Variable)
 
 
 def unwrapped(obj: Any) -> Any:
     """A Keras variable's `tf.Variable`, if it has one yet. `.value` could be a cast or a copy."""
-    is_keras = isinstance(obj, tf_internals.KerasVariable)
+    is_keras = isinstance(obj, compat.KerasVariable)
     return obj._value if is_keras and obj._value is not None else obj
 
 
 def has_state(obj: Any) -> bool:
-    return type(obj) in object_graph.LEAVES or bool(tf_internals.saveable_factories(obj))
+    return type(obj) in object_graph.LEAVES or bool(compat.saveable_factories(obj))
 
 
 def is_seed(obj: Any) -> bool:
@@ -42,25 +42,23 @@ def is_seed(obj: Any) -> bool:
 def of_object(obj: Any, stem: str) -> tuple[list[Any], list[tuple[str, str, str]]]:
     """An object's own saveables, under keys from `stem`, and its attributes in the graph."""
     obj = unwrapped(obj)
-    if type(obj) in object_graph.LEAVES or isinstance(obj, tf_internals.KerasVariable):
+    if type(obj) in object_graph.LEAVES or isinstance(obj, compat.KerasVariable):
         saveable = saveables.VariableSaveable(obj, stem + _VALUE)
         return [saveable], [
             (_VALUE, saveable.name, "" if saveable.is_waiting else obj._shared_name)
         ]
     # From the type: asking a sync-on-read variable for what it lacks makes all workers read it.
-    legacy_name = tf_internals.legacy_saveable_name(type(obj))
+    legacy_name = compat.legacy_saveable_name(type(obj))
     special = _special(
         obj, stem + ("py_state" if isinstance(obj, _PythonState) else legacy_name or "")
     )
     full_name = getattr(obj, "_shared_name", "") if isinstance(obj, tf.Variable) else ""
     found, attributes = [], []
-    factories = {"": special} if special else tf_internals.saveable_factories(obj)
+    factories = {"": special} if special else compat.saveable_factories(obj)
     for name, factory in factories.items():
-        by_tensor = not legacy_name and (
-            bool(special) or tf_internals.has_serialize_to_tensors(obj)
-        )
+        by_tensor = not legacy_name and (bool(special) or compat.has_serialize_to_tensors(obj))
         local = legacy_name or ("" if by_tensor else name)
-        key = stem + tf_internals.escape(local)
+        key = stem + compat.escape(local)
         made = list(_from_factory(factory, key))
         found += made
         keys = dict.fromkeys(spec.name for s in made for spec in s.specs) if by_tensor else [key]
@@ -82,7 +80,7 @@ def _special(obj: Any, name: str) -> Any:
 
 
 def _from_factory(factory: Any, name: str) -> Iterator[Any]:
-    return tf_internals.saveables_for_op(factory(name=name) if callable(factory) else factory, name)
+    return compat.saveables_for_op(factory(name=name) if callable(factory) else factory, name)
 
 
 def of_var_list(var_list: Any) -> list[Any]:
@@ -127,16 +125,16 @@ class Collector:
 
 def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
     if not isinstance(var_list, list | tuple | set):
-        return tf_internals.op_list_to_dict(var_list).items()  # Raises.
+        return compat.op_list_to_dict(var_list).items()  # Raises.
     ours, rest = {}, []
     for item in tf.nest.flatten(list(var_list)):
         if isinstance(item, iterator_ops.KINDS):
             item = IteratorSaveable(item)
-        if isinstance(item, tf_internals.KerasVariable):
+        if isinstance(item, compat.KerasVariable):
             ours[id(item)] = item.path, item
         elif _is_eager_variable(item) and not item._save_slice_info:
             ours[id(item)] = item._shared_name, item
-        elif isinstance(item, tf_internals.SaveableObject):
+        elif isinstance(item, compat.SaveableObject):
             ours[id(item)] = item.name, item
         elif isinstance(item, ResumableDataset):
             ours[id(item)] = "dataset", item
@@ -146,12 +144,12 @@ def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
                 f"A {type(item).__name__} in a list has no name to be saved under. Pass a dict, "
                 "as in Saver({'name': it}), which saves it whole."
             )
-        elif isinstance(item, tf_internals.Trackable) and not isinstance(item, tf.Variable):
+        elif isinstance(item, compat.Trackable) and not isinstance(item, tf.Variable):
             # One by one: of two tables with one name, stock would drop the first in silence.
-            ours.update({id(s): (n, s) for n, s in tf_internals.op_list_to_dict([item]).items()})
+            ours.update({id(s): (n, s) for n, s in compat.op_list_to_dict([item]).items()})
         else:
             rest.append(item)
-    return [*ours.values(), *tf_internals.op_list_to_dict(rest).items()]
+    return [*ours.values(), *compat.op_list_to_dict(rest).items()]
 
 
 def _is_eager_variable(obj: Any) -> bool:
@@ -163,11 +161,7 @@ def is_composite(obj: Any) -> bool:
     """A module, an optimizer or the like: its state is in its children, which stock leaves out."""
     if type(obj) in object_graph.LEAVES:
         return False
-    if (
-        not isinstance(obj, tf_internals.Trackable)
-        or is_variable(obj)
-        or isinstance(obj, list | tuple)
-    ):
+    if not isinstance(obj, compat.Trackable) or is_variable(obj) or isinstance(obj, list | tuple):
         return isinstance(obj, children.HOLDERS + children.DISTRIBUTED)
     if isinstance(obj, tf.saved_model.experimental.TrackableResource):  # A table, static or not.
         return False
@@ -179,16 +173,16 @@ def of_named(value: Any, name: str) -> Sequence[Any]:
     value = unwrapped(value)
     if _is_eager_variable(value) and isinstance(name, str):
         return [saveables.VariableSaveable(value, name)]
-    if not isinstance(name, str) or isinstance(value, tf_internals.SaveableObject):
-        return list(tf_internals.saveables_for_op(value, name))
-    if isinstance(value, tf_internals.KerasVariable):
+    if not isinstance(name, str) or isinstance(value, compat.SaveableObject):
+        return list(compat.saveables_for_op(value, name))
+    if isinstance(value, compat.KerasVariable):
         return [saveables.VariableSaveable(value, name)]
     if special := _special(value, f"{name}_py_state" if isinstance(value, _PythonState) else name):
         return [special]
-    if isinstance(value, tf.distribute.DistributedValues | tf_internals.ShardedVariable):
+    if isinstance(value, tf.distribute.DistributedValues | compat.ShardedVariable):
         return list(_from_factory(value._gather_saveables_for_checkpoint()[_VALUE], name))
     if not is_composite(value):
-        return list(tf_internals.saveables_for_op(value, name))
+        return list(compat.saveables_for_op(value, name))
 
     def own_children(obj: Any) -> dict[str, Any]:
         found = children.children(obj)
@@ -197,7 +191,7 @@ def of_named(value: Any, name: str) -> Sequence[Any]:
     root = children.node_for(value)
     nodes = object_graph.walk(root, own_children) if root is not None else []
     object_graph.require_saveable(nodes)
-    found = list(tf_internals.saveables_for_op(root, name)) if nodes else []
+    found = list(compat.saveables_for_op(root, name)) if nodes else []
     for node in nodes[1:]:
         stem = f"{name}/{node.path}{object_graph.ATTRIBUTES}"
         found += (

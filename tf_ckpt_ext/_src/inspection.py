@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src.data import snapshot_files, snapshot_loading
+from tf_ckpt_ext._src.data.snapshots import contents, loading
 from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import files, layout, locate, notes, verification
+from tf_ckpt_ext._src.storage import files, layout, locate, metadata, verification
 from tf_ckpt_ext._src.storage.bundle import Bundle, Request
 
 Row = dict[str, Any]
@@ -35,8 +35,8 @@ def verify(path: files.Path) -> verification.Report:
 
 def verify_existing(path: str, progress: Progress | None = None) -> verification.Report:
     """As `verify`, but raises if `path` names nothing."""
-    if snapshot_files.is_snapshot(path):
-        return verification.Report({path: snapshot_loading.verify(path)})
+    if contents.is_snapshot(path):
+        return verification.Report({path: loading.verify(path)})
     return verification.verify_checkpoints(path, progress)
 
 
@@ -58,7 +58,7 @@ def checkpoints(path: str) -> list[Row]:
             "metrics": {},
         }
         try:
-            row["metrics"] = locate.read(prefix, notes.metrics)
+            row["metrics"] = locate.read(prefix, metadata.metrics)
         except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
             if not folder and not paths:
                 raise
@@ -68,7 +68,7 @@ def checkpoints(path: str) -> list[Row]:
 
 
 def snapshot(path: str) -> Row:
-    found = snapshot_loading.inspect(path)
+    found = loading.inspect(path)
     return {
         "snapshot": path,
         "elements": found.elements,

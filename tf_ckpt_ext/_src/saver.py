@@ -11,13 +11,23 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import builder as builder_lib
-from tf_ckpt_ext._src import collect, garbage, tf_internals
+from tf_ckpt_ext._src import collect, compat, garbage
+from tf_ckpt_ext._src import saver_retention as retention
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.named import eager_restore, meta_graphs, retention
-from tf_ckpt_ext._src.named.graph_restore import GraphRestore
+from tf_ckpt_ext._src.restore import eager as eager_restore
+from tf_ckpt_ext._src.restore.ops import GraphRestore
 from tf_ckpt_ext._src.state import assignment, capture, checks
-from tf_ckpt_ext._src.storage import cluster, commit, files, layout, locate, state_file, writing
+from tf_ckpt_ext._src.storage import (
+    cluster,
+    commit,
+    files,
+    layout,
+    locate,
+    meta_graphs,
+    state_file,
+    writing,
+)
 
 _v1 = tf.compat.v1
 
@@ -122,7 +132,7 @@ class Saver(tf.compat.v1.train.Saver):
         state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
         if tf.executing_eagerly():
             self._capture()
-        elif self._iterators and isinstance(sess, tf_internals.SessionInterface):
+        elif self._iterators and isinstance(sess, compat.SessionInterface):
             notes = capture.pipeline_notes(self._iterators, sess)
             sess = _Feeding(sess, {self._note_feeds[key]: note for key, note in notes.items()})
         # Stock's save names the files and writes the meta graph. It is sent to a staging folder.
@@ -213,7 +223,7 @@ class Saver(tf.compat.v1.train.Saver):
             known, prefix, self.saver_def, self._next_checkpoint_time, catch_up=adopts
         )
         doomed = [path for p in old for path in layout.paths(p)]
-        doomed += [tf_internals.meta_graph_filename(p, meta_suffix) for p in old]
+        doomed += [compat.meta_graph_filename(p, meta_suffix) for p in old]
 
         def remember() -> None:
             self._adopted.add(state_path)
@@ -272,7 +282,7 @@ class Saver(tf.compat.v1.train.Saver):
                 )
         except errors.CheckpointNotFoundError as error:
             phrase = f"The passed save_path is not a valid checkpoint: {os.fsdecode(save_path)}"
-            raise error._like(phrase=phrase) from None
+            raise error._with_tf_types(phrase=phrase) from None
 
     def _custom_read(self, saveables: list[Any]) -> Any:
         if not builder_lib.reads_its_own_way(self._builder):
@@ -291,7 +301,7 @@ class Saver(tf.compat.v1.train.Saver):
         return self._graph_restore
 
 
-class _Feeding(tf_internals.SessionInterface):
+class _Feeding(compat.SessionInterface):
     """A session that adds some feeds to every run."""
 
     def __init__(self, session: Any, feeds: dict[tf.Tensor, str]) -> None:

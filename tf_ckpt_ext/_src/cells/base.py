@@ -9,14 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 
 keras = tf.keras
-LEGACY = tf_internals.LEGACY_KERAS
+LEGACY = compat.LEGACY_KERAS
 register = keras.utils.register_keras_serializable(package="tf_ckpt_ext")
 
 
-class Container(tf.keras.layers.Layer, tf_internals.DropoutCellMixin):
+class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
     """A cell made of cells.
 
     A Keras RNN has its cell make dropout masks before the loop over time, and drop them after.
@@ -90,7 +90,7 @@ def _make_masks(cells: Sequence[Any], step_input: tf.Tensor) -> None:
         batch = tf.shape(step_input)[0]
         if isinstance(cell, keras.layers.StackedRNNCells):
             _make_masks(cell.cells, step_input)
-        elif isinstance(cell, tf_internals.DropoutCellMixin):
+        elif isinstance(cell, compat.DropoutCellMixin):
             cell.get_dropout_mask(step_input)
             state = tf.zeros((batch, *_dims(tf.nest.flatten(cell.state_size)[0])), step_input.dtype)
             cell.get_recurrent_dropout_mask(state)
@@ -101,7 +101,7 @@ def _drop_masks(cells: Sequence[Any]) -> None:
     for cell in cells:
         if isinstance(cell, keras.layers.StackedRNNCells):
             _drop_masks(cell.cells)
-        elif isinstance(cell, tf_internals.DropoutCellMixin):
+        elif isinstance(cell, compat.DropoutCellMixin):
             cell.reset_dropout_mask()
             cell.reset_recurrent_dropout_mask()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.cells import base, wrappers
 from tf_ckpt_ext._src.state import saveables
 
@@ -120,9 +120,9 @@ class DropoutWrapper(wrappers.Wrapper):
         if self._dropout_state_filter_visitor is None:
             chosen = _all_but_memory(self.cell, states)
         else:
-            shallow = tf_internals.traverse_shallow(self._dropout_state_filter_visitor, states)
+            shallow = compat.traverse_shallow(self._dropout_state_filter_visitor, states)
             parts = zip(
-                tf.nest.flatten(shallow), tf_internals.flatten_up_to(shallow, states), strict=True
+                tf.nest.flatten(shallow), compat.flatten_up_to(shallow, states), strict=True
             )
             chosen = [bool(flag) for flag, part in parts for _ in tf.nest.flatten(part)]
         flat = zip(chosen, tf.nest.flatten(states), strict=True)
@@ -142,7 +142,7 @@ class DropoutWrapper(wrappers.Wrapper):
 
 
 def _probability(value: Any, name: str) -> Any:
-    is_variable = isinstance(value, tf.Variable | tf_internals.KerasVariable)
+    is_variable = isinstance(value, tf.Variable | compat.KerasVariable)
     constant = None if is_variable else tf.get_static_value(value)
     if constant is None:
         return value
@@ -187,7 +187,7 @@ class _Seeds:
             seed = hash(tf.compat.v1.random.get_seed(None)) % 2**31
         self._start = [random.randrange(2**31) if seed is None else int(seed), 0]
         if not base.LEGACY:
-            self.generator = tf_internals.SeedGenerator(self._start[0], name=name)
+            self.generator = compat.SeedGenerator(self._start[0], name=name)
             self.variable = self.generator.state
         elif not self.in_session:
             self.variable = tf.Variable(
@@ -195,7 +195,7 @@ class _Seeds:
             )
         else:
             # Not a global variable, as stock's wrapper has none: it initializes itself.
-            self.variable = tf_internals.ResourceVariable(
+            self.variable = compat.ResourceVariable(
                 self._start,
                 dtype=tf.int64,
                 trainable=False,

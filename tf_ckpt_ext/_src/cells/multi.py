@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.cells import base
 
 
@@ -34,7 +34,7 @@ class MultiRNNCell(base.Container):
                 f"State sizes are: {sizes}"
             )
         for number, cell in enumerate(cells):
-            if isinstance(cell, tf_internals.Trackable):  # Under the edges that stock has.
+            if isinstance(cell, compat.Trackable):  # Under the edges that stock has.
                 self._track_trackable(cell, f"cell-{number}")
         self.cells = list(cells)
         self._state_is_tuple = state_is_tuple

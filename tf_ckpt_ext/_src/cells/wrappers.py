@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.cells import base
 
 
@@ -21,10 +21,10 @@ class Wrapper(base.Container):
         self.cell = cell
         self._is_tf_rnn_cell = getattr(cell, "_is_tf_rnn_cell", None)
         is_python_state = isinstance(cell, tf.train.experimental.PythonState)
-        if self._tracked_cell() and tf_internals.saveable_factories(cell) and not is_python_state:
+        if self._tracked_cell() and compat.saveable_factories(cell) and not is_python_state:
             # The cell has state of its own, besides its children's. That is ours now as well.
             methods = ["_gather_saveables_for_checkpoint"]
-            if tf_internals.has_serialize_to_tensors(cell):
+            if compat.has_serialize_to_tensors(cell):
                 methods += ["_serialize_to_tensors", "_restore_from_tensors"]
             self.__dict__.update({name: getattr(cell, name) for name in methods})
 
@@ -63,11 +63,11 @@ class Wrapper(base.Container):
     # The checkpoint's side. TensorFlow asks these to learn an object's children.
 
     def _tracked_cell(self) -> bool:
-        return isinstance(vars(self).get("cell"), tf_internals.Trackable)
+        return isinstance(vars(self).get("cell"), compat.Trackable)
 
     def _own_children(self) -> dict[str, Any]:
         found = super()._trackable_children().items()
-        is_structure = tf_internals.TrackableDataStructure
+        is_structure = compat.TrackableDataStructure
         return {
             name.strip("_"): child
             for name, child in found
@@ -90,7 +90,7 @@ class Wrapper(base.Container):
             while isinstance(innermost, Wrapper):
                 innermost = innermost.cell
             if (
-                not isinstance(innermost, tf_internals.Trackable)
+                not isinstance(innermost, compat.Trackable)
                 or innermost._lookup_dependency("cell") is None
             ):
                 found["cell"] = self.cell

@@ -14,7 +14,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import text, tf_internals
+from tf_ckpt_ext._src import compat, text
 from tf_ckpt_ext._src.data import graphs
 from tf_ckpt_ext._src.storage import threads
 
@@ -77,7 +77,7 @@ def check(saved: Description, live: Description, on_change: str, name: str) -> b
         return False
     error = changed(name, changes, can_ignore=not fatal)
     if saved["element_type"] != live["element_type"]:
-        error = error._like(tf.errors.InvalidArgumentError)
+        error = error._with_tf_types(tf.errors.InvalidArgumentError)
     raise error
 
 
@@ -166,9 +166,7 @@ class _Digests:
 
     def attributes(self, node: graphs.Node) -> dict[str, str]:
         """A node's attributes, without those at their default: a new release may add some."""
-        defaults = {
-            a.name: a.default_value for a in getattr(tf_internals.op_def(node.op), "attr", ())
-        }
+        defaults = {a.name: a.default_value for a in getattr(compat.op_def(node.op), "attr", ())}
         found = {}
         for key, value in node.attr.items():
             kind = value.WhichOneof("value")

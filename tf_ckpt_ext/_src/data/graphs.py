@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import index
 
 Policy: TypeAlias = tf.data.experimental.ExternalStatePolicy
@@ -142,7 +142,7 @@ def inputs(node: Node) -> list[tuple[str, str]]:
     """A node's data inputs, each with the name of the argument that it fills."""
     references = [reference for reference in node.input if not reference.startswith("^")]
     names: list[str] = []
-    for argument in getattr(tf_internals.op_def(node.op), "input_arg", ()):
+    for argument in getattr(compat.op_def(node.op), "input_arg", ()):
         count = 1
         if argument.number_attr:
             count = node.attr[argument.number_attr].i

@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs, traits
 
-KINDS = (tf_internals.OwnedIterator, tf.compat.v1.data.Iterator, tf_internals.NumpyIterator)
+KINDS = (compat.OwnedIterator, tf.compat.v1.data.Iterator, compat.NumpyIterator)
 
 _FORMAT = "tf_ckpt_ext iterator 1"
 _NEEDS_SESSION_STATE = {
@@ -87,7 +87,7 @@ def _require(condition: tf.Tensor, message: Any) -> Any:
 
 
 def unwrap(iterator: Any) -> Any:
-    if isinstance(iterator, tf_internals.NumpyIterator):
+    if isinstance(iterator, compat.NumpyIterator):
         return iterator._iterator
     if not isinstance(iterator, KINDS):
         raise TypeError(
@@ -114,12 +114,12 @@ def pointing_to_replay(name: str) -> Iterator[None]:
         raise errors.CheckpointError(
             f"TensorFlow cannot serialize {name}. Loop over a ResumableDataset and save that: it "
             "resumes any pipeline."
-        )._like(type(error), phrase=error.message) from None
+        )._with_tf_types(type(error), phrase=error.message) from None
 
 
 def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
     resource = iterator._iterator_resource
-    with tf_internals.colocate_with(resource):
+    with compat.colocate_with(resource):
         return tf.raw_ops.SerializeIterator(
             resource_handle=resource, external_state_policy=policy.value
         )
@@ -128,7 +128,7 @@ def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
 def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) -> Any:
     """Moves `iterator` to `position`, in the dataset `graph` if there is one."""
     resource = iterator._iterator_resource
-    with tf_internals.colocate_with(resource):
+    with compat.colocate_with(resource):
         if graph is not None:
             # By way of the variable also because a constant graph fails in constant folding.
             opened = reopen(iterator, graphs.instantiate(_graph_variable(iterator).assign(graph)))
@@ -143,12 +143,12 @@ def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) 
 
 def reopen(iterator: Any, dataset: tf.Tensor) -> Any:
     resource = iterator._iterator_resource
-    with tf_internals.colocate_with(resource):
+    with compat.colocate_with(resource):
         return tf.raw_ops.MakeIterator(dataset=dataset, iterator=resource, name=_OWN_INITIALIZER)
 
 
 def _initializers(iterator: Any) -> list[tf.Operation]:
-    if isinstance(iterator, tf_internals.OwnedIterator):
+    if isinstance(iterator, compat.OwnedIterator):
         return []
     users = iterator._iterator_resource.consumers()
     return [op for op in users if op.type == "MakeIterator" and _OWN_INITIALIZER not in op.name]
@@ -182,7 +182,7 @@ def _graph_variable(iterator: Any) -> tf.Variable:
     """Uninitialized until a restore, or an initializer that we watch, opens a dataset."""
     if iterator not in _open_graphs:
         with tf.init_scope():
-            _open_graphs[iterator] = tf_internals.ResourceVariable(
+            _open_graphs[iterator] = compat.ResourceVariable(
                 "", trainable=False, collections=[], name="open_dataset"
             )
     return _open_graphs[iterator]
@@ -196,7 +196,7 @@ def open_graph(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
             _watched.add(initializer)
             graph = graphs.serialize(initializer.inputs[0], graphs.Policy.IGNORE)
             initializer._add_control_input(variable.assign(graph, read_value=False))
-    if isinstance(iterator, tf_internals.OwnedIterator):
+    if isinstance(iterator, compat.OwnedIterator):
         dataset = getattr(getattr(iterator, "_dataset", None), "_variant_tensor", None)
     else:
         dataset = graph_dataset(iterator)

@@ -10,16 +10,16 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops, traits
 from tf_ckpt_ext._src.state import saveables
-from tf_ckpt_ext._src.storage import notes
+from tf_ckpt_ext._src.storage import metadata
 
 _known_traits: weakref.WeakKeyDictionary[Any, traits.Traits] = weakref.WeakKeyDictionary()
 _graph_ops: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class IteratorSaveable(saveables.Position):
+class IteratorSaveable(saveables.DataPosition):
     """Saves an iterator's position, as it is at each save, under the same key as stock.
 
     Args:
@@ -41,7 +41,7 @@ class IteratorSaveable(saveables.Position):
         embed_dataset: bool = False,
     ) -> None:
         self._iterator = iterator_ops.unwrap(iterator)
-        self._is_eager = isinstance(self._iterator, tf_internals.OwnedIterator)
+        self._is_eager = isinstance(self._iterator, compat.OwnedIterator)
         self._embeds = embed_dataset
         self._policy = _as_policy(external_state_policy) or iterator_ops.policy_for(self._iterator)
         resource = self._iterator._iterator_resource
@@ -103,7 +103,7 @@ class IteratorSaveable(saveables.Position):
         return {**self._traits(session).description, "element_type": element_type}
 
     def _note(self, session: Any = None) -> str:
-        return notes.encode(**self._description(session))
+        return metadata.encode(**self._description(session))
 
     def _applies(self, note: Any, on_change: str, session: Any = None) -> bool:
         """Whether the saved position belongs to this pipeline. Raises as `on_change` says."""
@@ -165,7 +165,7 @@ def misfit(name: str, error: tf.errors.OpError) -> Exception:
     stock_type = (
         tf.errors.DataLossError if type(error) is tf.errors.OutOfRangeError else type(error)
     )
-    return refusal._like(stock_type, phrase=error.message)
+    return refusal._with_tf_types(stock_type, phrase=error.message)
 
 
 def _as_policy(policy: Any) -> graphs.Policy | None:

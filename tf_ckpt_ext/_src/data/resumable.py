@@ -12,17 +12,17 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Cursor, Place
 from tf_ckpt_ext._src.state import saveables
-from tf_ckpt_ext._src.storage import cluster, notes
+from tf_ckpt_ext._src.storage import cluster, metadata
 
 _MODES = ("auto", "state", "replay")
 _FIELDS = ("_PLACE", "_ANCHOR")
 
 
-class ResumableDataset(tf_internals.Trackable):
+class ResumableDataset(compat.Trackable):
     """Stands in for a dataset in an eager loop, and resumes it exactly.
 
         for epoch in range(data.epoch, epochs):
@@ -43,7 +43,7 @@ class ResumableDataset(tf_internals.Trackable):
             raise ValueError(f"mode must be one of {_MODES}, not {mode!r}.")
         _require_eager()
         self._description: description.Description
-        if isinstance(dataset, tf_internals.DistributedDataset):
+        if isinstance(dataset, compat.DistributedDataset):
             self._traits, self._description = _inspect_distributed(dataset)
         elif isinstance(dataset, tf.data.Dataset):
             self._traits = traits.of(dataset)
@@ -55,7 +55,7 @@ class ResumableDataset(tf_internals.Trackable):
             raise errors.CheckpointError(
                 "TensorFlow cannot serialize this pipeline: it has Python code, stateful ops, a "
                 'file cache or a copy to a device, or is distributed. Use mode="auto" or "replay".'
-            )._like(ValueError, tf.errors.FailedPreconditionError)
+            )._with_tf_types(ValueError, tf.errors.FailedPreconditionError)
         traits.warn_if_inexact(self._traits, "This ResumableDataset")
         if "stages" not in self._description:
             logging.warning(
@@ -100,7 +100,7 @@ class ResumableDataset(tf_internals.Trackable):
         _require_eager()
         cursor = self._settled()
         anchor = cursor.anchor()
-        record = notes.encode(
+        record = metadata.encode(
             place=cursor.place,
             anchor=anchor and anchor.place,
             digests=cursor.digests(),
@@ -110,7 +110,7 @@ class ResumableDataset(tf_internals.Trackable):
         return [tf.constant(record), anchor.state if anchor else tf.constant("")]
 
     def _prepare(self, tensors: Sequence[tf.Tensor], on_change: str, name: str) -> saveables.Action:
-        saved = notes.decode(tensors[0].numpy(), name)
+        saved = metadata.decode(tensors[0].numpy(), name)
         pipeline = saved["pipeline"]
         if self._is_distributed and not cluster.is_chief():  # The file has the chief's shard.
             pipeline = {key: pipeline[key] for key in pipeline.keys() - {"stages", "cycles"}}
@@ -191,7 +191,7 @@ class ResumableDataset(tf_internals.Trackable):
         self._prepare(tensors, "error", "a ResumableDataset")()
 
 
-class ResumableSaveable(saveables.Position):
+class ResumableSaveable(saveables.DataPosition):
     def __init__(self, data: ResumableDataset, name: str) -> None:
         _require_eager()
         saved = functools.cache(data._save)  # Both specs come from one moment.

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs
 
 # A serialized iterator has this key once for each shuffle or random source that it still holds.
@@ -60,13 +60,13 @@ def policy_of(dataset: Any) -> graphs.Policy:
 
 def copies_to_device(dataset: Any) -> bool:
     stages = graphs.python_stages(dataset)
-    return any(isinstance(stage, tf_internals.CopyToDeviceDataset) for stage in stages)
+    return any(isinstance(stage, compat.CopyToDeviceDataset) for stage in stages)
 
 
 def of(dataset: Any) -> Traits:
     """The traits of an eager dataset."""
     for depth, stage in enumerate(graphs.python_stages(dataset)):
-        if isinstance(stage, tf_internals.CopyToDeviceDataset):  # It has no graph; its input has.
+        if isinstance(stage, compat.CopyToDeviceDataset):  # It has no graph; its input has.
             traits = of(stage._input_dataset)
             traits.serializable = False
             traits.needs_history |= depth > 1
@@ -128,7 +128,7 @@ def _cannot_serialize(node: graphs.Node, scope: graphs.Scope) -> bool:
 
 
 def _is_random(node: graphs.Node) -> bool:
-    op = tf_internals.op_def(node.op)
+    op = compat.op_def(node.op)
     return op is not None and op.is_stateful and any(attr.name == "seed2" for attr in op.attr)
 
 
@@ -173,7 +173,7 @@ def _add_variables(traits: Traits, dataset: Any, graph: graphs.Graph) -> None:
     for stage in graphs.python_stages(dataset):
         for wrapper in stage._functions():
             function = wrapper.function.graph
-            read_only = {id(function.inputs[n]) for n in tf_internals.read_only_inputs(function)}
+            read_only = {id(function.inputs[n]) for n in compat.read_only_inputs(function)}
             advanced = {
                 id(outer) for outer, inner in function.captures if id(inner) not in read_only
             }
@@ -204,6 +204,6 @@ def rewound(dataset: Any, traits: Traits) -> Any:
         return None  # A copy would go on with the variables' present values for good.
     try:
         graph = graphs.serialize(dataset._variant_tensor, graphs.Policy.IGNORE)
-        return tf_internals.VariantDataset(graphs.instantiate(graph), dataset.element_spec)
+        return compat.VariantDataset(graphs.instantiate(graph), dataset.element_spec)
     except tf.errors.OpError:
         return None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import checks
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 
@@ -26,7 +26,7 @@ def step(
     reshape: bool = False,
 ) -> Step:
     """Makes the last checks for one saveable. Changes nothing."""
-    if isinstance(saveable, saveables_lib.Position):
+    if isinstance(saveable, saveables_lib.DataPosition):
         note = read_note(saveable._note_key)
         return Step(saveable, saveable._prepare(tensors, note, on_pipeline_change))
     shapes = restored_shapes(saveable, tensors) if reshape else None
@@ -48,7 +48,9 @@ def restored_shapes(saveable: Any, tensors: Sequence[tf.Tensor]) -> list[Any]:
 def run(steps: Sequence[Step]) -> None:
     """Runs the steps that can still fail first, and undoes what came before one that does."""
     steps = sorted(steps, key=_turn)
-    positions = [n for n, s in enumerate(steps) if isinstance(s.saveable, saveables_lib.Position)]
+    positions = [
+        n for n, s in enumerate(steps) if isinstance(s.saveable, saveables_lib.DataPosition)
+    ]
     last_risk = positions[-1] if positions else -1
     undo = []
     try:
@@ -60,12 +62,12 @@ def run(steps: Sequence[Step]) -> None:
         for action in reversed(undo):
             action()
         raise
-    tf_internals.context().executor.wait()
+    compat.context().executor.wait()
 
 
 def _turn(step: Step) -> int:
     if type(step.saveable) is saveables_lib.VariableSaveable:
         return 2
-    if isinstance(step.saveable, saveables_lib.Position):
+    if isinstance(step.saveable, saveables_lib.DataPosition):
         return 3 if step.saveable._needs_variables else 0
     return 1

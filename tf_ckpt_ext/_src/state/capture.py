@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 from tf_ckpt_ext._src.storage.writing import Value
 
@@ -17,7 +17,7 @@ from tf_ckpt_ext._src.storage.writing import Value
 @functools.cache
 def host_of(device: str) -> str:
     """The CPU of the task that has `device`."""
-    return tf_internals.host_of(device) if device else ""
+    return compat.host_of(device) if device else ""
 
 
 def capture(saveables: Sequence[Any], *, detach: bool = False) -> list[Value]:
@@ -68,11 +68,11 @@ def as_text(value: Any) -> str:
 
 
 def pipeline_notes(saveables: Sequence[Any], session: Any = None) -> dict[str, str]:
-    positions = [s for s in saveables if isinstance(s, saveables_lib.Position)]
+    positions = [s for s in saveables if isinstance(s, saveables_lib.DataPosition)]
     return {p._note_key: note for p in positions if (note := p._note(session))}
 
 
 def strings(texts: Mapping[str, str | bytes]) -> list[Value]:
-    with tf_internals.eager_mode(), tf.device("CPU:0"):
+    with compat.eager_mode(), tf.device("CPU:0"):
         tensors = {key: tf.identity(tf.constant(text)) for key, text in texts.items()}
     return [Value(key, "", tensor, tensor.device) for key, tensor in tensors.items()]

@@ -24,7 +24,7 @@ _SYNONYMS = {
 }
 
 
-class Want(NamedTuple):
+class TensorRequest(NamedTuple):
     """A tensor that a restore needs."""
 
     key: str
@@ -50,13 +50,13 @@ def validate_policy(on_pipeline_change: str) -> None:
         )
 
 
-def wants(saveable: Any, reshape: bool = False) -> list[Want]:
+def wants(saveable: Any, reshape: bool = False) -> list[TensorRequest]:
     if type(saveable) is saveables_lib.VariableSaveable:  # The same as below, for less.
         (spec,) = saveable.specs
         shape, host = saveable.op.shape, capture.host_of(spec.device)
-        return [Want(spec.name, "", spec.dtype, shape, reshape, host)]
+        return [TensorRequest(spec.name, "", spec.dtype, shape, reshape, host)]
     return [
-        Want(
+        TensorRequest(
             capture.as_text(spec.name),
             capture.as_text(spec.slice_spec),
             tf.as_dtype(spec.dtype).base_dtype,
@@ -83,7 +83,7 @@ def shape_of(saveable: Any, spec: Any) -> tf.TensorShape | None:
     return spec.tensor.shape if checked and not saveables_lib.is_lazy(spec) else None
 
 
-def problems(wanted: Sequence[Want], entries: Mapping[str, index.Entry]) -> list[Problem]:
+def problems(wanted: Sequence[TensorRequest], entries: Mapping[str, index.Entry]) -> list[Problem]:
     found: list[Problem] = []
     unused = None
     for want in wanted:
@@ -106,7 +106,7 @@ def missing(key: str, message: str) -> Problem:
     return Problem(message, (tf.errors.NotFoundError,), phrase)
 
 
-def misfit(want: Want, entry: index.Entry) -> Problem | None:
+def misfit(want: TensorRequest, entry: index.Entry) -> Problem | None:
     phrase = (
         "Restoring from checkpoint failed. This is most likely due to a mismatch between the "
         "current graph and the graph from the checkpoint."
@@ -151,7 +151,7 @@ def require_none(
     first_of_kind = {p.stock_types: p.stock_phrase for p in reversed(found)}
     phrase = " ".join(filter(None, first_of_kind.values()))
     types = [stock_type for kind in first_of_kind for stock_type in kind]
-    raise errors.MismatchError("\n".join(lines))._like(*types, phrase=phrase)
+    raise errors.MismatchError("\n".join(lines))._with_tf_types(*types, phrase=phrase)
 
 
 def warn_of_absent_seeds(names: Iterable[str], prefix: str) -> None:

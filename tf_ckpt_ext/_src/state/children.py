@@ -14,11 +14,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 
-_KERAS = (tf_internals.KerasLayer, tf_internals.KerasOptimizer, tf_internals.KerasMetric)
-HOLDERS = (tf_internals.KerasMetric, tf_internals.SeedGenerator)
-DISTRIBUTED = (tf_internals.DistributedIterator, tf_internals.DistributedDataset)
+_KERAS = (compat.KerasLayer, compat.KerasOptimizer, compat.KerasMetric)
+HOLDERS = (compat.KerasMetric, compat.SeedGenerator)
+DISTRIBUTED = (compat.DistributedIterator, compat.DistributedDataset)
 # TensorFlow wraps a plain list, tuple or dict itself, unless its owner has opted out.
 _OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLDERS, *DISTRIBUTED)
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
@@ -35,7 +35,7 @@ _SKIPPED = {
 }
 
 
-class StandIn(tf_internals.Trackable):
+class StandIn(compat.Trackable):
     """A node for something that TensorFlow does not track."""
 
     _update_uid = math.inf  # Made anew for each walk, it counts as restored by every restore.
@@ -53,19 +53,17 @@ def children(obj: Any) -> dict[str, Any]:
     if type(obj) is StandIn:
         return obj.children
     if (cell := wrapped_cell(obj)) is not None:
-        return obj._children_over(
-            children(cell) if isinstance(cell, tf_internals.Trackable) else {}
-        )
+        return obj._children_over(children(cell) if isinstance(cell, compat.Trackable) else {})
     obj._maybe_initialize_trackable()
     found = {
         name: child
-        if isinstance(child, tf_internals.Trackable)
-        else tf_internals.convert_to_trackable(child, parent=obj)
+        if isinstance(child, compat.Trackable)
+        else compat.convert_to_trackable(child, parent=obj)
         for name, child in obj._trackable_children().items()
     }
     if isinstance(obj, _KERAS):
         _complete_keras(obj, found)
-    elif isinstance(obj, tf_internals.TrackableDataStructure | tuple):
+    elif isinstance(obj, compat.TrackableDataStructure | tuple):
         _complete(_items(obj), found, _OVERLOOKED)
     elif isinstance(obj, tf.Module | tf.train.Checkpoint):
         _complete(vars(obj).items(), found, _OVERLOOKED)
@@ -78,7 +76,7 @@ def wrapped_cell(obj: Any) -> Any:
 
 
 def is_unbuilt(obj: Any) -> bool:
-    return isinstance(obj, tf_internals.KerasLayer | tf.keras.layers.Layer) and not obj.built
+    return isinstance(obj, compat.KerasLayer | tf.keras.layers.Layer) and not obj.built
 
 
 def _complete(items: Iterable[tuple[Any, Any]], found: dict[str, Any], kinds: Any) -> None:
@@ -92,7 +90,7 @@ def _complete(items: Iterable[tuple[Any, Any]], found: dict[str, Any], kinds: An
 def _complete_keras(obj: Any, found: dict[str, Any]) -> None:
     attributes = vars(obj)
     _complete(attributes.items(), found, (*_CONTAINERS, *_OVERLOOKED))
-    if isinstance(obj, tf_internals.KerasSequential):
+    if isinstance(obj, compat.KerasSequential):
         if obj._functional is None:  # The path that its layers will have once it is built.
             layers = {str(n): layer for n, layer in enumerate(obj.layers, start=1)}
             found["_functional"] = StandIn({"_operations": StandIn(layers)})
@@ -110,21 +108,21 @@ def _complete_keras(obj: Any, found: dict[str, Any]) -> None:
 def _reached(nodes: Iterable[Any]) -> Iterator[int]:
     for node in nodes:
         yield id(node.original if type(node) is StandIn else node)
-        if type(node) is StandIn or isinstance(node, tf_internals.TrackableDataStructure):
+        if type(node) is StandIn or isinstance(node, compat.TrackableDataStructure):
             yield from _reached(children(node).values())
 
 
 def node_for(value: Any, parents: tuple[int, ...] = ()) -> Any:
     """The node for a value, or None if it has no state."""
-    if isinstance(value, tf_internals.Trackable):
+    if isinstance(value, compat.Trackable):
         return value
-    if isinstance(value, tf_internals.DistributedIterator):
+    if isinstance(value, compat.DistributedIterator):
         refusal = (
             "is a distributed iterator, whose position TensorFlow cannot save. Save a "
             "ResumableDataset of the distributed dataset, and loop over that"
         )
         return StandIn({}, value, refusal)
-    if isinstance(value, tf_internals.DistributedDataset):
+    if isinstance(value, compat.DistributedDataset):
         return StandIn({}, value)
     if id(value) in parents or not isinstance(value, (*_CONTAINERS, *HOLDERS)):
         return None
@@ -149,9 +147,9 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> Any:
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, tf_internals.SeedGenerator):
+    if isinstance(value, compat.SeedGenerator):
         return [("state", value.state)]
-    if isinstance(value, tf_internals.KerasMetric):
+    if isinstance(value, compat.KerasMetric):
         return enumerate(value.variables)
     if isinstance(value, Mapping):
         return value.items()

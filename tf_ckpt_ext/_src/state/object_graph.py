@@ -17,18 +17,18 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import garbage, tf_internals
+from tf_ckpt_ext._src import compat, garbage
 from tf_ckpt_ext._src.state import children as children_lib
 from tf_ckpt_ext._src.state import saveables
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
 BORROWED = "_trainable_variables"  # An optimizer's edge to the weights of its model.
-LEAVES = {*saveables.PLAIN_VARIABLES, tf_internals.KerasVariable}
+LEAVES = {*saveables.PLAIN_VARIABLES, compat.KerasVariable}
 _reported: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class View(tf_internals.ObjectGraphView):
+class View(compat.ObjectGraphView):
     """Stock's view of a root and what is attached to it, with the completed children."""
 
     @classmethod
@@ -47,7 +47,7 @@ class View(tf_internals.ObjectGraphView):
         known = self.__dict__.setdefault("_listed", {})
         if id(obj) not in known:
             found = self.children_of(obj).items()
-            known[id(obj)] = obj, [tf_internals.TrackableReference(*child) for child in found]
+            known[id(obj)] = obj, [compat.TrackableReference(*child) for child in found]
         return known[id(obj)][1]
 
     def breadth_first_traversal(self) -> tuple[list[Any], Any]:
@@ -77,7 +77,7 @@ def walk(
     ids = {id(root): 0}
     queue = collections.deque(nodes)
     postponed: collections.deque[Node] = collections.deque()
-    escape = tf_internals.escape
+    escape = compat.escape
     while queue or postponed:
         node = (queue or postponed).popleft()
         if type(node.obj) in LEAVES:
@@ -116,7 +116,7 @@ def _add_slots(nodes: list[Node], ids: dict[int, int]) -> None:
                     continue
                 if id(slot) not in ids:
                     ids[id(slot)] = len(nodes)
-                    place = f"{optimizer.path}/{tf_internals.escape(name)}"
+                    place = f"{optimizer.path}/{compat.escape(name)}"
                     nodes.append(Node(slot, f"{variable.path}/.OPTIMIZER_SLOT/{place}"))
                 slots.append((name, number, ids[id(slot)]))
 
@@ -129,7 +129,7 @@ def get_slot(optimizer: Any, variable: Any, name: str) -> Any:
 
 def refusal(node: Node, reason: str) -> errors.CheckpointError:
     where = node.path or "the checkpoint's root"
-    return errors.CheckpointError(f"Cannot save {where}: {reason}")._like(ValueError)
+    return errors.CheckpointError(f"Cannot save {where}: {reason}")._with_tf_types(ValueError)
 
 
 def require_saveable(nodes: Sequence[Node]) -> None:
@@ -149,7 +149,7 @@ def require_saveable(nodes: Sequence[Node]) -> None:
 
 def _gap(obj: Any) -> str | None:
     """What a run depends on in `obj`, and no checkpoint holds."""
-    if isinstance(obj, tf.data.Dataset | tf_internals.DistributedDataset):
+    if isinstance(obj, tf.data.Dataset | compat.DistributedDataset):
         return (
             "is a Dataset, which holds no position, so a restored run would start its data over. "
             "Save the iterator, or loop over a ResumableDataset and save that"
@@ -180,7 +180,7 @@ def serialize(nodes: Sequence[Node]) -> bytes:
         above = [parent for parent in parents[todo.pop()] if parent not in valued]
         valued.update(above)
         todo += above
-    graph = tf_internals.TrackableObjectGraph()
+    graph = compat.TrackableObjectGraph()
     for number, node in enumerate(nodes):
         proto = graph.nodes.add()
         proto.has_checkpoint_values.value = number in valued

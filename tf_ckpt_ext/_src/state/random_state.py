@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
-from tf_ckpt_ext._src.storage import notes
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.storage import metadata
 
 _KERAS_GENERATOR = "global_seed_generator"
 
@@ -23,10 +23,10 @@ class GlobalRandomState(tf.train.experimental.PythonState):
 
     def serialize(self) -> str:
         # Generators that do not exist yet stay so: making Keras's draws from Python's.
-        generator = tf_internals.existing_global_generator()
-        keras = tf_internals.keras_global(_KERAS_GENERATOR)
+        generator = compat.existing_global_generator()
+        keras = compat.keras_global(_KERAS_GENERATOR)
         op_seeds = _op_seeds()
-        return notes.encode(
+        return metadata.encode(
             python=random.getstate(),
             numpy=_plain(np.random.get_state(legacy=False)),
             op_seeds=op_seeds and op_seeds.getstate(),
@@ -35,22 +35,22 @@ class GlobalRandomState(tf.train.experimental.PythonState):
         )
 
     def deserialize(self, string_value: str | bytes) -> None:
-        saved = notes.decode(string_value, "The saved GlobalRandomState")
+        saved = metadata.decode(string_value, "The saved GlobalRandomState")
         if saved["tensorflow"]:
             algorithm, state = saved["tensorflow"]
-            generator = tf_internals.existing_global_generator()
+            generator = compat.existing_global_generator()
             if generator and int(generator.algorithm) == algorithm:
                 generator.reset(state)  # In place: traced functions hold on to it.
             else:
                 tf.random.set_global_generator(tf.random.Generator.from_state(state, algorithm))
         keras = None
         if saved["keras"]:
-            keras = tf_internals.keras_global(_KERAS_GENERATOR) or tf_internals.SeedGenerator(0)
+            keras = compat.keras_global(_KERAS_GENERATOR) or compat.SeedGenerator(0)
             keras.state.assign(saved["keras"])
-        tf_internals.set_keras_global(_KERAS_GENERATOR, keras)
+        compat.set_keras_global(_KERAS_GENERATOR, keras)
         if saved["op_seeds"] and _op_seeds():
             # Kernels are cached by their seed, and one that has run would not repeat itself.
-            tf.random.set_seed(tf_internals.context()._seed)
+            tf.random.set_seed(compat.context()._seed)
             _op_seeds().setstate(_tuples(saved["op_seeds"]))
         np.random.set_state(saved["numpy"])
         random.setstate(_tuples(saved["python"]))
@@ -58,7 +58,7 @@ class GlobalRandomState(tf.train.experimental.PythonState):
 
 def _op_seeds() -> Any:
     """After `tf.random.set_seed`, each eager random op takes its seed from this."""
-    context = tf_internals.context()
+    context = compat.context()
     return context._rng if context._seed is not None else None
 
 

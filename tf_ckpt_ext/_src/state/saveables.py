@@ -11,12 +11,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
-from tf_ckpt_ext._src.storage import notes
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.storage import metadata
 
 Action = Callable[[], object]
 
-PLAIN_VARIABLES = (tf_internals.ResourceVariable, tf_internals.UnliftedVariable)
+PLAIN_VARIABLES = (compat.ResourceVariable, compat.UnliftedVariable)
 SEED_NAME = "seed_generator_state"  # Keras's name for it, and our RNN wrappers'.
 _SEED_KEY = re.compile(
     rf"{SEED_NAME}(_\d+)?$|(seed_generator/state|dropout_seed_\d+)/\.ATTRIBUTES/VARIABLE_VALUE$"
@@ -24,7 +24,7 @@ _SEED_KEY = re.compile(
 _COPY_WORTH_AVOIDING = 1 << 16  # Elements.
 
 
-class SaveSpec(tf_internals.SaveSpec):
+class SaveSpec(compat.SaveSpec):
     """One tensor to save.
 
     Args:
@@ -54,7 +54,7 @@ class SaveSpec(tf_internals.SaveSpec):
         super().__init__(tensor, slice_spec, name, dtype, device)
 
 
-class SaveableObject(tf_internals.SaveableObject):
+class SaveableObject(compat.SaveableObject):
     """Some tensors to save. Subclasses say in `restore` how to put them back."""
 
     @property
@@ -96,7 +96,7 @@ class VariableSaveable(SaveableObject):
             return
         if value._shape_tuple() != variable._shape._dims:  # The kernel would change the shape.
             variable.shape.assert_is_compatible_with(value.shape)
-        tf_internals.assign_variable(variable._handle, value)
+        compat.assign_variable(variable._handle, value)
 
     def _undo(self) -> Action:
         return functools.partial(self.restore, [self.specs[0].tensor], None)
@@ -117,7 +117,7 @@ class _VariableSpec(SaveSpec):
         dims = variable._shape._dims
         if dims is None or None in dims or math.prod(dims) >= _COPY_WORTH_AVOIDING:
             tf.raw_ops.DisableCopyOnRead(resource=variable._handle)  # Sparse updates turn it on.
-        return tf_internals.read_variable(variable._handle, self.dtype)
+        return compat.read_variable(variable._handle, self.dtype)
 
 
 class PythonStateSaveable(SaveableObject):
@@ -133,7 +133,7 @@ class PythonStateSaveable(SaveableObject):
         self.op.deserialize(restored_tensors[0].numpy())
 
 
-class Position(SaveableObject):
+class DataPosition(SaveableObject):
     """The place reached in an input pipeline.
 
     Restoring one can fail after every check has passed, so positions go before the variables.
@@ -143,7 +143,7 @@ class Position(SaveableObject):
 
     @property
     def _note_key(self) -> str:
-        return f"{notes.PREFIX}pipeline/{self.specs[0].name}"
+        return f"{metadata.PREFIX}pipeline/{self.specs[0].name}"
 
     def _note(self, session: Any = None) -> str | None:
         """What to store under `_note_key`."""
@@ -161,7 +161,7 @@ class Position(SaveableObject):
         raise NotImplementedError
 
 
-class NotCheckpointable(tf_internals.Trackable):
+class NotCheckpointable(compat.Trackable):
     """A mixin for objects whose state cannot be saved: a save that reaches one fails.
 
     That holds for stock `tf.train.Checkpoint` too.
@@ -177,4 +177,4 @@ class NotCheckpointable(tf_internals.Trackable):
         raise errors.CheckpointError(
             f"{type(self).__name__} is marked NotCheckpointable, so a checkpoint that holds it "
             "could not be resumed. Keep it out of what is saved."
-        )._like(NotImplementedError)
+        )._with_tf_types(NotImplementedError)

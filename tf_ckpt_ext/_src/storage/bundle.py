@@ -16,7 +16,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import diagnosis, files, index, journal, layout, threads
 
 _BYTES_PER_THREAD = 16 << 20
@@ -64,13 +64,15 @@ class Bundle:
         present = layout.paths(self._source)
         if not present:
             message = f"There is no checkpoint at {self.prefix}."
-            raise errors.CheckpointNotFoundError(message)._like(tf.errors.NotFoundError, ValueError)
+            raise errors.CheckpointNotFoundError(message)._with_tf_types(
+                tf.errors.NotFoundError, ValueError
+            )
         is_v2 = layout.v2_prefix(present[0]) == self._source
         for path in [self._source + ".index"] if is_v2 else layout.v1_files(self._source):
             data = files.read(path)
             if data is None:
                 problem = diagnosis.problem(path, "is missing")
-                raise diagnosis.error([problem], missing=True)._like(ValueError)
+                raise diagnosis.error([problem], missing=True)._with_tf_types(ValueError)
             with _parsing(path):
                 for key, entry in index.parse_v1(data).items():
                     known = self._index.entries.get(key, entry._replace(size=0, slices=()))
@@ -163,14 +165,14 @@ class Bundle:
         return tensors
 
     def _restore(self, prefix: str, requests: Sequence[Request], host: str = "") -> list[tf.Tensor]:
-        with tf_internals.eager_mode(), tf.device(host or "CPU:0"):
+        with compat.eager_mode(), tf.device(host or "CPU:0"):
             tensors = tf.raw_ops.RestoreV2(
                 prefix=tf.constant(prefix),
                 tensor_names=tf.constant([request.key for request in requests]),
                 shape_and_slices=tf.constant([request.slice_spec for request in requests]),
                 dtypes=[self.entries[request.key].dtype for request in requests],
             )
-            tf_internals.context().executor.wait()
+            compat.context().executor.wait()
         return tensors
 
     def is_whole(self, key: str) -> bool:

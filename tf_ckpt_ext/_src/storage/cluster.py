@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 
 _FAREWELL_MS = 10_000
 _calls: collections.Counter[str] = collections.Counter()
@@ -21,7 +21,7 @@ _last_announced: list[str] = []
 
 def _tasks() -> tuple[list[tuple[str, int]], tuple[str, int]]:
     """All workers, chief first, and this one. MultiWorkerMirroredStrategy sets this up."""
-    server = tf_internals.context()._collective_ops_server_def
+    server = compat.context()._collective_ops_server_def
     if server is None:
         return [("", 0)], ("", 0)
     jobs = [job for job in server.cluster.job if job.name in ("chief", "worker")]
@@ -48,7 +48,7 @@ def by_chief(topic: str, work: Callable[[], Any]) -> Callable[[], Any]:
         return work
     _calls[topic] += 1
     key = f"tf_ckpt_ext/{topic}/{_calls[topic]}"
-    context = tf_internals.context()
+    context = compat.context()
 
     def lead() -> Any:
         outcome: dict[str, Any] = {}
@@ -78,4 +78,4 @@ def _wait_until_heard() -> None:
     for key in _last_announced:
         for _, task in _tasks()[0][1:]:
             with contextlib.suppress(tf.errors.OpError):
-                tf_internals.context().get_config_key_value(f"{key}-heard-{task}", _FAREWELL_MS)
+                compat.context().get_config_key_value(f"{key}-heard-{task}", _FAREWELL_MS)

@@ -95,4 +95,4 @@ def problem(path: str, cause: str, lost: Sequence[str] | None = None) -> str:
 def error(problems: Sequence[str], *, missing: bool = False) -> errors.CorruptCheckpointError:
     """The error for `problems`. For a `missing` file, stock raises NotFoundError."""
     damage = errors.CorruptCheckpointError("\n".join(problems))
-    return damage._like(tf.errors.NotFoundError) if missing else damage
+    return damage._with_tf_types(tf.errors.NotFoundError) if missing else damage

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER = 48
@@ -53,14 +53,14 @@ def parse(data: bytes) -> Index:
     """Parses a V2 index file."""
     rows = _rows(data)
     key, value = next(rows, (None, b""))
-    shards = _message(tf_internals.BundleHeaderProto, value).num_shards
+    shards = _message(compat.BundleHeaderProto, value).num_shards
     if key != b"" or not 0 < shards < 10**6:
         raise Malformed("has no valid header")
     entries, extents = {}, []
     slice_sizes: dict[str, int] = {}
     slice_elements: dict[str, int] = {}
     for key, value in rows:
-        proto = _message(tf_internals.BundleEntryProto, value)
+        proto = _message(compat.BundleEntryProto, value)
         shape = tuple([dim.size for dim in proto.shape.dim])
         is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
         name = (key[1:].split(b"\0\1")[0] if is_slice else key).decode(errors="replace")
@@ -91,7 +91,7 @@ def parse_v1(data: bytes) -> dict[str, Entry]:
     if not rows or rows[0][0] != b"":
         raise Malformed("has no valid header")
     entries = {}
-    for meta in _message(tf_internals.SavedTensorSlices, rows[0][1]).meta.tensor:
+    for meta in _message(compat.SavedTensorSlices, rows[0][1]).meta.tensor:
         (dtype, width), shape = _dtype(meta.type), tuple(dim.size for dim in meta.shape.dim)
         specs = tuple(_slice_spec(shape, part) for part in meta.slice)
         count = sum(map(elements, specs))

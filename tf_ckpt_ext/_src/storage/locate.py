@@ -53,7 +53,7 @@ def candidates(directory: str, state_name: str, series: str | None = None) -> li
         raise errors.CheckpointError(
             f"{directory} holds several checkpoints and no state file that says which is the "
             f"latest. Pass one of: {text.some(scanned, 20)}."
-        )._like(ValueError)
+        )._with_tf_types(ValueError)
     if not listed:
         return scanned[::-1]
     # A state file that was cut short lacks the newer of the older checkpoints.
@@ -115,7 +115,7 @@ def newest(
             )
         return None, []
 
-    return _steadily(directory, attempt)
+    return _retry_during_write(directory, attempt)
 
 
 def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
@@ -130,7 +130,9 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
         return _use(prefix, use)
 
     try:
-        return _steadily(path if files.is_directory(path) else files.split(path)[0], attempt)
+        return _retry_during_write(
+            path if files.is_directory(path) else files.split(path)[0], attempt
+        )
     except _UNUSABLE as error:
         if prefix is None:
             raise
@@ -146,7 +148,7 @@ def _use(prefix: str, use: Callable[[Bundle], _Result]) -> _Result:
     return result
 
 
-def _steadily(directory: str, attempt: Callable[[bool], _Result]) -> _Result:
+def _retry_during_write(directory: str, attempt: Callable[[bool], _Result]) -> _Result:
     """Readers take no lock, so that they hold up no training, until something looks damaged.
 
     `attempt` is told whether what it sees is settled, and not the passing work of a writer.
@@ -214,7 +216,9 @@ def resolve(path: str) -> str:
         prefix = latest_checkpoint(*folder)
         if prefix is None:
             message = f"There is no checkpoint in {folder[0]}."
-            raise errors.CheckpointNotFoundError(message)._like(tf.errors.NotFoundError, ValueError)
+            raise errors.CheckpointNotFoundError(message)._with_tf_types(
+                tf.errors.NotFoundError, ValueError
+            )
         return prefix
     if files.size(path + ".index") is not None:
         return path

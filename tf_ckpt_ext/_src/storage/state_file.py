@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from google.protobuf import text_format
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import files, journal, layout
 
 DEFAULT_NAME = "checkpoint"
@@ -29,7 +29,7 @@ class State:
 
     def text(self, directory: str, *, relative: bool = True) -> str:
         paths = [_stored(prefix, directory, relative) for prefix in self.prefixes]
-        proto = tf_internals.CheckpointState(
+        proto = compat.CheckpointState(
             model_checkpoint_path=paths[-1],
             all_model_checkpoint_paths=paths,
             all_model_checkpoint_timestamps=self.times,
@@ -99,9 +99,7 @@ def _unescape(path: str) -> str:
     if _WINDOWS_PATH.match(path) and "\\\\" not in path and not re.match(r"\\[0-3]\d\d", path):
         return path
     try:
-        proto = text_format.Merge(
-            f'model_checkpoint_path: "{path}"', tf_internals.CheckpointState()
-        )
+        proto = text_format.Merge(f'model_checkpoint_path: "{path}"', compat.CheckpointState())
     except (text_format.ParseError, ValueError):
         return path
     return proto.model_checkpoint_path if proto.model_checkpoint_path.isprintable() else path

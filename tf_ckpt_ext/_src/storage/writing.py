@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import files, layout, threads
 
 # Several shards per core let one shard's fsync overlap the next one's write.
@@ -55,21 +55,21 @@ def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) ->
     def write_shard(number: int) -> None:
         shard = shards[number]
         host = shard[0].host
-        with turns[host], tf_internals.eager_mode(), tf.device(io_device or host):
+        with turns[host], compat.eager_mode(), tf.device(io_device or host):
             tf.raw_ops.SaveV2(
                 prefix=tf.constant(parts[number]),
                 tensor_names=tf.constant([value.key for value in shard]),
                 shape_and_slices=tf.constant([value.slice_spec for value in shard]),
                 tensors=[value.tensor for value in shard],
             )
-            tf_internals.context().executor.wait()
+            compat.context().executor.wait()
         if len(shards) > 1:
             files.sync(layout.data_file(parts[number], 0, 1))
 
     threads.each(write_shard, range(len(shards)), 2 * threads.cores())
     if len(shards) > 1:
-        with tf_internals.eager_mode(), tf.device(io_device or "CPU:0"):
+        with compat.eager_mode(), tf.device(io_device or "CPU:0"):
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
             )
-            tf_internals.context().executor.wait()
+            compat.context().executor.wait()

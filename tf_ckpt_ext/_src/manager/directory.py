@@ -12,14 +12,14 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src.objects import retention
-from tf_ckpt_ext._src.storage import commit, files, layout, locate, notes, state_file
+from tf_ckpt_ext._src.manager import retention
+from tf_ckpt_ext._src.storage import commit, files, layout, locate, metadata, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 _DAMAGE = (errors.CorruptCheckpointError, errors.CheckpointNotFoundError)
 
 
-class Folder:
+class CheckpointDirectory:
     def __init__(self, stem: str, policy: retention.Policy, score_of: Any) -> None:
         """`stem` is a prefix without its number. `score_of`, if given, scores stored metrics."""
         self._directory, self._series = files.split(stem)
@@ -72,7 +72,7 @@ class Folder:
     def _stored_score(self, prefix: str) -> float:
         if self._score_of:
             with contextlib.suppress(*_DAMAGE), tf.init_scope():
-                return self._score_of(locate.read(prefix, notes.metrics))
+                return self._score_of(locate.read(prefix, metadata.metrics))
         return math.nan
 
     def numbers_to_skip(self, number: int) -> int:

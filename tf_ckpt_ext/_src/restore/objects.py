@@ -7,12 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, tf_internals
-from tf_ckpt_ext._src.objects import stock_route
-from tf_ckpt_ext._src.objects.by_name import NameRestoration
-from tf_ckpt_ext._src.objects.restoration import Restoration
+from tf_ckpt_ext._src import collect, compat, stock_ops
+from tf_ckpt_ext._src.restore.by_name import NameRestoration
+from tf_ckpt_ext._src.restore.coordinator import Restoration
 from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import diagnosis, notes
+from tf_ckpt_ext._src.storage import diagnosis, metadata
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -25,7 +24,7 @@ def prepare(
     serialized = bundle.text(object_graph.KEY)
     if serialized is None:
         return _by_name(checkpoint, view, bundle, options, strict, on_change)
-    graph = tf_internals.TrackableObjectGraph.FromString(serialized)
+    graph = compat.TrackableObjectGraph.FromString(serialized)
     restoration = Restoration(view, bundle, graph, options, strict, on_change)
     if not tf.executing_eagerly() or any(node.HasField("registered_saver") for node in graph.nodes):
         return _by_stock(checkpoint, restoration, bundle, options)
@@ -33,9 +32,7 @@ def prepare(
 
     def finish() -> Any:
         apply()
-        return tf_internals.CheckpointLoadStatus(
-            restoration, None, _Seedless.of(checkpoint), options
-        )
+        return compat.CheckpointLoadStatus(restoration, None, _Seedless.of(checkpoint), options)
 
     return finish
 
@@ -43,7 +40,7 @@ def prepare(
 def finish_restore(checkpoint: tf.train.Checkpoint, status: Any) -> Any:
     """What `restore` does beyond `read`: it makes the save counter, which takes its value."""
     counter = checkpoint.save_counter
-    if isinstance(status, tf_internals.NameBasedSaverStatus):
+    if isinstance(status, compat.NameBasedSaverStatus):
         status.add_to_optionally_restored(counter)
     return status
 
@@ -74,13 +71,13 @@ def _by_name(
         restoration.check(nodes)
         _require_intact(bundle)
         return lambda: _keeping(
-            bundle, stock_route.restore(checkpoint, bundle.kernel_prefix, options)
+            bundle, stock_ops.restore(checkpoint, bundle.kernel_prefix, options)
         )
     apply = restoration.begin(bundle, nodes, options.experimental_io_device)
 
     def finish() -> Any:
         apply()
-        return tf_internals.NameBasedSaverStatus(restoration, _Seedless.of(checkpoint))
+        return compat.NameBasedSaverStatus(restoration, _Seedless.of(checkpoint))
 
     return finish
 
@@ -89,13 +86,13 @@ def _by_stock(
     checkpoint: Any, restoration: Restoration, bundle: Bundle, options: Any
 ) -> Callable[[], Any]:
     """Makes our checks, then leaves the assigning to stock's ops."""
-    session = tf_internals.default_session()
+    session = compat.default_session()
     restarting = []
 
     def checked_saveables(obj: Any, stem: str) -> Any:
-        iterator = stock_route.iterator_saveable(obj, stem)
+        iterator = stock_ops.iterator_saveable(obj, stem)
         if iterator and (session or tf.executing_eagerly()):
-            note = notes.read(bundle, iterator._note_key)
+            note = metadata.read(bundle, iterator._note_key)
             if not iterator._applies(note, restoration.on_change, session):
                 restarting.append((obj, iterator))
         is_plain = type(collect.unwrapped(obj)) in object_graph.LEAVES
@@ -106,7 +103,7 @@ def _by_stock(
 
     def finish() -> Any:
         pairs, skipped = list(plan.match.valued.items()), [obj for obj, _ in restarting]
-        status = stock_route.restore(checkpoint, bundle.kernel_prefix, options, pairs, skipped)
+        status = stock_ops.restore(checkpoint, bundle.kernel_prefix, options, pairs, skipped)
         for _, iterator in restarting:
             if tf.executing_eagerly():
                 iterator._restart()

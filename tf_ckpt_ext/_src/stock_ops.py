@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.state import object_graph
@@ -20,16 +20,16 @@ from tf_ckpt_ext._src.state import object_graph
 
 def is_needed(nodes: Sequence[object_graph.Node]) -> bool:
     objects = (node.obj for node in nodes if type(node.obj) not in object_graph.LEAVES)
-    return not tf.executing_eagerly() or any(map(tf_internals.registered_saver_name, objects))
+    return not tf.executing_eagerly() or any(map(compat.registered_saver_name, objects))
 
 
 def iterator_saveable(obj: Any, stem: str) -> IteratorSaveable | None:
     if not isinstance(obj, iterator_ops.KINDS):
         return None
-    return IteratorSaveable(obj, stem + (tf_internals.legacy_saveable_name(obj) or ""))
+    return IteratorSaveable(obj, stem + (compat.legacy_saveable_name(obj) or ""))
 
 
-class _Saver(tf_internals.TrackableSaver):
+class _Saver(compat.TrackableSaver):
     """Stock's saver, which also writes our notes."""
 
     def __init__(self, view: object_graph.View) -> None:
@@ -84,8 +84,8 @@ def restore(
             status = saver.restore(prefix, options)
         finally:
             for obj in skipped:
-                obj._update_uid = tf_internals.uid()
+                obj._update_uid = compat.uid()
     for number, obj in pairs:
         if number not in status._checkpoint.object_by_proto_id:
-            tf_internals.CheckpointPosition(status._checkpoint, number).restore(obj)
+            compat.CheckpointPosition(status._checkpoint, number).restore(obj)
     return status

@@ -11,9 +11,9 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import text, tf_internals
+from tf_ckpt_ext._src import compat, text
 from tf_ckpt_ext._src.data import graphs
-from tf_ckpt_ext._src.storage import files, index, notes
+from tf_ckpt_ext._src.storage import files, index, metadata
 
 METADATA = "snapshot.metadata"
 SPEC = "dataset_spec.pb"
@@ -53,7 +53,7 @@ def failure(path: str, cause: str) -> errors.SnapshotError:
 
 
 def _unfinished(path: str, cause: str) -> Unfinished:
-    return Unfinished(failure(path, f"{cause} {WAIT_HINT}")._like(tf.errors.NotFoundError))
+    return Unfinished(failure(path, f"{cause} {WAIT_HINT}")._with_tf_types(tf.errors.NotFoundError))
 
 
 def inspect(path: str) -> Snapshot:
@@ -65,13 +65,13 @@ def inspect(path: str) -> Snapshot:
         )
     if not files.is_directory(path):
         raise _unfinished(path, "The directory does not exist (not found).")
-    metadata = files.read(files.join(path, METADATA))
-    if metadata is None:
+    recorded = files.read(files.join(path, METADATA))
+    if recorded is None:
         raise _unfinished(path, f"It has no {METADATA}: it is no snapshot, or has not finished.")
     try:
-        if metadata.lstrip().startswith((b"element_spec", b"compression")):
-            return _distributed(path, metadata, names)
-        return _local(path, tf_internals.SnapshotMetadataRecord.FromString(metadata))
+        if recorded.lstrip().startswith((b"element_spec", b"compression")):
+            return _distributed(path, recorded, names)
+        return _local(path, compat.SnapshotMetadataRecord.FromString(recorded))
     except (DecodeError, text_format.ParseError, UnicodeDecodeError, TypeError) as error:
         raise failure(path, f"{METADATA} is damaged: {error}") from None
 
@@ -80,8 +80,8 @@ def _element_spec(path: str, encoded: bytes | None) -> Any:
     if encoded is None:
         return None
     try:
-        spec = tf_internals.parse_element_spec(encoded)
-        tf_internals.flat_structure(spec)
+        spec = compat.parse_element_spec(encoded)
+        compat.flat_structure(spec)
     except Exception as error:  # TensorFlow's decoder has no one type for bad input.
         raise failure(path, f"Its element spec is damaged: {error}") from None
     return spec
@@ -115,7 +115,7 @@ def _check_manifest(path: str, run: str) -> bytes | None:
     if (data := files.read(manifest)) is None:
         return None
     try:
-        fields = notes.decode(data, "It")
+        fields = metadata.decode(data, "It")
         spec = bytes.fromhex(fields["element_spec"])
         sizes = {files.join(run, name): int(size) for name, size in fields["sizes"].items()}
     except (errors.CheckpointError, LookupError, ValueError, AttributeError) as error:
@@ -141,8 +141,8 @@ def _require_content(path: str, data_files: list[str]) -> None:
             raise failure(path, f"{file} is {'missing' if size is None else 'empty'}.")
 
 
-def _distributed(path: str, metadata: bytes, names: list[str]) -> Snapshot:
-    proto = text_format.Parse(metadata.decode(), tf_internals.DistributedSnapshotMetadata())
+def _distributed(path: str, recorded: bytes, names: list[str]) -> Snapshot:
+    proto = text_format.Parse(recorded.decode(), compat.DistributedSnapshotMetadata())
     if "DONE" not in names:
         raise _unfinished(path, "The save job has not finished: it is running, or was killed.")
     matches = filter(None, map(_CHUNK.fullmatch, files.listing(files.join(path, "chunks"))))

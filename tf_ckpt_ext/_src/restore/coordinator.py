@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import collect, garbage, text, tf_internals
-from tf_ckpt_ext._src.objects import deferral, matching
-from tf_ckpt_ext._src.objects.held import Held
+from tf_ckpt_ext._src import collect, compat, garbage, text
+from tf_ckpt_ext._src.restore import deferred, match_objects
+from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.state import assignment, checks, children, object_graph
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
 class Plan(NamedTuple):
-    match: matching.Match
-    targets: list[tuple[Any, list[checks.Want]]]  # Saveables, and what each needs.
+    match: match_objects.Match
+    targets: list[tuple[Any, list[checks.TensorRequest]]]  # Saveables, and what each needs.
     served: dict[int, Any]  # By id: the objects that get their values.
     unused: dict[int, list[str]]  # By node: attributes that nothing takes.
 
     @property
-    def wanted(self) -> list[checks.Want]:
+    def wanted(self) -> list[checks.TensorRequest]:
         return list(itertools.chain.from_iterable(wants for _, wants in self.targets))
 
 
-class Restoration(tf_internals.RestoreCoordinator):
+class Restoration(compat.RestoreCoordinator):
     """Subclasses stock's coordinator, so that stock's status object and deferral work with it."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Restoration(tf_internals.RestoreCoordinator):
         strict: bool,
         on_change: str,
     ) -> None:
-        self.held = Held(bundle)
+        self.held = PendingValues(bundle)
         super().__init__(graph, bundle.prefix, None, self.held, {}, view, options, None)
         self.expect_partial = True  # Until it is applied, there is nothing to warn of.
         self.strict, self.on_change = strict, on_change
@@ -52,7 +52,7 @@ class Restoration(tf_internals.RestoreCoordinator):
     def plan(self, number: int, obj: Any, saveables_of: Any = collect.of_object) -> Plan:
         """Pairs what is under `obj` with what is under a node. Changes nothing."""
         nodes = self.object_graph_proto.nodes
-        found = matching.match(
+        found = match_objects.match(
             self.object_graph_proto, number, obj, self.graph_view, self.object_by_proto_id
         )
         if self.options.experimental_skip_slot_variables:
@@ -149,7 +149,7 @@ class Restoration(tf_internals.RestoreCoordinator):
             node.path = f"{path}/{node.path}".rstrip("/")
         return nodes
 
-    def _require_some_match(self, found: matching.Match) -> None:
+    def _require_some_match(self, found: match_objects.Match) -> None:
         nodes = self.object_graph_proto.nodes
         counter = {edge.node_id for edge in nodes[0].children if edge.local_name == "save_counter"}
         waiting = {
@@ -166,9 +166,13 @@ class Restoration(tf_internals.RestoreCoordinator):
     def resume(self, number: int | None, obj: Any, path: str | None = None) -> None:
         """Restores an object that has just appeared or, given its `path`, just been built."""
         with tf.init_scope():
-            plan = Plan(matching.Match(), [], {}, {}) if number is None else self.plan(number, obj)
+            plan = (
+                Plan(match_objects.Match(), [], {}, {})
+                if number is None
+                else self.plan(number, obj)
+            )
             live = self._live(obj, path or "")
-            self.check(plan, live if path is not None else [], deferral.LATER)
+            self.check(plan, live if path is not None else [], deferred.PARTLY_RESTORED_MESSAGE)
             self._apply(plan, self._steps(plan), live)
 
     def _steps(self, plan: Plan) -> list[assignment.Step]:
@@ -191,11 +195,11 @@ class Restoration(tf_internals.RestoreCoordinator):
         for number, obj in [*found.valued.items(), *structure]:
             if type(obj) is not children.StandIn:
                 self._bind(number, obj)
-            if isinstance(obj, tf_internals.KerasNormalization):
+            if isinstance(obj, compat.KerasNormalization):
                 obj.finalize_state()  # It computes with copies of its variables.
         for parent, name, number in found.waiting:
-            deferral.wait_for_child(self, parent, name, number)
-        deferral.wait_for_builds(self, [*found.others, *found.valued.items()], live)
+            deferred.wait_for_child(self, parent, name, number)
+        deferred.wait_for_builds(self, [*found.others, *found.valued.items()], live)
         slots, self._open_slots = self._open_slots, []  # Restoring a slot comes back here.
         self._open_slots = [pair for pair in slots if not self._offer_slot(*pair)]
 
@@ -215,7 +219,7 @@ class Restoration(tf_internals.RestoreCoordinator):
         if slot.slot_variable_id not in bound and hasattr(
             optimizer, "_create_or_restore_slot_variable"
         ):
-            position = deferral.Position(self, slot.slot_variable_id)
+            position = deferred.DeferredNode(self, slot.slot_variable_id)
             made = optimizer._create_or_restore_slot_variable(
                 slot_variable_position=position, variable=variable, slot_name=slot.slot_name
             )

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src.data import iterator_saveable
-from tf_ckpt_ext._src.named import keys
+from tf_ckpt_ext._src.restore import match_names as keys
 from tf_ckpt_ext._src.state import checks, tables
-from tf_ckpt_ext._src.storage import notes
+from tf_ckpt_ext._src.storage import metadata
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -27,12 +27,12 @@ class GraphRestore:
         self._assignments = list(_ungrouped(getattr(restore, "op", restore)))
         self._sources = {op: _read_by(op) for op in self._assignments}
         self._reads = list({t.op: None for read in self._sources.values() for t in read})
-        self._wants: dict[tf.Tensor, checks.Want] = {}
+        self._wants: dict[tf.Tensor, checks.TensorRequest] = {}
         for read in self._reads:
             names, slices = map(_constant, read.inputs[1:])
             if read.inputs[0] is self._filename and names is not None and slices is not None:
                 for tensor, name, slice_spec in zip(read.outputs, names, slices, strict=True):
-                    self._wants[tensor] = checks.Want(
+                    self._wants[tensor] = checks.TensorRequest(
                         name.decode(), slice_spec.decode(), tensor.dtype, *_destination(tensor)
                     )
 
@@ -42,7 +42,7 @@ class GraphRestore:
         restarting = [
             saveable
             for saveable in self._iterators
-            if not saveable._applies(notes.read(bundle, saveable._note_key), on_change, session)
+            if not saveable._applies(metadata.read(bundle, saveable._note_key), on_change, session)
         ]
         absent = {key for key, found in stored.items() if found is None}
         skipped = absent | {spec.name for saveable in restarting for spec in saveable.specs}
@@ -80,7 +80,7 @@ class GraphRestore:
             raise errors.CheckpointError(
                 f"The iterator {name} must be initialized before {bundle.prefix} is restored, "
                 "because its dataset is fed or chosen at run time. Run its initializer first."
-            )._like(type(error), phrase=error.message) from None
+            )._with_tf_types(type(error), phrase=error.message) from None
 
 
 def _constant(tensor: tf.Tensor) -> Any:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import checks, children, object_graph
 
 if TYPE_CHECKING:
-    from tf_ckpt_ext._src.objects.restoration import Restoration
+    from tf_ckpt_ext._src.restore.coordinator import Restoration
 
 
-class Position(tf_internals.CheckpointPosition):
+class DeferredNode(compat.CheckpointPosition):
     """A saved node that waits in its parent. TensorFlow calls `restore` with the new child."""
 
     def __init__(
@@ -54,24 +54,24 @@ class Position(tf_internals.CheckpointPosition):
             self.checkpoint.held.entries[self.object_proto.attributes[0].checkpoint_key].shape
         )
 
-    def __deepcopy__(self, memo: Any) -> Position:
+    def __deepcopy__(self, memo: Any) -> DeferredNode:
         return self
 
 
-class _Surplus(Position):
+class _Surplus(DeferredNode):
     """Waits for the first variable of a Keras optimizer that the checkpoint has no value for."""
 
     def _resume(self, trackable: Any) -> None:
         message = f"The optimizer's {trackable.path} has no value: another optimizer was saved."
         problem = checks.Problem(message, (AssertionError,))
-        checks.require_none([problem], self.checkpoint.held.prefix, LATER)
+        checks.require_none([problem], self.checkpoint.held.prefix, PARTLY_RESTORED_MESSAGE)
 
 
-LATER = "The rest of that restore has taken place."
+PARTLY_RESTORED_MESSAGE = "The rest of that restore has taken place."
 
 
 def wait_for_child(
-    restoration: Restoration, parent: Any, name: str, number: int, kind: type = Position
+    restoration: Restoration, parent: Any, name: str, number: int, kind: type = DeferredNode
 ) -> None:
     if type(parent) is children.StandIn:  # Its layer's build is waited for instead.
         return
@@ -94,7 +94,7 @@ def wait_for_builds(
             continue
         if children.is_unbuilt(obj):
             layers.setdefault(id(obj), (obj, [], obj.name))[1].append(number)
-        elif restoration.strict and isinstance(obj, tf_internals.KerasOptimizer) and not obj.built:
+        elif restoration.strict and isinstance(obj, compat.KerasOptimizer) and not obj.built:
             _expect_no_more(restoration, number, obj)
     for layer, numbers, path in layers.values():
         _BuildHook.on(layer).waiting.setdefault(restoration, (numbers, path))

@@ -10,9 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
-from tf_ckpt_ext._src.data import snapshot_files
-from tf_ckpt_ext._src.data.snapshot_files import SPEC, Snapshot
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.data.snapshots import contents
+from tf_ckpt_ext._src.data.snapshots.contents import SPEC, Snapshot
 from tf_ckpt_ext._src.storage import files
 
 _MAX_OPEN_PARTS = 64  # Not the number of cores, as in stock: that would decide the order.
@@ -49,7 +49,7 @@ def load_dataset(
         and compression_name(compression) != snapshot.compression
         and snapshot.parts
     ):
-        raise snapshot_files.failure(
+        raise contents.failure(
             snapshot.path,
             f"User specified compression {compression}, but the actual compression is "
             f"{snapshot.compression or None}.",
@@ -64,13 +64,13 @@ def inspect(path: str, wait: bool = False, timeout: float | None = None) -> Snap
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     while True:
         try:
-            return snapshot_files.inspect(path)
-        except snapshot_files.Unfinished as unfinished:
+            return contents.inspect(path)
+        except contents.Unfinished as unfinished:
             error = unfinished.args[0]
         if not wait:
             raise error
         if time.monotonic() >= deadline:
-            cause = str(error).removesuffix(snapshot_files.WAIT_HINT)
+            cause = str(error).removesuffix(contents.WAIT_HINT)
             raise type(error)(f"{cause}The timeout of {timeout} seconds has passed.")
         time.sleep(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))
 
@@ -82,14 +82,14 @@ def compression_name(compression: str | None) -> str:
 def _agreed_spec(snapshot: Snapshot, given: Any) -> Any:
     stored = snapshot.element_spec
     if given is None and stored is None:
-        raise snapshot_files.failure(snapshot.path, f"{SPEC} is missing: pass element_spec.")
+        raise contents.failure(snapshot.path, f"{SPEC} is missing: pass element_spec.")
     spec = stored if given is None else given
-    dtypes = [part.dtype for part in tf_internals.flat_structure(spec)]
+    dtypes = [part.dtype for part in compat.flat_structure(spec)]
     if snapshot.elements and snapshot.dtypes not in (None, dtypes):
         stored = stored if given is not None and stored is not None else snapshot.dtypes
     elif given is None or stored is None or given == stored:
         return spec
-    raise snapshot_files.failure(
+    raise contents.failure(
         snapshot.path,
         f"User specified element_spec {spec}, but the actual element_spec is {stored}.",
     )
@@ -105,8 +105,8 @@ def _opener(snapshot: Snapshot, spec: Any) -> Callable[[tf.Tensor], tf.data.Data
     @tf.autograph.experimental.do_not_convert
     def open_part(part: tf.Tensor) -> tf.data.Dataset:
         if snapshot.distributed:
-            return tf_internals.ChunkDataset(part, spec, snapshot.compression)
-        flat = tf_internals.flat_structure(spec)
+            return compat.ChunkDataset(part, spec, snapshot.compression)
+        flat = compat.flat_structure(spec)
         variant = tf.raw_ops.SnapshotDatasetReader(
             shard_dir=part,
             start_index=0,
@@ -115,7 +115,7 @@ def _opener(snapshot: Snapshot, spec: Any) -> Callable[[tf.Tensor], tf.data.Data
             version=2,
             compression=snapshot.compression,
         )
-        return tf_internals.VariantDataset(variant, spec)
+        return compat.VariantDataset(variant, spec)
 
     return open_part
 
@@ -131,7 +131,7 @@ def _checked(snapshot: Snapshot, spec: Any) -> tf.data.Dataset:
     return _Loaded(counted, snapshot) if tf.executing_eagerly() else counted
 
 
-class _Loaded(tf_internals.VariantDataset):
+class _Loaded(compat.VariantDataset):
     """Names the snapshot when it is looped over directly. Later stages see TensorFlow's error."""
 
     def __init__(self, dataset: tf.data.Dataset, snapshot: Snapshot) -> None:
@@ -142,7 +142,7 @@ class _Loaded(tf_internals.VariantDataset):
         return _LoadedIterator(self) if tf.executing_eagerly() else super().__iter__()
 
 
-class _LoadedIterator(tf_internals.OwnedIterator):
+class _LoadedIterator(compat.OwnedIterator):
     def __init__(self, dataset: _Loaded) -> None:
         super().__init__(dataset)
         self._snapshot_path = dataset._snapshot_path
@@ -164,13 +164,13 @@ _DAMAGE = (
 
 def _damage(path: str, error: tf.errors.OpError) -> errors.SnapshotError:
     cause = "A shard is missing, cut short or damaged."
-    return snapshot_files.failure(path, cause)._like(type(error), phrase=error.message)
+    return contents.failure(path, cause)._with_tf_types(type(error), phrase=error.message)
 
 
 def read_through(snapshot: Snapshot, spec: Any) -> None:
     """Reads every record, which checks their checksums and their number."""
     try:
-        with tf_internals.eager_mode():
+        with compat.eager_mode():
             drain(_checked(snapshot, spec))
     except _DAMAGE as error:
         raise _damage(snapshot.path, error) from None

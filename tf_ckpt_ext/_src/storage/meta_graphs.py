@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import diagnosis, files, journal, layout, locate
 
 _WEIGHTS = "The weights are still readable: with `tf-ckpt show`, or a Saver of your own variables."
@@ -19,13 +19,13 @@ def read(meta_graph_or_file: Any) -> tf.compat.v1.MetaGraphDef:
         return _require_known_ops(meta_graph_or_file, "This meta graph")
     path = _find(os.fsdecode(meta_graph_or_file))
     try:
-        meta_graph = tf_internals.read_meta_graph(path)
+        meta_graph = compat.read_meta_graph(path)
     except (OSError, UnicodeDecodeError):
         meta_graph = tf.compat.v1.MetaGraphDef()
     if not meta_graph.HasField("graph_def"):
         cause = diagnosis.other_kind(path) or "is no meta graph, or is truncated"
         error = errors.CorruptCheckpointError(f"{path} {cause}. {_WEIGHTS}")
-        raise error._like(OSError, phrase="Cannot parse file")
+        raise error._with_tf_types(OSError, phrase="Cannot parse file")
     return _require_known_ops(meta_graph, path)
 
 
@@ -33,21 +33,19 @@ def _find(path: str) -> str:
     """The meta graph of whatever stands for a checkpoint, or `path` if it is one itself."""
     meta = path
     is_file = files.size(path) is not None
-    is_v1 = is_file and files.size(tf_internals.meta_graph_filename(path)) is not None
+    is_v1 = is_file and files.size(compat.meta_graph_filename(path)) is not None
     if not is_file or is_v1 or layout.v2_prefix(path) or locate.as_directory(path):
         try:
             meta = (
-                path
-                if path.endswith(".meta")
-                else tf_internals.meta_graph_filename(locate.resolve(path))
+                path if path.endswith(".meta") else compat.meta_graph_filename(locate.resolve(path))
             )
         except errors.CheckpointNotFoundError as error:
-            raise error._like(OSError, phrase="File does not exist") from None
+            raise error._with_tf_types(OSError, phrase="File does not exist") from None
     if meta.endswith(".meta"):
         meta = journal.source(meta.removesuffix(".meta")) + ".meta"
     if files.size(meta) is None:
         absent = errors.CheckpointNotFoundError(f"There is no meta graph at {meta}.")
-        raise absent._like(OSError, phrase="File does not exist")
+        raise absent._with_tf_types(OSError, phrase="File does not exist")
     return meta
 
 
@@ -55,9 +53,9 @@ def _require_known_ops(meta_graph: Any, name: str) -> tf.compat.v1.MetaGraphDef:
     functions = meta_graph.graph_def.library.function
     nodes = [*meta_graph.graph_def.node, *(node for f in functions for node in f.node_def)]
     ops = {node.op for node in nodes} - {function.signature.name for function in functions}
-    if lacking := sorted(op for op in ops if tf_internals.op_def(op) is None):
+    if lacking := sorted(op for op in ops if compat.op_def(op) is None):
         raise errors.CheckpointError(
             f"{name} uses ops that TensorFlow {tf.__version__} lacks: {', '.join(lacking)}. They "
             f"may come from tf.contrib, or from a library that must be loaded first. {_WEIGHTS}"
-        )._like(tf.errors.NotFoundError, phrase=f"Op type not registered '{lacking[0]}'")
+        )._with_tf_types(tf.errors.NotFoundError, phrase=f"Op type not registered '{lacking[0]}'")
     return meta_graph

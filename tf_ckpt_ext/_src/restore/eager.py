@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.named import keys
+from tf_ckpt_ext._src.restore import match_names as keys
 from tf_ckpt_ext._src.state import assignment, checks
-from tf_ckpt_ext._src.storage import index, notes
+from tf_ckpt_ext._src.storage import index, metadata
 from tf_ckpt_ext._src.storage.bundle import Bundle, Request
 
 
@@ -48,7 +48,7 @@ def prepare(
             ]
         )
     remaining = iter(tensors)
-    read_note = functools.partial(notes.read, bundle)
+    read_note = functools.partial(metadata.read, bundle)
     return [
         assignment.step(
             saveable, [next(remaining) for _ in own], read_note, on_pipeline_change, reshape

@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tf_ckpt_ext._src import collect, tf_internals
-from tf_ckpt_ext._src.objects.held import Held
+from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.state import assignment, checks, object_graph, saveables
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
-class NameRestoration(tf_internals.NameBasedCoordinator):
+class NameRestoration(compat.NameBasedCoordinator):
     """Subclasses stock's coordinator, which TensorFlow hands every object that is added later."""
 
     def __init__(self, bundle: Bundle, strict: bool, on_change: str) -> None:
         super().__init__(bundle.prefix)
-        self._held = Held(bundle)
+        self._held = PendingValues(bundle)
         self._strict, self._on_change = strict, on_change
 
-    def check(self, nodes: Sequence[object_graph.Node]) -> list[tuple[Any, list[checks.Want]]]:
+    def check(
+        self, nodes: Sequence[object_graph.Node]
+    ) -> list[tuple[Any, list[checks.TensorRequest]]]:
         """Returns the saveables that the checkpoint has values for, if those fit."""
         targets, required, seeds = [], [], []
         for node in nodes:
@@ -40,7 +42,7 @@ class NameRestoration(tf_internals.NameBasedCoordinator):
         return targets
 
     def _saveables(self, obj: Any) -> Sequence[Any]:
-        if isinstance(obj, tf_internals.KerasVariable):  # Named as our Saver names it.
+        if isinstance(obj, compat.KerasVariable):  # Named as our Saver names it.
             return collect.of_named(obj, obj.path)
         if type(obj) in saveables.PLAIN_VARIABLES:
             return collect.of_var_list([obj])
@@ -70,5 +72,7 @@ class NameRestoration(tf_internals.NameBasedCoordinator):
     def eager_restore(self, trackable: Any) -> None:
         assignment.run(self._steps(self.check([object_graph.Node(trackable, "")])))
 
-    def _steps(self, targets: Sequence[tuple[Any, list[checks.Want]]]) -> list[assignment.Step]:
+    def _steps(
+        self, targets: Sequence[tuple[Any, list[checks.TensorRequest]]]
+    ) -> list[assignment.Step]:
         return [self._held.step(saveable, wants, self._on_change) for saveable, wants in targets]

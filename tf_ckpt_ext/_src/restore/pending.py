@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src.state import assignment, checks
-from tf_ckpt_ext._src.storage import index, notes
+from tf_ckpt_ext._src.storage import index, metadata
 from tf_ckpt_ext._src.storage.bundle import Bundle, Request
 
 
-class Held:
+class PendingValues:
     """Once filled it never looks at the files again: they may be overwritten or pruned by then."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -23,7 +23,7 @@ class Held:
     def fill(
         self,
         bundle: Bundle,
-        wanted: Sequence[checks.Want],
+        wanted: Sequence[checks.TensorRequest],
         later: Iterable[str],
         io_device: str | None,
     ) -> None:
@@ -43,11 +43,13 @@ class Held:
             return self._tensors[key, ""][index.parse_slice(slice_spec)[1]]
         return tensor
 
-    def step(self, saveable: Any, wants: Sequence[checks.Want], on_change: str) -> assignment.Step:
+    def step(
+        self, saveable: Any, wants: Sequence[checks.TensorRequest], on_change: str
+    ) -> assignment.Step:
         tensors = [self.get(want.key, want.slice_spec) for want in wants]
         return assignment.step(saveable, tensors, self._note, on_change)
 
-    def release(self, wanted: Iterable[checks.Want]) -> None:
+    def release(self, wanted: Iterable[checks.TensorRequest]) -> None:
         for want in wanted:
             self._tensors.pop((want.key, want.slice_spec), None)
             if want.slice_spec:
@@ -55,7 +57,7 @@ class Held:
 
     def _note(self, key: str) -> Any:
         data = self.get(key).numpy() if self.has(key) else None
-        return notes.decode(data, f"{key} in {self.prefix}") if data else None
+        return metadata.decode(data, f"{key} in {self.prefix}") if data else None
 
     # With these, stock's restore coordinator takes this for a checkpoint reader.
 

@@ -10,10 +10,10 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import tf_internals
-from tf_ckpt_ext._src.data import snapshot_loading
-from tf_ckpt_ext._src.data.snapshot_files import MANIFEST, METADATA, SPEC
-from tf_ckpt_ext._src.storage import commit, files, journal, notes
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.data.snapshots import loading
+from tf_ckpt_ext._src.data.snapshots.contents import MANIFEST, METADATA, SPEC
+from tf_ckpt_ext._src.storage import commit, files, journal, metadata
 
 _COMPRESSIONS = ("", "GZIP", "SNAPPY", "ZLIB")
 
@@ -29,13 +29,11 @@ def save_dataset(
     If the pipeline raises, so does this, and the earlier snapshot stays. `dataset` may read from
     the snapshot that it replaces.
     """
-    path, compression = os.fsdecode(path), snapshot_loading.compression_name(compression)
+    path, compression = os.fsdecode(path), loading.compression_name(compression)
     _require_loadable(dataset, compression)
     with commit.writing_in(path) as staging:
         try:
-            snapshot_loading.drain(
-                tf_internals.SaveDataset(dataset, staging, shard_func, compression)
-            )
+            loading.drain(compat.SaveDataset(dataset, staging, shard_func, compression))
             _install(staging, path)
         finally:
             journal.discard(staging)
@@ -62,18 +60,18 @@ def _require_loadable(dataset: Any, compression: str) -> None:
 
 def _install(staging: str, path: str) -> None:
     """Each save has a folder of its own, so replacing the metadata switches to it at once."""
-    staged = snapshot_loading.inspect(staging)
-    snapshot_loading.read_through(
+    staged = loading.inspect(staging)
+    loading.read_through(
         staged, staged.element_spec
     )  # The writer's threads do not report every failure.
-    metadata, spec = (files.read(files.join(staging, name)) or b"" for name in (METADATA, SPEC))
+    recorded, spec = (files.read(files.join(staging, name)) or b"" for name in (METADATA, SPEC))
     run, previous = _run_of(staging), _run_of(path)
     folder, scratch = files.join(path, run), files.join(staging, "tf-ckpt-scratch")
     sizes = {
         "/".join([files.split(files.split(file)[0])[1], files.split(file)[1]]): files.size(file)
         for file in staged.data_files
     }
-    manifest = notes.encode(element_spec=spec.hex(), sizes=sizes)
+    manifest = metadata.encode(element_spec=spec.hex(), sizes=sizes)
     files.make_directory(folder)
     files.write(files.join(folder, MANIFEST), manifest.encode())
     for name, source in zip(sizes, staged.data_files, strict=True):
@@ -84,7 +82,7 @@ def _install(staging: str, path: str) -> None:
         files.sync(files.split(target)[0])
     files.sync(folder)
     files.replace(files.join(path, SPEC), spec, scratch)
-    files.replace(files.join(path, METADATA), metadata, scratch)
+    files.replace(files.join(path, METADATA), recorded, scratch)
     files.remove(files.join(path, "ERROR"))
     for name in files.listing(path):  # The run before, and any of ours that a kill left.
         is_ours = files.size(files.join(path, name, MANIFEST)) is not None
@@ -94,7 +92,7 @@ def _install(staging: str, path: str) -> None:
 
 def _run_of(path: str) -> str:
     try:
-        return tf_internals.SnapshotMetadataRecord.FromString(
+        return compat.SnapshotMetadataRecord.FromString(
             files.read(files.join(path, METADATA)) or b""
         ).run_id
     except DecodeError:

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tf_ckpt_ext._src import collect, tf_internals
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.state import children, object_graph
 
 
@@ -34,7 +34,7 @@ def match(
         number, obj = (queue or postponed).popleft()
         if (number, id(obj)) in seen:
             continue
-        seen[number, id(obj)] = obj  # Held, so that no other stand-in gets its id.
+        seen[number, id(obj)] = obj  # PendingValues, so that no other stand-in gets its id.
         node = nodes[number]
         if node.attributes:
             owner = found.valued.get(number) if number in found.valued else bound.get(number)
@@ -60,7 +60,7 @@ def match(
             if _has_values(nodes[edge.node_id]):
                 found.waiting.append((obj, name, edge.node_id))
         cell = children.wrapped_cell(obj)
-        if isinstance(cell, tf_internals.Trackable) and not collect.has_state(cell):
+        if isinstance(cell, compat.Trackable) and not collect.has_state(cell):
             queue.append((number, cell))  # So that the cell's own build finds its values.
     _add_slots(found, graph, bound)
     return found

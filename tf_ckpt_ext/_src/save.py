@@ -9,8 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, garbage, tf_internals
-from tf_ckpt_ext._src.objects import stock_route
+from tf_ckpt_ext._src import collect, compat, garbage, stock_ops
 from tf_ckpt_ext._src.state import capture, object_graph
 from tf_ckpt_ext._src.storage import background, cluster, commit, files, writing
 
@@ -33,24 +32,24 @@ def save(
         async_save = options.enable_async or options.experimental_enable_async_checkpoint
     options = options or tf.train.CheckpointOptions()
     nodes = walk(checkpoint)
-    if stock_route.is_needed(nodes):
+    if stock_ops.is_needed(nodes):
         async_save, session = False, None if tf.executing_eagerly() else session_or_raise()
         iterators = [
-            stock_route.iterator_saveable(n.obj, n.path + object_graph.ATTRIBUTES) for n in nodes
+            stock_ops.iterator_saveable(n.obj, n.path + object_graph.ATTRIBUTES) for n in nodes
         ]
         notes = {**(notes or {}), **capture.pipeline_notes(iterators, session)}
 
         def write(staged: str) -> None:
-            stock_route.write(checkpoint, staged, options, notes)
+            stock_ops.write(checkpoint, staged, options, notes)
 
     else:
-        async_save = async_save and not tf_internals.in_preemption_save()
+        async_save = async_save and not compat.in_preemption_save()
         write = _capture(nodes, options, notes or {}, detach=async_save)  # type: ignore[assignment]
     callbacks = list(options.experimental_write_callbacks or ())
 
     def work() -> None:
         commit.commit(prefix, write, update)
-        tf_internals.run_write_callbacks(callbacks, prefix)
+        compat.run_write_callbacks(callbacks, prefix)
 
     job = cluster.by_chief(f"save/{files.split(prefix)[1]}", work)
     if async_save:
@@ -78,7 +77,7 @@ def sync(checkpoint: tf.train.Checkpoint) -> None:
 
 
 def session_or_raise() -> Any:
-    session = tf_internals.default_session()
+    session = compat.default_session()
     if session is None:
         raise RuntimeError(
             "Unable to save checkpoint in graph mode without a default session. Please use "
@@ -134,7 +133,7 @@ def _with_path(node: object_graph.Node, error: Exception) -> Exception:
     if isinstance(error, errors.CheckpointError):
         return type(error)(message)
     is_stock = type(error) in _PYTHON_ERRORS or type(error).__base__ is tf.errors.OpError
-    return errors.CheckpointError(message)._like(type(error)) if is_stock else error
+    return errors.CheckpointError(message)._with_tf_types(type(error)) if is_stock else error
 
 
 def _user_shards(
@@ -144,7 +143,7 @@ def _user_shards(
     for key, slice_spec, tensor, host in values:
         by_host.setdefault(host, []).append(
             tf.train.experimental.ShardableTensor(
-                _tensor_save_spec=tf_internals.SaveSpec(tensor, slice_spec, key),
+                _tensor_save_spec=compat.SaveSpec(tensor, slice_spec, key),
                 tensor=tensor,
                 dtype=tensor.dtype,
                 device=tf.DeviceSpec.from_string(host),

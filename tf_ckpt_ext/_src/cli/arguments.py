@@ -63,7 +63,7 @@ def _quiet_commands() -> Iterator[ModuleType]:
     with kept, open(os.devnull, "w") as null:
         os.dup2(null.fileno(), 2)
         try:
-            from tf_ckpt_ext._src import commands
+            from tf_ckpt_ext._src.cli import commands
 
             commands.take_over_warnings()
             sys.stderr = kept

@@ -14,12 +14,14 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import collect, text
+from tf_ckpt_ext._src import save as saving
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.objects import restoring, retention, saving
-from tf_ckpt_ext._src.objects.folder import Folder
-from tf_ckpt_ext._src.objects.preemption import Preemption
+from tf_ckpt_ext._src.manager import retention
+from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
+from tf_ckpt_ext._src.manager.preemption import Preemption
+from tf_ckpt_ext._src.restore import objects as restoring
 from tf_ckpt_ext._src.state import checks
-from tf_ckpt_ext._src.storage import cluster, files, locate, notes
+from tf_ckpt_ext._src.storage import cluster, files, locate, metadata
 
 
 class CheckpointManager(tf.train.CheckpointManager):
@@ -72,7 +74,9 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._async_save = async_save
         self._best_metric, self._sign = best_metric, 1 if best_mode == "min" else -1
         self._policy = retention.Policy(max_to_keep, keep_checkpoint_every_n_hours, keep_best)
-        self._folder = Folder(self._checkpoint_prefix, self._policy, best_metric and self._score)
+        self._folder = CheckpointDirectory(
+            self._checkpoint_prefix, self._policy, best_metric and self._score
+        )
         self._preemption = Preemption()
         self._last_saved: retention.Kept | None = None
         self._has_warned = isinstance(checkpoint, Checkpoint)
@@ -93,7 +97,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         best = self._policy.best(self._settled_folder().history.kept)
         return best[0].prefix if best else None
 
-    def _settled_folder(self) -> Folder:
+    def _settled_folder(self) -> CheckpointDirectory:
         if job := saving.in_flight(self._checkpoint):
             job.wait()
         if not cluster.is_chief():
@@ -146,7 +150,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             options,
             async_save=self._async_save,
             update=functools.partial(self._folder.plan, score=score),
-            notes={notes.METRICS: notes.encode(metrics=numbers)} if numbers else None,
+            notes={metadata.METRICS: metadata.encode(metrics=numbers)} if numbers else None,
         )
         self._last_checkpoint_step, self._last_saved = (
             step,

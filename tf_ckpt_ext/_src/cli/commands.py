@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import inspection, text
-from tf_ckpt_ext._src.data import snapshot_files
+from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.storage import locate
 
 GOOD, BAD, MISUSE = 0, 1, 2
@@ -104,7 +104,7 @@ def _ls(arguments: argparse.Namespace, progress: _Progress) -> Result:
 
 
 def _show(arguments: argparse.Namespace, progress: _Progress) -> Result:
-    if snapshot_files.is_snapshot(arguments.path):
+    if contents.is_snapshot(arguments.path):
         facts = inspection.snapshot(arguments.path)
         shown = {**facts, "size": _size(facts["size"])}
         return GOOD, facts, [f"{name:<14}{value}" for name, value in shown.items()]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tf_ckpt_ext._src import tf_internals
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import checks, object_graph, saveables
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
 def match(
-    wanted: Sequence[checks.Want],
+    wanted: Sequence[checks.TensorRequest],
     bundle: Bundle,
     optional: Iterable[str],
     wholes: Iterable[str] = (),
@@ -32,7 +32,7 @@ def match(
     problems = []
     if absent and (graph := bundle.text(object_graph.KEY)):
         by_name: dict[str, list[str]] = {}
-        for node in tf_internals.TrackableObjectGraph.FromString(graph).nodes:
+        for node in compat.TrackableObjectGraph.FromString(graph).nodes:
             for attribute in node.attributes:
                 by_name.setdefault(attribute.full_name, []).append(attribute.checkpoint_key)
         for name in sorted(absent & by_name.keys()):

@@ -1,0 +1,1 @@
+"""Dataset snapshots that are saved atomically and validated when loaded."""

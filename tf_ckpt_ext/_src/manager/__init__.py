@@ -1,0 +1,1 @@
+"""CheckpointManager and what it is made of."""

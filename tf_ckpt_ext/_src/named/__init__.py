@@ -1,1 +1,0 @@
-"""Name-based checkpoints: what Saver is made of."""

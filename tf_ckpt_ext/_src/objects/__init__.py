@@ -1,1 +1,0 @@
-"""Object-based checkpoints: what Checkpoint and CheckpointManager are made of."""

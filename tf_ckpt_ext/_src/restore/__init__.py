@@ -1,0 +1,1 @@
+"""The one restore: match, plan, check, read, assign."""
