@@ -19,7 +19,7 @@ from unittest import mock
 import tensorflow as tf
 from absl.testing import parameterized
 
-from tf_ckpt_ext._src.cli import arguments as cli
+from tf_ckpt_ext import __main__ as cli
 from tf_ckpt_ext._src.cli import commands
 from tf_ckpt_ext._src.storage import background
 

@@ -1,6 +1,9 @@
 """TensorFlow checkpoints that resume exactly, or say clearly why they cannot."""
 
-from tf_ckpt_ext._src.cli import arguments as _cli
+import importlib as _importlib
+import typing as _typing
+
+from tf_ckpt_ext import _loading
 
 __version__ = "0.1.0"
 
@@ -26,20 +29,23 @@ __all__ = [
     "verify",
 ]
 
-# The command answers --help without waiting for TensorFlow. Programs get everything at once,
-# because Keras can load a model with our RNN cells only after they are imported.
-if not _cli.is_this_process():
+if _typing.TYPE_CHECKING:
     from tf_ckpt_ext import errors, rnn
-    from tf_ckpt_ext._src.builder import SaverBuilder
-    from tf_ckpt_ext._src.checkpoint import Checkpoint
-    from tf_ckpt_ext._src.data.iterator_ops import deserialize_iterator, serialize_iterator
-    from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-    from tf_ckpt_ext._src.data.resumable import ResumableDataset
-    from tf_ckpt_ext._src.data.snapshots.loading import load_dataset
-    from tf_ckpt_ext._src.data.snapshots.saving import save_dataset
-    from tf_ckpt_ext._src.inspection import verify
-    from tf_ckpt_ext._src.manager.manager import CheckpointManager
-    from tf_ckpt_ext._src.saver import Saver, import_meta_graph
-    from tf_ckpt_ext._src.state.random_state import GlobalRandomState
-    from tf_ckpt_ext._src.state.saveables import NotCheckpointable, SaveableObject, SaveSpec
-    from tf_ckpt_ext._src.storage.locate import latest_checkpoint
+    from tf_ckpt_ext._src.api import *
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports TensorFlow at first use, so that `tf-ckpt --help` need not wait for it."""
+        if name in ("errors", "rnn"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name in __all__:
+            globals()[name] = getattr(_importlib.import_module(f"{__name__}._src.api"), name)
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_loading.import_with_tensorflow(f"{__name__}._src")

@@ -110,7 +110,7 @@ class CommandTest(util.TestCase):
         self.save("m", **{f"v{n}": 1.0 for n in range(3)})
         source = """
             import os, time
-            from tf_ckpt_ext._src.cli import arguments as cli
+            from tf_ckpt_ext import __main__ as cli
             controller, terminal = os.openpty()
             os.dup2(terminal, 2)
             slow = tf.raw_ops.RestoreV2

@@ -29,7 +29,7 @@ class Evaluated(saveables_lib.SaveableObject):
         specs = []
         for spec in inner.specs:
             lazy = saveables_lib.is_lazy(spec)
-            tensor = capture.evaluate(spec) if lazy and evaluate else spec._tensor
+            tensor = capture.evaluate(spec) if lazy and evaluate else compat.spec_source(spec)
             is_unplaced = isinstance(spec, saveables_lib.SaveSpec) and not spec.device
             if tensor is not None:
                 specs.append(
@@ -137,7 +137,8 @@ def reads_its_own_way(builder: Any, *methods: str) -> bool:
 
 def is_default(builder: Any) -> bool:
     return (
-        type(builder) is SaverBuilder and builder._write_version == tf.compat.v1.train.SaverDef.V2
+        type(builder) is SaverBuilder
+        and compat.write_version(builder) == tf.compat.v1.train.SaverDef.V2
     )
 
 

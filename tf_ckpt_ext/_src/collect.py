@@ -45,7 +45,7 @@ def of_object(obj: Any, stem: str) -> tuple[list[Any], list[tuple[str, str, str]
     if type(obj) in object_graph.LEAVES or isinstance(obj, compat.KerasVariable):
         saveable = saveables.VariableSaveable(obj, stem + _VALUE)
         return [saveable], [
-            (_VALUE, saveable.name, "" if saveable.is_waiting else obj._shared_name)
+            (_VALUE, saveable.name, "" if saveable.is_waiting else compat.shared_name(obj))
         ]
     # From the type: asking a sync-on-read variable for what it lacks makes all workers read it.
     legacy_name = compat.legacy_saveable_name(type(obj))
@@ -132,8 +132,8 @@ def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
             item = IteratorSaveable(item)
         if isinstance(item, compat.KerasVariable):
             ours[id(item)] = item.path, item
-        elif _is_eager_variable(item) and not item._save_slice_info:
-            ours[id(item)] = item._shared_name, item
+        elif _is_eager_variable(item) and not compat.slice_info(item):
+            ours[id(item)] = compat.shared_name(item), item
         elif isinstance(item, compat.SaveableObject):
             ours[id(item)] = item.name, item
         elif isinstance(item, ResumableDataset):
@@ -154,7 +154,7 @@ def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
 
 def _is_eager_variable(obj: Any) -> bool:
     plain = type(obj) in saveables.PLAIN_VARIABLES
-    return plain and not obj._in_graph_mode and tf.executing_eagerly()
+    return plain and not compat.in_graph_mode(obj) and tf.executing_eagerly()
 
 
 def is_composite(obj: Any) -> bool:
@@ -180,7 +180,7 @@ def of_named(value: Any, name: str) -> Sequence[Any]:
     if special := _special(value, f"{name}_py_state" if isinstance(value, _PythonState) else name):
         return [special]
     if isinstance(value, tf.distribute.DistributedValues | compat.ShardedVariable):
-        return list(_from_factory(value._gather_saveables_for_checkpoint()[_VALUE], name))
+        return list(_from_factory(compat.gather_saveables(value)[_VALUE], name))
     if not is_composite(value):
         return list(compat.saveables_for_op(value, name))
 

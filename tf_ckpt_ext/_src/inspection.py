@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data.snapshots import contents, loading
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import files, layout, locate, metadata, verification
@@ -116,7 +117,7 @@ def _numbers(bundle: Bundle, key: str) -> np.ndarray | None:
     dtype = bundle.entries[key].dtype
     if not (dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool):
         return None
-    flat = [part._numpy().ravel() for part in _parts(bundle, key)]
+    flat = [compat.numpy_view(part).ravel() for part in _parts(bundle, key)]
     return flat[0] if len(flat) == 1 else np.concatenate(flat)
 
 

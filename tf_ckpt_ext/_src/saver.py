@@ -210,7 +210,7 @@ class Saver(tf.compat.v1.train.Saver):
             max_to_keep=self._max_to_keep or 0,
             sharded=self._sharded,
             keep_checkpoint_every_n_hours=self._keep_checkpoint_every_n_hours,
-            version=self._builder._write_version,
+            version=compat.write_version(self._builder),
         )
 
     def _retain(self, state_name: str, meta_suffix: str, prefix: str) -> commit.Update:

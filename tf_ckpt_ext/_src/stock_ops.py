@@ -77,7 +77,7 @@ def restore(
 ) -> Any:
     """Stock's restore, then that of the `pairs` of node and object which it does not reach."""
     for obj in skipped:  # Stock passes over what a later restore has set.
-        obj._maybe_initialize_trackable()
+        compat.initialize_tracking(obj)
         obj._update_uid = math.inf
     with _saver(checkpoint) as saver:
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -128,12 +127,8 @@ def zero_state(cell: Any, batch_size: Any, dtype: Any) -> Any:
 
 def call(cell: Any, inputs: Any, states: Any, training: Any, **kwargs: Any) -> Any:
     """Calls any kind of cell, with `training` if it takes that."""
-    if training is not None:
-        takes_it = getattr(cell, "_call_has_training_arg", None)
-        if takes_it is None:
-            takes_it = "training" in inspect.signature(getattr(cell, "call", cell)).parameters
-        if takes_it:
-            kwargs["training"] = training
+    if training is not None and compat.takes_training(cell):
+        kwargs["training"] = training
     return (cell if callable(cell) else cell.call)(inputs, states, **kwargs)
 
 
@@ -141,6 +136,10 @@ def serialize(obj: Any) -> Any:
     return keras.utils.serialize_keras_object(obj)
 
 
-def deserialize(config: Any) -> Any:
-    is_config = isinstance(config, dict | str)
-    return keras.utils.deserialize_keras_object(config) if is_config else config
+def deserialize(config: object, custom_objects: dict[str, object] | None) -> Any:
+    """Accepts a lambda unless Keras is in safe mode, as it is by default in `load_model`."""
+    if not isinstance(config, dict | str):
+        return config
+    return keras.utils.deserialize_keras_object(
+        config, custom_objects=custom_objects, safe_mode=bool(compat.in_safe_mode())
+    )

@@ -98,15 +98,16 @@ class MultiRNNCell(base.Container):
         return {**super().get_config(), "cells": cells, "state_is_tuple": self._state_is_tuple}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> MultiRNNCell:
-        return cls(**{**config, "cells": [base.deserialize(cell) for cell in config["cells"]]})
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
+    ) -> MultiRNNCell:
+        cells = [base.deserialize(cell, custom_objects) for cell in config["cells"]]
+        return cls(**{**config, "cells": cells})
 
 
 def _step(cell: Any, inputs: Any, state: Any, training: Any) -> Any:
     """Keras cells take even a single state in a list. The new state has the given structure."""
-    wants_list = isinstance(cell, base.keras.layers.Layer) and not getattr(
-        cell, "_is_tf_rnn_cell", None
-    )
+    wants_list = isinstance(cell, base.keras.layers.Layer) and not compat.is_tf1_cell(cell)
     listed = [state] if wants_list and not tf.nest.is_nested(state) else state
     outputs, new_state = base.call(cell, inputs, listed, training)
     return outputs, tf.nest.pack_sequence_as(state, tf.nest.flatten(new_state))

@@ -19,13 +19,13 @@ class Wrapper(base.Container):
     def __init__(self, cell: Any, **kwargs: Any) -> None:
         super().__init__([cell], **kwargs)
         self.cell = cell
-        self._is_tf_rnn_cell = getattr(cell, "_is_tf_rnn_cell", None)
+        self._is_tf_rnn_cell = compat.is_tf1_cell(cell)
         is_python_state = isinstance(cell, tf.train.experimental.PythonState)
         if self._tracked_cell() and compat.saveable_factories(cell) and not is_python_state:
             # The cell has state of its own, besides its children's. That is ours now as well.
-            methods = ["_gather_saveables_for_checkpoint"]
+            methods = list(compat.SAVEABLE_METHODS)
             if compat.has_serialize_to_tensors(cell):
-                methods += ["_serialize_to_tensors", "_restore_from_tensors"]
+                methods += compat.TENSOR_METHODS
             self.__dict__.update({name: getattr(cell, name) for name in methods})
 
     @property
@@ -56,8 +56,11 @@ class Wrapper(base.Container):
         return {**super().get_config(), **{k: base.serialize(v) for k, v in parts.items()}}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Wrapper:
-        parts = {k: base.deserialize(config[k]) for k in ("cell", *cls._FUNCTIONS) if k in config}
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
+    ) -> Wrapper:
+        names = [name for name in ("cell", *cls._FUNCTIONS) if name in config]
+        parts = {name: base.deserialize(config[name], custom_objects) for name in names}
         return cls(**{**config, **parts})
 
     # The checkpoint's side. TensorFlow asks these to learn an object's children.
@@ -72,8 +75,8 @@ class Wrapper(base.Container):
             name.strip("_"): child
             for name, child in found
             if name != "cell"
-            and (not isinstance(child, is_structure) or child._trackable_children())
-            and not name.startswith("_self_")
+            and (not isinstance(child, is_structure) or compat.tracked_children(child))
+            and not name.startswith(compat.TRACKING_PREFIX)
         }
 
     def _children_over(self, inner: dict[str, Any]) -> dict[str, Any]:
@@ -85,13 +88,13 @@ class Wrapper(base.Container):
                 child
             )
         # The edge that stock's wrappers have. It would save a cell's own state twice.
-        if self._tracked_cell() and "_gather_saveables_for_checkpoint" not in vars(self):
+        if self._tracked_cell() and vars(self).keys().isdisjoint(compat.SAVEABLE_METHODS):
             innermost = self.cell
             while isinstance(innermost, Wrapper):
                 innermost = innermost.cell
             if (
                 not isinstance(innermost, compat.Trackable)
-                or innermost._lookup_dependency("cell") is None
+                or compat.lookup_dependency(innermost, "cell") is None
             ):
                 found["cell"] = self.cell
         return found
@@ -99,7 +102,9 @@ class Wrapper(base.Container):
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         if save_type != "checkpoint" or "cell" not in vars(self):
             return super()._trackable_children(save_type, **kwargs)
-        return self._children_over(self.cell._trackable_children() if self._tracked_cell() else {})
+        return self._children_over(
+            compat.tracked_children(self.cell) if self._tracked_cell() else {}
+        )
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         if not cached_dependencies:  # Asked by attribute assignment, about our own.
@@ -112,8 +117,8 @@ class Wrapper(base.Container):
         """The cell's, since that is where its variables will be assigned when it is built."""
         if not self._tracked_cell():
             return super()._deferred_dependencies
-        self.cell._maybe_initialize_trackable()
-        return self.cell._deferred_dependencies
+        compat.initialize_tracking(self.cell)
+        return compat.deferred_dependencies(self.cell)
 
 
 @base.register

@@ -1,4 +1,4 @@
-"""The only file that imports private modules of TensorFlow or Keras."""
+"""Classes and functions from private modules of TensorFlow and Keras."""
 
 from __future__ import annotations
 
@@ -11,15 +11,20 @@ LEGACY_KERAS = not hasattr(tf.keras, "ops")
 _KERAS = "tf_keras.src" if LEGACY_KERAS else "keras.src"
 
 
+def unsupported(name: str) -> ImportError:
+    """The error for a private name that is gone. No `hasattr` or `getattr` swallows it."""
+    return ImportError(
+        f"tf_ckpt_ext needs {name}, a private name that is missing beside TensorFlow "
+        f"{tf.__version__}. TensorFlow 2.18 to 2.22 are supported: install one of those, or "
+        "a newer tf_ckpt_ext."
+    )
+
+
 def _load(module: str, name: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"tf_ckpt_ext needs {module}.{name}, a private name that is missing beside TensorFlow "
-            f"{tf.__version__}. TensorFlow 2.18 to 2.22 are supported: install one of those, or "
-            "a newer tf_ckpt_ext."
-        ) from error
+        raise unsupported(f"{module}.{name}") from error
 
 
 def _python(path: str) -> Any:
@@ -50,6 +55,7 @@ traverse_shallow = _python("util.nest.get_traverse_shallow_structure")
 # Called once per variable, where tf.raw_ops costs half as much again.
 assign_variable = _python("ops.gen_resource_variable_ops.assign_variable_op")
 read_variable = _python("ops.gen_resource_variable_ops.read_variable_op")
+execute_op = _python("eager.execute.execute")
 ResourceVariable = _python("ops.resource_variable_ops.ResourceVariable")
 UnliftedVariable = _python(
     "eager.polymorphic_function.polymorphic_function.UnliftedInitializerVariable"
@@ -91,10 +97,19 @@ NameBasedCoordinator = _python("checkpoint.checkpoint._NameBasedRestoreCoordinat
 TrackableSaver = _python("checkpoint.checkpoint.TrackableSaver")
 default_session = _python("checkpoint.checkpoint.get_session")
 run_write_callbacks = _python("checkpoint.checkpoint._execute_callbacks")
+AsyncCheckpointHelper = _python("checkpoint.async_checkpoint_helper.AsyncCheckpointHelper")
+checkpoint_metrics = _python("saved_model.pywrap_saved_model.metrics")
+CHECKPOINT_LABEL = _python("checkpoint.checkpoint._CHECKPOINT_V2")
+SAVER_LABEL = _python("training.saver._SAVER_LABEL")
 in_preemption_save = _python("checkpoint.checkpoint_context.in_preemption_save_context")
 
 # tf.data
 OwnedIterator = _python("data.ops.iterator_ops.OwnedIterator")
+DatasetV1Adapter = _python("data.ops.dataset_ops.DatasetV1Adapter")
+IN_MEMORY_DATASETS = (
+    _python("data.ops.from_tensor_slices_op._TensorSliceDataset"),
+    _python("data.ops.from_tensors_op._TensorDataset"),
+)
 NumpyIterator = _python("data.ops.dataset_ops.NumpyIterator")
 CopyToDeviceDataset = _python("data.experimental.ops.prefetching_ops._CopyToDeviceDataset")
 ChunkDataset = _python("data.ops.load_op._SnapshotChunkDataset")
@@ -114,11 +129,13 @@ DropoutCellMixin = (
 )
 # Keras 3 can be in use beside legacy Keras, so these never depend on the switch.
 KerasLayer = _load("keras", "Layer")
+KerasCallback = _load("keras.callbacks", "Callback")
 KerasMetric = _load("keras", "Metric")
 KerasNormalization = _load("keras.layers", "Normalization")
 KerasOptimizer = _load("keras", "Optimizer")
 KerasSequential = _load("keras", "Sequential")
 KerasVariable = _load("keras", "Variable")
+in_safe_mode = _load(f"{_KERAS}.saving.serialization_lib", "in_safe_mode")
 SeedGenerator = _load("keras.random", "SeedGenerator")
 keras_global = _load("keras.src.backend.common.global_state", "get_global_attribute")
 set_keras_global = _load("keras.src.backend.common.global_state", "set_global_attribute")

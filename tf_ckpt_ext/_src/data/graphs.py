@@ -43,18 +43,18 @@ def python_stages(dataset: Any) -> Iterator[Any]:
     todo = [dataset]
     while todo:
         stage = todo.pop()
-        stage = getattr(stage, "_dataset", stage) if "V1" in type(stage).__name__ else stage
+        stage = compat.without_v1_adapter(stage)
         yield stage
-        todo += stage._inputs()
+        todo += compat.dataset_inputs(stage)
 
 
 def of(dataset: Any, policy: Policy = Policy.IGNORE) -> Graph | None:
     """The graph of an eager dataset, or None if it has none under `policy`."""
-    in_memory = [t for stage in python_stages(dataset) for t in getattr(stage, "_tensors", ())]
+    in_memory = [t for stage in python_stages(dataset) for t in compat.in_memory_tensors(stage)]
     if sum(t.shape.num_elements() * t.dtype.size for t in in_memory) > _MAX_EMBEDDED_BYTES:
         return None
     try:
-        return parse(serialize(dataset._variant_tensor, policy).numpy())
+        return parse(serialize(compat.variant(dataset), policy).numpy())
     except tf.errors.OpError:
         return None
 

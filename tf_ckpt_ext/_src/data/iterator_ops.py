@@ -88,7 +88,7 @@ def _require(condition: tf.Tensor, message: Any) -> Any:
 
 def unwrap(iterator: Any) -> Any:
     if isinstance(iterator, compat.NumpyIterator):
-        return iterator._iterator
+        return compat.inner_iterator(iterator)
     if not isinstance(iterator, KINDS):
         raise TypeError(
             f"Expected a tf.data iterator, got {type(iterator).__name__}. For a dataset, pass "
@@ -98,7 +98,7 @@ def unwrap(iterator: Any) -> Any:
 
 
 def policy_for(iterator: Any) -> graphs.Policy:
-    dataset = getattr(iterator, "_dataset", None)
+    dataset = compat.iterator_dataset(iterator)
     return graphs.Policy.FAIL if dataset is None else traits.policy_of(dataset)
 
 
@@ -118,7 +118,7 @@ def pointing_to_replay(name: str) -> Iterator[None]:
 
 
 def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
-    resource = iterator._iterator_resource
+    resource = compat.iterator_resource(iterator)
     with compat.colocate_with(resource):
         return tf.raw_ops.SerializeIterator(
             resource_handle=resource, external_state_policy=policy.value
@@ -127,14 +127,14 @@ def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
 
 def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) -> Any:
     """Moves `iterator` to `position`, in the dataset `graph` if there is one."""
-    resource = iterator._iterator_resource
+    resource = compat.iterator_resource(iterator)
     with compat.colocate_with(resource):
         if graph is not None:
             # By way of the variable also because a constant graph fails in constant folding.
             opened = reopen(iterator, graphs.instantiate(_graph_variable(iterator).assign(graph)))
         else:
             # A session may not have run the initializer yet. It needs no feeds, so we can.
-            dataset = graph_dataset(iterator) if getattr(iterator, "_initializer", None) else None
+            dataset = graph_dataset(iterator) if compat.iterator_initializer(iterator) else None
             with tf.control_dependencies([position] if dataset is not None else []):
                 opened = None if dataset is None else reopen(iterator, dataset)
         with tf.control_dependencies([] if opened is None else [opened]):
@@ -142,7 +142,7 @@ def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) 
 
 
 def reopen(iterator: Any, dataset: tf.Tensor) -> Any:
-    resource = iterator._iterator_resource
+    resource = compat.iterator_resource(iterator)
     with compat.colocate_with(resource):
         return tf.raw_ops.MakeIterator(dataset=dataset, iterator=resource, name=_OWN_INITIALIZER)
 
@@ -150,15 +150,15 @@ def reopen(iterator: Any, dataset: tf.Tensor) -> Any:
 def _initializers(iterator: Any) -> list[tf.Operation]:
     if isinstance(iterator, compat.OwnedIterator):
         return []
-    users = iterator._iterator_resource.consumers()
+    users = compat.iterator_resource(iterator).consumers()
     return [op for op in users if op.type == "MakeIterator" and _OWN_INITIALIZER not in op.name]
 
 
 def graph_dataset(iterator: Any) -> tf.Tensor | None:
     """The dataset of a TF1 iterator, if it has just one and that needs no feed or variable."""
-    source = iterator._iterator_resource.op
+    source = compat.iterator_resource(iterator).op
     if source.type == "OneShotIterator":
-        factory = source.graph._get_function(source.get_attr("dataset_factory").name)
+        factory = compat.graph_function(source.graph, source.get_attr("dataset_factory").name)
         return tf.raw_ops.StatefulPartitionedCall(args=[], Tout=[tf.variant], f=factory)[0]
     initializers = _initializers(iterator)
     if len(initializers) != 1:
@@ -195,9 +195,10 @@ def open_graph(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
         if initializer not in _watched:  # No op tells which of them ran last, so each records it.
             _watched.add(initializer)
             graph = graphs.serialize(initializer.inputs[0], graphs.Policy.IGNORE)
-            initializer._add_control_input(variable.assign(graph, read_value=False))
+            compat.add_control_input(initializer, variable.assign(graph, read_value=False))
     if isinstance(iterator, compat.OwnedIterator):
-        dataset = getattr(getattr(iterator, "_dataset", None), "_variant_tensor", None)
+        source = compat.iterator_dataset(iterator)
+        dataset = None if source is None else compat.variant(source)
     else:
         dataset = graph_dataset(iterator)
     recorded = tf.cond(variable.is_initialized(), variable.read_value, lambda: tf.constant(""))

@@ -44,7 +44,7 @@ class IteratorSaveable(saveables.DataPosition):
         self._is_eager = isinstance(self._iterator, compat.OwnedIterator)
         self._embeds = embed_dataset
         self._policy = _as_policy(external_state_policy) or iterator_ops.policy_for(self._iterator)
-        resource = self._iterator._iterator_resource
+        resource = compat.iterator_resource(self._iterator)
         if name is None:
             name = "iterator" if self._is_eager else resource.name
         specs = [saveables.SaveSpec(self._state, "", name + "_STATE", tf.variant, resource.device)]
@@ -73,7 +73,7 @@ class IteratorSaveable(saveables.DataPosition):
             return None, None
         if self._iterator not in _graph_ops:
             _graph_ops[self._iterator] = None, None
-            if self.op.op.type == "OneShotIterator" or self._iterator._initializer:
+            if self.op.op.type == "OneShotIterator" or compat.iterator_initializer(self._iterator):
                 with self.op.graph.as_default():
                     if (dataset := iterator_ops.graph_dataset(self._iterator)) is not None:
                         graph = graphs.serialize(dataset, graphs.Policy.IGNORE)
@@ -86,7 +86,7 @@ class IteratorSaveable(saveables.DataPosition):
     def _traits(self, session: Any = None) -> traits.Traits:
         if self._embeds or iterator_ops.has_embedded_dataset(self._iterator):
             return traits.Traits()
-        dataset = getattr(self._iterator, "_dataset", None)
+        dataset = compat.iterator_dataset(self._iterator)
         key = self._iterator if dataset is None else dataset  # Each epoch has a new iterator.
         if key not in _known_traits:
             found = traits.Traits() if dataset is None else traits.of(dataset)
@@ -128,9 +128,9 @@ class IteratorSaveable(saveables.DataPosition):
         return resume
 
     def _restart(self) -> None:
-        dataset = self._iterator._dataset
+        dataset = compat.iterator_dataset(self._iterator)
         fresh = traits.rewound(dataset, self._traits())
-        iterator_ops.reopen(self._iterator, (dataset if fresh is None else fresh)._variant_tensor)
+        iterator_ops.reopen(self._iterator, compat.variant(dataset if fresh is None else fresh))
 
     def _undo(self) -> saveables.Action:
         try:

@@ -223,10 +223,9 @@ def _describe(found: traits.Traits, dataset: tf.data.Dataset) -> description.Des
 
 
 def _inspect_distributed(dataset: Any) -> tuple[traits.Traits, description.Description]:
-    if not dataset._built:
+    local = compat.local_dataset(dataset)
+    if local is None:
         raise ValueError("ResumableDataset cannot count a dataset that a ClusterCoordinator reads.")
-    local = getattr(dataset, "_original_dataset", None)
-    local = dataset._datasets[0] if local is None else local
     found = traits.of(local)
     found.serializable = False
     return found, {**_describe(found, local), "workers": cluster.workers()}

@@ -55,7 +55,7 @@ class Traits:
 
 
 def policy_of(dataset: Any) -> graphs.Policy:
-    return dataset._options_attr.experimental_external_state_policy or graphs.Policy.FAIL
+    return compat.dataset_options(dataset).experimental_external_state_policy or graphs.Policy.FAIL
 
 
 def copies_to_device(dataset: Any) -> bool:
@@ -67,7 +67,7 @@ def of(dataset: Any) -> Traits:
     """The traits of an eager dataset."""
     for depth, stage in enumerate(graphs.python_stages(dataset)):
         if isinstance(stage, compat.CopyToDeviceDataset):  # It has no graph; its input has.
-            traits = of(stage._input_dataset)
+            traits = of(compat.dataset_inputs(stage)[0])
             traits.serializable = False
             traits.needs_history |= depth > 1
             traits.opens_lazily = True
@@ -79,7 +79,7 @@ def of(dataset: Any) -> Traits:
         graph = graphs.of(dataset)
     if graph is None:
         return Traits()
-    traits = of_graph(graph, dataset._options_attr.deterministic is False, policy)
+    traits = of_graph(graph, compat.dataset_options(dataset).deterministic is False, policy)
     traits.serializable &= stateless
     if policy == graphs.Policy.FAIL:
         _add_variables(traits, dataset, graph)
@@ -171,7 +171,7 @@ def _add_variables(traits: Traits, dataset: Any, graph: graphs.Graph) -> None:
         for node in function.node_def
     )
     for stage in graphs.python_stages(dataset):
-        for wrapper in stage._functions():
+        for wrapper in compat.dataset_functions(stage):
             function = wrapper.function.graph
             read_only = {id(function.inputs[n]) for n in compat.read_only_inputs(function)}
             advanced = {
@@ -203,7 +203,7 @@ def rewound(dataset: Any, traits: Traits) -> Any:
     if traits.reads_variables or not isinstance(dataset, tf.data.Dataset):
         return None  # A copy would go on with the variables' present values for good.
     try:
-        graph = graphs.serialize(dataset._variant_tensor, graphs.Policy.IGNORE)
+        graph = graphs.serialize(compat.variant(dataset), graphs.Policy.IGNORE)
         return compat.VariantDataset(graphs.instantiate(graph), dataset.element_spec)
     except tf.errors.OpError:
         return None

@@ -63,7 +63,7 @@ class NameRestoration(compat.NameBasedCoordinator):
         def apply() -> None:
             assignment.run(steps)
             for node in nodes:
-                node.obj._maybe_initialize_trackable()
+                compat.initialize_tracking(node.obj)
                 node.obj._name_based_restores.add(self)
                 node.obj._update_uid = self.restore_uid
 

@@ -113,7 +113,7 @@ class Restoration(compat.RestoreCoordinator):
 
     def _has_set(self, obj: Any) -> bool:
         if type(obj) not in object_graph.LEAVES:
-            obj._maybe_initialize_trackable()
+            compat.initialize_tracking(obj)
         return getattr(obj, "_update_uid", -1) >= self.restore_uid
 
     def begin(self, bundle: Bundle) -> Callable[[], None]:
@@ -206,7 +206,7 @@ class Restoration(compat.RestoreCoordinator):
     def _bind(self, number: int, obj: Any) -> None:
         self.object_by_proto_id.setdefault(number, obj)
         self.matched_proto_ids.add(number)
-        obj._maybe_initialize_trackable()
+        compat.initialize_tracking(obj)
         if obj._update_uid < self.restore_uid:
             obj._update_uid = self.restore_uid
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import text
+from tf_ckpt_ext._src import compat, text
 from tf_ckpt_ext._src.state import capture, tables
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 from tf_ckpt_ext._src.storage import index
@@ -129,7 +129,7 @@ def misfit(want: TensorRequest, entry: index.Entry) -> Problem | None:
     elif want.reshape:
         fits = shape.num_elements() in (None, math.prod(entry.shape))
     else:
-        fits = shape._dims == entry.shape or shape.is_compatible_with(entry.shape)
+        fits = compat.dims(shape) == entry.shape or shape.is_compatible_with(entry.shape)
     if fits:
         return None
     return Problem(

@@ -54,12 +54,12 @@ def children(obj: Any) -> dict[str, Any]:
         return obj.children
     if (cell := wrapped_cell(obj)) is not None:
         return obj._children_over(children(cell) if isinstance(cell, compat.Trackable) else {})
-    obj._maybe_initialize_trackable()
+    compat.initialize_tracking(obj)
     found = {
         name: child
         if isinstance(child, compat.Trackable)
         else compat.convert_to_trackable(child, parent=obj)
-        for name, child in obj._trackable_children().items()
+        for name, child in compat.tracked_children(obj).items()
     }
     if isinstance(obj, _KERAS):
         _complete_keras(obj, found)

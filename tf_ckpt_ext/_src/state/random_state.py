@@ -50,7 +50,7 @@ class GlobalRandomState(tf.train.experimental.PythonState):
         compat.set_keras_global(_KERAS_GENERATOR, keras)
         if saved["op_seeds"] and _op_seeds():
             # Kernels are cached by their seed, and one that has run would not repeat itself.
-            tf.random.set_seed(compat.context()._seed)
+            tf.random.set_seed(compat.global_seed(compat.context()))
             _op_seeds().setstate(_tuples(saved["op_seeds"]))
         np.random.set_state(saved["numpy"])
         random.setstate(_tuples(saved["python"]))
@@ -59,7 +59,7 @@ class GlobalRandomState(tf.train.experimental.PythonState):
 def _op_seeds() -> Any:
     """After `tf.random.set_seed`, each eager random op takes its seed from this."""
     context = compat.context()
-    return context._rng if context._seed is not None else None
+    return None if compat.global_seed(context) is None else compat.op_seed_generator(context)
 
 
 def _plain(value: Any) -> Any:

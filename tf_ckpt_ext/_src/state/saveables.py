@@ -68,7 +68,7 @@ class SaveableObject(compat.SaveableObject):
 
 
 def is_lazy(spec: Any) -> bool:
-    return callable(spec._tensor)
+    return callable(compat.spec_source(spec))
 
 
 def is_seed_key(key: str) -> bool:
@@ -94,9 +94,11 @@ class VariableSaveable(SaveableObject):
         if self.is_waiting:
             variable._initializer = lambda shape, dtype: value
             return
-        if value._shape_tuple() != variable._shape._dims:  # The kernel would change the shape.
+        if compat.shape_tuple(value) != compat.dims(
+            variable._shape
+        ):  # The kernel would change the shape.
             variable.shape.assert_is_compatible_with(value.shape)
-        compat.assign_variable(variable._handle, value)
+        compat.assign_variable(compat.handle(variable), value)
 
     def _undo(self) -> Action:
         return functools.partial(self.restore, [self.specs[0].tensor], None)
@@ -109,15 +111,17 @@ class _VariableSpec(SaveSpec):
         self._variable = variable
         self.name = name
         self.dtype = tf.as_dtype(variable.dtype) if is_waiting else variable._dtype
-        self.device = "" if is_waiting else variable._handle.device
+        self.device = "" if is_waiting else compat.handle(variable).device
 
     def _tensor(self) -> tf.Tensor:
         """Reads without a copy: the value shares its buffer, and the next update copies first."""
         variable = self._variable
-        dims = variable._shape._dims
+        dims = compat.dims(variable._shape)
         if dims is None or None in dims or math.prod(dims) >= _COPY_WORTH_AVOIDING:
-            tf.raw_ops.DisableCopyOnRead(resource=variable._handle)  # Sparse updates turn it on.
-        return compat.read_variable(variable._handle, self.dtype)
+            tf.raw_ops.DisableCopyOnRead(
+                resource=compat.handle(variable)
+            )  # Sparse updates turn it on.
+        return compat.read_variable(compat.handle(variable), self.dtype)
 
 
 class PythonStateSaveable(SaveableObject):

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_ckpt_ext._src import compat
+
 _Dense = tf.lookup.experimental.DenseHashTable
 KINDS = (_Dense, tf.lookup.experimental.MutableHashTable)
 
@@ -14,8 +16,10 @@ def shape_of(table: Any, key: str) -> tf.TensorShape:
     """For the tensor that a table saves under `key`."""
     is_dense = isinstance(table, _Dense)
     if key.endswith("values"):
-        return _rows(table._value_shape, is_dense)
-    return _rows(tf.convert_to_tensor(table._empty_key).shape if is_dense else [], is_dense)
+        return _rows(compat.table_value_shape(table), is_dense)
+    return _rows(
+        tf.convert_to_tensor(compat.table_empty_key(table)).shape if is_dense else [], is_dense
+    )
 
 
 def shape_in_graph(import_op: tf.Operation, tensor: tf.Tensor) -> tf.TensorShape | None:

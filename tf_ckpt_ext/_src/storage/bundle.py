@@ -152,7 +152,7 @@ class Bundle:
 
         def read_batch(batch: tuple[str, list[int]]) -> None:
             host, positions = batch
-            positions.sort(key=lambda n: self.entries[requests[n].key].dtype._type_enum)
+            positions.sort(key=lambda n: self.entries[requests[n].key].dtype.as_datatype_enum)
             for start in range(0, len(positions), _TENSORS_PER_OP):
                 some = positions[start : start + _TENSORS_PER_OP]
                 found = self._restore(prefix, [requests[position] for position in some], host)
@@ -172,7 +172,7 @@ class Bundle:
                 shape_and_slices=tf.constant([request.slice_spec for request in requests]),
                 dtypes=[self.entries[request.key].dtype for request in requests],
             )
-            compat.context().executor.wait()
+            compat.wait_for_ops(host)
         return tensors
 
     def is_whole(self, key: str) -> bool:

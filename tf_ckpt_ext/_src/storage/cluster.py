@@ -21,7 +21,7 @@ _last_announced: list[str] = []
 
 def _tasks() -> tuple[list[tuple[str, int]], tuple[str, int]]:
     """All workers, chief first, and this one. MultiWorkerMirroredStrategy sets this up."""
-    server = compat.context()._collective_ops_server_def
+    server = compat.collective_server(compat.context())
     if server is None:
         return [("", 0)], ("", 0)
     jobs = [job for job in server.cluster.job if job.name in ("chief", "worker")]

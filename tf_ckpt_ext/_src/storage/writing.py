@@ -43,7 +43,7 @@ def shards_of(values: Sequence[Value]) -> list[Shard]:
 
 
 def _size(tensor: tf.Tensor) -> int:
-    return math.prod(tensor._shape_tuple()) * (tensor.dtype.size or 1)
+    return math.prod(compat.shape_tuple(tensor)) * (tensor.dtype.size or 1)
 
 
 def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) -> None:
@@ -62,7 +62,7 @@ def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) ->
                 shape_and_slices=tf.constant([value.slice_spec for value in shard]),
                 tensors=[value.tensor for value in shard],
             )
-            compat.context().executor.wait()
+            compat.wait_for_ops(io_device or host)
         if len(shards) > 1:
             files.sync(layout.data_file(parts[number], 0, 1))
 
@@ -72,4 +72,4 @@ def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) ->
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
             )
-            compat.context().executor.wait()
+            compat.wait_for_ops(io_device or "")

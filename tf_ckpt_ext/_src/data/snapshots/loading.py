@@ -135,7 +135,7 @@ class _Loaded(compat.VariantDataset):
     """Names the snapshot when it is looped over directly. Later stages see TensorFlow's error."""
 
     def __init__(self, dataset: tf.data.Dataset, snapshot: Snapshot) -> None:
-        super().__init__(dataset._variant_tensor, dataset.element_spec)
+        super().__init__(compat.variant(dataset), dataset.element_spec)
         self._snapshot_path = snapshot.path
 
     def __iter__(self) -> Any:

@@ -1,0 +1,174 @@
+"""Private attributes of TensorFlow's objects, each behind a function."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src.compat import symbols
+
+
+def reader(name: str) -> Callable[[Any], Any]:
+    """Returns a function that reads the attribute `name`, which may be dotted."""
+    get = operator.attrgetter(name)
+
+    def read(owner: object) -> Any:
+        try:
+            return get(owner)
+        except AttributeError as error:
+            raise symbols.unsupported(f"{type(owner).__name__}.{name}") from error
+
+    return read
+
+
+def caller(name: str) -> Callable[..., Any]:
+    """Returns a function that calls the method `name` of its first argument."""
+    method_of = reader(name)
+    return lambda owner, *args, **kwargs: method_of(owner)(*args, **kwargs)
+
+
+def writer(name: str) -> Callable[[Any, Any], None]:
+    """Returns a function that replaces the attribute `name`, which must exist."""
+    require = reader(name)
+
+    def write(owner: object, value: object) -> None:
+        require(owner)
+        setattr(owner, name, value)
+
+    return write
+
+
+# Variables, tensors and tables. The public forms cost several times as much for each variable.
+dims = reader("_dims")
+handle = reader("_handle")
+in_graph_mode = reader("_in_graph_mode")
+shared_name = reader("_shared_name")
+slice_info = reader("_save_slice_info")
+creation_order = reader("_id")
+numpy_view = caller("_numpy")
+shape_tuple = caller("_shape_tuple")
+table_empty_key = reader("_empty_key")
+table_value_shape = reader("_value_shape")
+moving_averages = reader("_averages")
+
+# Graphs and the runtime
+add_control_input = caller("_add_control_input")
+graph_function = caller("_get_function")
+collective_server = reader("_collective_ops_server_def")
+global_seed = reader("_seed")
+op_seed_generator = reader("_rng")
+uses_coordinator = reader("_should_use_with_coordinator")
+
+# Name-based saving
+spec_source = reader("_tensor")  # A tensor, or the callable that gives one.
+write_version = reader("_write_version")
+build_saver_ops = caller("_build_internal")
+
+# Object-based saving
+initialize_tracking = caller("_maybe_initialize_trackable")
+tracked_children = caller("_trackable_children")
+lookup_dependency = caller("_lookup_dependency")
+gather_saveables = caller("_gather_saveables_for_checkpoint")
+create_slot = caller("_create_or_restore_slot_variable")
+deferred_dependencies = reader("_deferred_dependencies")
+name_based_restores = reader("_name_based_restores")
+graph_view = reader("_saver._graph_view")
+root_reference = reader("_root_ref")
+coordinator_of = reader("_checkpoint")
+existing_save_counter = reader("_save_counter")
+_update_uid = reader("_update_uid")
+_set_update_uid = writer("_update_uid")
+TRACKING_PREFIX = "_self_"  # Of the attributes in which a trackable keeps its own books.
+SAVEABLE_METHODS = ("_gather_saveables_for_checkpoint",)
+TENSOR_METHODS = ("_serialize_to_tensors", "_restore_from_tensors")
+
+# tf.data
+variant = reader("_variant_tensor")
+dataset_options = reader("_options_attr")
+dataset_inputs = caller("_inputs")
+dataset_functions = caller("_functions")
+iterator_resource = reader("_iterator_resource")
+inner_iterator = reader("_iterator")
+_initializer = reader("_initializer")
+_dataset = reader("_dataset")
+_tensors = reader("_tensors")
+_is_built = reader("_built")
+_datasets = reader("_datasets")
+
+
+def last_restore(trackable: object) -> float:
+    """The number of the last restore that set `trackable`, or -1. Later restores have higher."""
+    initialize_tracking(trackable)
+    return _update_uid(trackable)
+
+
+def set_last_restore(trackable: object, number: float) -> None:
+    initialize_tracking(trackable)
+    _set_update_uid(trackable, number)
+
+
+def makes_slots(optimizer: object) -> bool:
+    return hasattr(optimizer, "_create_or_restore_slot_variable")
+
+
+def wait_for_ops(device: str = "") -> None:
+    """Waits for the eager ops that are under way, on other tasks too if `device` is remote."""
+    context = symbols.context()
+    if "/job:" in device and "/job:localhost" not in device:
+        context.sync_executors()
+    else:
+        context.executor.wait()
+
+
+def iterator_dataset(iterator: object) -> tf.data.Dataset | None:
+    """The dataset of an eager iterator. One that was rebuilt from its components has none."""
+    return vars(iterator).get("_dataset")
+
+
+def iterator_initializer(iterator: object) -> tf.Operation | None:
+    return None if isinstance(iterator, symbols.OwnedIterator) else _initializer(iterator)
+
+
+def without_v1_adapter(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    return _dataset(dataset) if isinstance(dataset, symbols.DatasetV1Adapter) else dataset
+
+
+def in_memory_tensors(stage: tf.data.Dataset) -> Sequence[tf.Tensor]:
+    return _tensors(stage) if isinstance(stage, symbols.IN_MEMORY_DATASETS) else ()
+
+
+def local_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Dataset | None:
+    """This worker's dataset, or None if a ClusterCoordinator is to make one for each worker."""
+    if not _is_built(distributed):
+        return None
+    original = vars(distributed).get("_original_dataset")
+    return _datasets(distributed)[0] if original is None else original
+
+
+_last_write_end = time.time()
+
+
+def record_write(label: str, started: float, size: int) -> None:
+    """Adds a save to the metrics that TensorFlow keeps of its own saves."""
+    global _last_write_end
+    now, metrics = time.time(), symbols.checkpoint_metrics
+    metrics.AddCheckpointWriteDuration(api_label=label, microseconds=_microseconds(started, now))
+    metrics.AddTrainingTimeSaved(api_label=label, microseconds=_microseconds(_last_write_end, now))
+    with contextlib.suppress(TypeError):  # Some releases take the size as a 32-bit integer.
+        metrics.RecordCheckpointSize(api_label=label, filesize=size)
+    _last_write_end = now
+
+
+def record_read(label: str, started: float) -> None:
+    symbols.checkpoint_metrics.AddCheckpointReadDuration(
+        api_label=label, microseconds=_microseconds(started, time.time())
+    )
+
+
+def _microseconds(start: float, end: float) -> int:
+    return max(0, round((end - start) * 1e6))
