@@ -60,7 +60,9 @@ SIGNATURES = {
     "serialize_iterator": "iterator, *, embed_dataset=False",
     "verify": "path",
 }
-ERRORS = "Checkpoint CheckpointNotFound CorruptCheckpoint Mismatch PipelineChanged Snapshot"
+ERRORS = (
+    "Checkpoint CheckpointNotFound CorruptCheckpoint Mismatch NonFinite PipelineChanged Snapshot"
+)
 RELEASES = sorted((util.ROOT / "tests" / "golden").iterdir())
 
 

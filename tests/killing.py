@@ -21,10 +21,10 @@ import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
-from tf_ckpt_ext._src.storage import files, layout, writing
+from tf_ckpt_ext._src.storage import files, layout, locks, writing
 
 OPERATIONS = [
-    *((os, name) for name in ("fsync", "link")),
+    *((os, name) for name in ("fsync", "link", "replace", "remove", "rmdir")),
     *((tf.io.gfile, name) for name in ("makedirs", "rename", "copy", "remove", "rmtree")),
     *((tf.raw_ops, name) for name in ("SaveV2", "MergeV2Checkpoints")),
     (tf.io.gfile.GFile, "write"),
@@ -96,7 +96,7 @@ class Program:
 
 
 def without_posix():
-    files.fcntl = None
+    files.fcntl = locks.fcntl = None
     del os.link
 
 
@@ -120,7 +120,7 @@ def interrupted_save(kind, directory, earlier, posix, nth, fault):
     for owner, name in OPERATIONS:
         if hasattr(owner, name):
             setattr(owner, name, faulty(getattr(owner, name)))
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, tf.errors.OpError):
         program.save(earlier + 1)
     return FINISHED if next(count) <= nth else INTERRUPTED
 

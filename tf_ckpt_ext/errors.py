@@ -16,6 +16,7 @@ __all__ = [
     "CheckpointNotFoundError",
     "CorruptCheckpointError",
     "MismatchError",
+    "NonFiniteError",
     "PipelineChangedError",
     "SnapshotError",
 ]
@@ -59,6 +60,10 @@ class CorruptCheckpointError(CheckpointError, tf.errors.DataLossError):
 
 class MismatchError(CheckpointError):
     """The checkpoint is whole, but does not fit the program's objects."""
+
+
+class NonFiniteError(CheckpointError):
+    """A trainable weight is NaN or infinite, so the save was refused."""
 
 
 class PipelineChangedError(CheckpointError):

@@ -112,8 +112,8 @@ class CommitTest(util.TestCase):
         saver.save(None, self.prefix)
         variable.assign(2.0)
         with (
-            mock.patch("tensorflow.io.gfile.rename", side_effect=OSError),
-            self.assertRaises(OSError),
+            mock.patch("os.replace", side_effect=OSError),
+            self.assertRaises(tf.errors.UnknownError),
         ):
             saver.save(None, self.prefix)
         variable.assign(3.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 
@@ -13,10 +14,12 @@ def paused() -> Iterator[None]:
 
     With TensorFlow loaded that takes as long as the whole save, and finds nothing of ours.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # The switch is the whole process's: another thread would undo what the program does with it.
+    should_pause = gc.isenabled() and threading.current_thread() is threading.main_thread()
     try:
+        if should_pause:
+            gc.disable()
         yield
     finally:
-        if was_enabled:
+        if should_pause:
             gc.enable()

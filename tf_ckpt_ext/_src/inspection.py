@@ -15,7 +15,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data.snapshots import contents, loading
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import files, layout, locate, metadata, verification
-from tf_ckpt_ext._src.storage.bundle import Bundle, Request
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 Row = dict[str, Any]
 Progress = verification.Progress
@@ -105,12 +105,12 @@ def values(bundle: Bundle, key: str) -> np.ndarray:
         raise LookupError(f"{bundle.prefix} has no tensor {key}. `tf-ckpt show` lists them.")
     if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.is_whole(key):
         raise LookupError(f"{key} has no values that can be shown.")
-    return np.asarray(bundle.read([Request(key)])[0].numpy())
+    return np.asarray(bundle.read([TensorRequest(key)])[0].numpy())
 
 
 def _parts(bundle: Bundle, key: str) -> list[tf.Tensor]:
     slices = [""] if bundle.is_whole(key) else bundle.entries[key].slices
-    return bundle.read([Request(key, slice_spec) for slice_spec in slices])
+    return bundle.read([TensorRequest(key, slice_spec) for slice_spec in slices])
 
 
 def _numbers(bundle: Bundle, key: str) -> np.ndarray | None:

@@ -53,7 +53,8 @@ def save(
 
     job = cluster.by_chief(f"save/{files.split(prefix)[1]}", work)
     if async_save:
-        vars(checkpoint)[_JOB] = background.Job(prefix, job)
+        vars(checkpoint)[_JOB] = started = background.Job(prefix, job)
+        started.start()
     else:
         job()
     return prefix

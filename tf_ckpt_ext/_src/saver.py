@@ -157,7 +157,7 @@ class Saver(tf.compat.v1.train.Saver):
         )
         try:
             with iterator_ops.pointing_to_replay("an iterator of this Saver"):
-                prefix = cluster.by_chief(f"saver/{files.split(save_path)[1]}", work)()
+                prefix = cluster.by_chief(f"saver/{files.split(save_path)[1]}", work)()[0]
         except (
             tf.errors.FailedPreconditionError,
             tf.errors.NotFoundError,

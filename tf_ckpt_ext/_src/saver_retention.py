@@ -38,7 +38,7 @@ def adopt(kept: Dated, directory: str, state_name: str) -> Dated:
     """Adds the checkpoints in a directory that its state file lists."""
     own = {files.canonical(prefix) for prefix, _ in kept}
     listed = [
-        p for p in locate.catalog(directory, state_name).listed if files.is_inside(p, directory)
+        p for p in locate.catalog(directory, state_name).listed if files.inside([p], directory)
     ]
     return dated([prefix for prefix in listed if files.canonical(prefix) not in own]) + kept
 

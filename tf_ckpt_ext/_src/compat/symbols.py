@@ -41,6 +41,7 @@ BundleHeaderProto = _core("protobuf.tensor_bundle_pb2.BundleHeaderProto")
 DistributedSnapshotMetadata = _core("protobuf.snapshot_pb2.DistributedSnapshotMetadata")
 SavedTensorSlices = _core("util.saved_tensor_slice_pb2.SavedTensorSlices")
 SnapshotMetadataRecord = _core("protobuf.snapshot_pb2.SnapshotMetadataRecord")
+TensorSliceProto = _core("framework.tensor_slice_pb2.TensorSliceProto")
 TrackableObjectGraph = _core("protobuf.trackable_object_graph_pb2.TrackableObjectGraph")
 CheckpointState = _python("training.checkpoint_state_pb2.CheckpointState")
 

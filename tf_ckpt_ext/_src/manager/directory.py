@@ -55,7 +55,7 @@ class CheckpointDirectory:
         kept = [
             retention.Kept(prefix, min(saved_at, now), self._stored_score(prefix))
             for prefix, saved_at in dated
-            if prefix not in self._passed_over and files.is_inside(prefix, self._directory)
+            if prefix not in self._passed_over and files.inside([prefix], self._directory)
         ]
         kept = [k for k in kept if k.time > last_preserved or not math.isnan(k.score)]
         self.history = retention.History(kept, last_preserved)
@@ -84,8 +84,12 @@ class CheckpointDirectory:
         # All of them: once they are off the list, a later run would not know to spare them.
         while self._passed_over:
             damaged = self._passed_over.pop()
-            if files.is_inside(damaged, self._directory) and layout.paths(damaged):
-                logging.warning("Moved the damaged %s to %s.", damaged, layout.set_aside(damaged))
+            if files.inside([damaged], self._directory) and layout.paths(damaged):
+                name = layout.Listing(self._directory).name_to_set_aside(
+                    files.split(damaged)[1], layout.DAMAGED
+                )
+                layout.rename(damaged, files.join(self._directory, name))
+                logging.warning("Moved the damaged %s to %s.", damaged, name)
         # Another writer, or the user, may have deleted some.
         present = [entry for entry in self.history.kept if layout.exists(entry.prefix)]
         history, doomed = self._policy.add(
@@ -98,6 +102,10 @@ class CheckpointDirectory:
 
         return commit.Update(
             state_file.State(prefixes, times, history.last_preserved),
-            [path for old in doomed for path in layout.paths(old)],
+            [
+                path
+                for old in doomed
+                for path in layout.Listing(self._directory).checkpoint_files(files.split(old)[1])
+            ],
             on_commit=remember,
         )

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 from tf_ckpt_ext._src.storage import cluster
 
 EXIT_CODE = 128 + signal.SIGTERM
+_Handler = Callable[[int, FrameType | None], object] | int
+_displaced: list[_Handler] = []  # The handlers that ours have replaced, outermost first.
 
 
 class Preemption:
@@ -23,10 +27,12 @@ class Preemption:
                 "manager to tf.distribute.experimental.PreemptionCheckpointHandler, which can."
             )
         earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "requested", True))
+        _displaced.append(signal.SIG_DFL if earlier is None else earlier)
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)
+            if _displaced:
+                signal.signal(signal.SIGTERM, _displaced.pop())
             unanswered, self.requested = self.requested, False
         if unanswered:  # No save came after it, and the signal must not be lost.
             sync()
@@ -35,3 +41,14 @@ class Preemption:
     def exit(self) -> None:
         self.requested = False
         raise SystemExit(EXIT_CODE)
+
+
+def _stop_listening() -> None:
+    """A forked worker makes no saves, and must still end when it is told to."""
+    if _displaced:
+        signal.signal(signal.SIGTERM, _displaced[0])
+        _displaced.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_listening)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src.restore import match_names as keys
 from tf_ckpt_ext._src.state import assignment, checks
 from tf_ckpt_ext._src.storage import index, metadata
-from tf_ckpt_ext._src.storage.bundle import Bundle, Request
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 
 def prepare(
@@ -42,7 +42,7 @@ def prepare(
         stored = keys.match(wanted, bundle, (own[0].key for own in wants if len(own) == 1), wholes)
         tensors = bundle.read(
             [
-                Request(key, want.slice_spec, want.host)
+                TensorRequest(key, want.slice_spec, host=want.host)
                 for want in wanted
                 if (key := stored.get(want.key, want.key)) is not None
             ]

@@ -11,7 +11,7 @@ from tf_ckpt_ext._src import collect, compat, stock_ops
 from tf_ckpt_ext._src.restore.by_name import NameRestoration
 from tf_ckpt_ext._src.restore.coordinator import Restoration
 from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import diagnosis, metadata
+from tf_ckpt_ext._src.storage import metadata
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -116,8 +116,7 @@ def _by_stock(
 
 
 def _require_intact(bundle: Bundle) -> None:
-    if problems := bundle.checksum_problems():
-        raise diagnosis.error(problems)
+    bundle.require_intact()
 
 
 def _keeping(bundle: Bundle, holder: Any) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src.state import assignment, checks
 from tf_ckpt_ext._src.storage import index, metadata
-from tf_ckpt_ext._src.storage.bundle import Bundle, Request
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 
 class PendingValues:
@@ -28,9 +28,9 @@ class PendingValues:
         io_device: str | None,
     ) -> None:
         """Reads `wanted`, and whole the keys in `later`."""
-        requests = [Request(want.key, want.slice_spec, want.host) for want in wanted]
+        requests = [TensorRequest(want.key, want.slice_spec, host=want.host) for want in wanted]
         now = {want.key for want in wanted}
-        requests += [Request(key) for key in later if key not in now and bundle.is_whole(key)]
+        requests += [TensorRequest(key) for key in later if key not in now and bundle.is_whole(key)]
         tensors = bundle.read(requests, io_device)
         self._tensors = {request[:2]: t for request, t in zip(requests, tensors, strict=True)}
 

@@ -7,49 +7,53 @@ import functools
 import math
 import os
 import re
-import shutil
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import diagnosis, files, index, journal, layout, threads
+from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, journal, layout, threads
 
 _BYTES_PER_THREAD = 16 << 20
 _BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading this much.
 # TensorFlow compiles an op anew for each list of dtypes, at a cost that grows with the list.
 _TENSORS_PER_OP = 256
 _GLOB = re.compile(r"[*?\[]" if os.name == "nt" else r"[*?\[\\]")
-# How the kernels fail on bad bytes. Any other error is the file system's, and not damage.
+_BYTES_PER_CHECK = 64 << 20
+# How the kernels fail on bad bytes. Any other error may be the file system's, and is not damage.
+_EVIDENCE = (tf.errors.DataLossError, tf.errors.OutOfRangeError)
+# How they also fail on a file that is missing, is short or changes under them.
 _SYMPTOMS = (
+    *_EVIDENCE,
     tf.errors.AbortedError,
-    tf.errors.DataLossError,
     tf.errors.InternalError,
     tf.errors.InvalidArgumentError,
     tf.errors.NotFoundError,
-    tf.errors.OutOfRangeError,
 )
 
 
-class Request(NamedTuple):
-    """A tensor to read."""
+class TensorRequest(NamedTuple):
+    """A tensor to read, and what the program needs it to be."""
 
     key: str
     slice_spec: str = ""
+    dtype: tf.DType | None = None  # None accepts any.
+    shape: tf.TensorShape | None = None  # Likewise.
+    reshape: bool = False  # If so, only the number of elements has to agree.
     host: str = ""  # The CPU of the task that needs it; empty for this process.
 
 
 class Bundle:
     """A checkpoint whose index is sound and whose files are long enough for it."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, commits: dict[str, journal.Journal] | None = None) -> None:
         self.prefix = prefix
-        self._source = journal.source(prefix)
-        self._index_bytes = files.read(self._source + ".index")
+        self._source = journal.source(prefix, commits)
+        self._pinned_prefix: str | None = None
+        self._is_settled = False
+        self._index_bytes = self._read_index()
         self.is_v1 = self._index_bytes is None
         self._index = index.Index({}, [], 0)
         if self._index_bytes is None:
@@ -60,6 +64,15 @@ class Bundle:
             self._check_sizes()
         self.entries = self._index.entries
 
+    def _read_index(self) -> bytes | None:
+        path = self._source + ".index"
+        if (size := files.size(path) or 0) > index.MAX_BYTES:
+            cause = (
+                f"is too large for an index: {size:,} bytes, against at most {index.MAX_BYTES:,}"
+            )
+            raise diagnosis.error([diagnosis.problem(path, cause)])
+        return files.read(path)
+
     def _open_v1(self) -> None:
         present = layout.paths(self._source)
         if not present:
@@ -69,7 +82,8 @@ class Bundle:
             )
         is_v2 = layout.v2_prefix(present[0]) == self._source
         for path in [self._source + ".index"] if is_v2 else layout.v1_files(self._source):
-            data = files.read(path)
+            # Of a file that is no table, the first bytes are enough to say so.
+            data = files.read(path, 0, -1 if layout.is_table(path) else 16)
             if data is None:
                 problem = diagnosis.problem(path, "is missing")
                 raise diagnosis.error([problem], missing=True)._with_tf_types(ValueError)
@@ -96,84 +110,134 @@ class Bundle:
 
     @functools.cached_property
     def _needed(self) -> dict[int, int]:
-        needed: dict[int, int] = {}
-        for _, shard, end in self._index.extents:
-            if end > needed.get(shard, -1):
-                needed[shard] = end
-        return dict(sorted(needed.items()))
+        return self._index.shard_sizes()
 
     def _data_file(self, shard: int) -> str:
-        return layout.data_file(self._source, shard, self._index.shards)
+        path = layout.data_file(self._source, shard, self._index.shards)
+        is_moved = self._source != self.prefix and files.on_disk(path) is None
+        if is_moved and files.size(path) is None:  # A commit in an object store is half done.
+            return layout.data_file(self.prefix, shard, self._index.shards)
+        return path
 
     def unchanged(self) -> bool:
         """Whether all that was read since opening came from one save."""
-        return self.is_v1 or files.read(self._source + ".index") == self._index_bytes
+        return self.is_v1 or self._is_settled or self._read_index() == self._index_bytes
+
+    def require_unchanged(self) -> None:
+        if not self.unchanged():
+            raise diagnosis.ChangedWhileRead(f"{self.prefix} changed while it was read.")
+
+    def pin(self, *, copy: bool) -> None:
+        """Keeps this checkpoint readable in this process, whatever a writer does to its files.
+
+        Files that cannot be held open are copied to the temporary directory if `copy` is set, and
+        are otherwise only checked a last time.
+        """
+        if copy or aliases.can_hold_open(self._source):
+            with self.explaining():
+                self._pinned_prefix = self._alias(lasting=True)
+        self.settle()
+
+    def settle(self) -> None:
+        """Checks for the last time that no writer has interfered, before anything is assigned."""
+        self.require_unchanged()
+        self._is_settled = True
+
+    @property
+    def kernel_prefix(self) -> str:
+        """The prefix to give to a kernel. Valid while this bundle lives."""
+        return self._pinned_prefix or self._plain_prefix
 
     @functools.cached_property
-    def kernel_prefix(self) -> str:
-        """The prefix to give to a kernel. Valid while this bundle lives.
+    def _plain_prefix(self) -> str:
+        """RestoreV2 globs its prefix and has no escape, so a path with `[ ] * ?` gets an alias."""
+        is_together = all(path.startswith(self._stem) for path in self._files().values())
+        is_literal = not _GLOB.search(self._stem)
+        return self._source if is_literal and is_together else self._alias(lasting=False)
 
-        RestoreV2 globs its prefix and knows no escape, so a path with `[ ] * ?` gets an alias.
+    @property
+    def _stem(self) -> str:
+        """What the names of all the files start with."""
+        return re.sub(r"-\?{5}-of-\d{5}$", "", self._source) if self.is_v1 else self._source
+
+    def _files(self) -> dict[str, str]:
+        """The files, by what follows the stem in their names."""
+        if self.is_v1:
+            return {path[len(self._stem) :]: path for path in layout.v1_files(self._source)}
+        shards = self._index.shards
+        data = {layout.data_file("", n, shards): self._data_file(n) for n in self._needed}
+        return {**data, ".index": self._source + ".index"}
+
+    def _alias(self, *, lasting: bool) -> str:
+        return aliases.make(self, self._files(), lasting=lasting) + self._source[len(self._stem) :]
+
+    def text(self, key: str, *, directly: bool = False) -> bytes | None:
+        """A scalar string entry, if there is one.
+
+        A kernel lists the whole directory for each read, which `directly` avoids. So does a graph
+        program, in which a kernel would start an eager context.
         """
-        name = files.split(self._source)[1]
-        v1_pattern = re.search(r"-\?{5}-of-\d{5}$", name) if self.is_v1 else None
-        stem = self._source.removesuffix(v1_pattern[0]) if v1_pattern else self._source
-        if not _GLOB.search(stem):
-            return self._source
-        folder = tempfile.mkdtemp(prefix="tf-ckpt-alias-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        alias = os.path.join(folder, "ckpt")
-        for path in layout.paths(self._source):
-            suffix = files.split(path)[1][len(files.split(stem)[1]) :]
-            _alias(path, alias + suffix)
-        return alias + self._source[len(stem) :]
-
-    def text(self, key: str) -> bytes | None:
-        """A string entry, if there is one. Starts no eager context in a graph program."""
         entry = self.entries.get(key)
         if entry is None or entry.dtype != tf.string or entry.shape:
             return None
-        if tf.executing_eagerly():
-            return self.read([Request(key)])[0].numpy()
-        with self.explaining():
-            return tf.compat.v1.train.NewCheckpointReader(self.kernel_prefix).get_tensor(key)
+        directly = directly or not tf.executing_eagerly()
+        if directly and entry.checksum is not None and not self._pinned_prefix:
+            stored = files.read(self._data_file(entry.shard), entry.offset, entry.size)
+            if (value := index.scalar_string(stored or b"", entry)) is not None:
+                return value
+        with compat.eager_mode():
+            return self.read([TensorRequest(key)])[0].numpy()
 
-    def read(self, requests: Sequence[Request], io_device: str | None = None) -> list[tf.Tensor]:
+    def read(
+        self, requests: Sequence[TensorRequest], io_device: str | None = None
+    ) -> list[tf.Tensor]:
         """Reads and checksums tensors, in threads where that pays."""
+        with self.explaining():
+            return self._read(requests, io_device)
+
+    def _read(
+        self, requests: Sequence[TensorRequest], io_device: str | None = None
+    ) -> list[tf.Tensor]:
+        entries = [self.entries[request.key] for request in requests]
         by_host: dict[str, list[int]] = {}
         for position, request in enumerate(requests):
-            by_host.setdefault(io_device or request.host, []).append(position)
+            # Only this process can open a pinned checkpoint.
+            host = "" if self._pinned_prefix else io_device or request.host
+            by_host.setdefault(host, []).append(position)
         batches = []
         for host, positions in by_host.items():
-            sizes = [self.entries[requests[n].key].size + _BYTES_PER_LOOKUP for n in positions]
+            sizes = [entries[n].size + _BYTES_PER_LOOKUP for n in positions]
             parts = min(threads.cores(), max(1, sum(sizes) // _BYTES_PER_THREAD))
             batches += [(host, run) for run in threads.balance(positions, sizes, parts)]
-        tensors = [None] * len(requests)
+        tensors, prefix = [None] * len(requests), self.kernel_prefix
 
         def read_batch(batch: tuple[str, list[int]]) -> None:
             host, positions = batch
-            positions.sort(key=lambda n: self.entries[requests[n].key].dtype.as_datatype_enum)
+            positions.sort(key=lambda n: id(entries[n].dtype))
             for start in range(0, len(positions), _TENSORS_PER_OP):
                 some = positions[start : start + _TENSORS_PER_OP]
-                found = self._restore(prefix, [requests[position] for position in some], host)
+                with compat.eager_mode(), tf.device(host or "CPU:0"):
+                    found = tf.raw_ops.RestoreV2(
+                        prefix=tf.constant(prefix),
+                        tensor_names=tf.constant([requests[n].key for n in some]),
+                        shape_and_slices=tf.constant([requests[n].slice_spec for n in some]),
+                        dtypes=[entries[n].dtype for n in some],
+                    )
+                    compat.wait_for_ops(host)
                 for position, tensor in zip(some, found, strict=True):
                     tensors[position] = tensor
 
-        with self.explaining():
-            prefix = self.kernel_prefix
-            threads.each(read_batch, batches, len(batches))
+        threads.each(read_batch, batches, len(batches))
         return tensors
 
-    def _restore(self, prefix: str, requests: Sequence[Request], host: str = "") -> list[tf.Tensor]:
-        with compat.eager_mode(), tf.device(host or "CPU:0"):
-            tensors = tf.raw_ops.RestoreV2(
-                prefix=tf.constant(prefix),
-                tensor_names=tf.constant([request.key for request in requests]),
-                shape_and_slices=tf.constant([request.slice_spec for request in requests]),
-                dtypes=[self.entries[request.key].dtype for request in requests],
-            )
-            compat.wait_for_ops(host)
-        return tensors
+    def size_of(self, requests: Iterable[TensorRequest]) -> int:
+        """About how many bytes reading `requests` takes."""
+        total = 0
+        for request in requests:
+            entry = self.entries[request.key]
+            share = index.elements(request.slice_spec) if request.slice_spec else None
+            total += entry.size * share // max(1, math.prod(entry.shape)) if share else entry.size
+        return total
 
     def is_whole(self, key: str) -> bool:
         """False for a partitioned tensor of which only some slices were saved."""
@@ -187,35 +251,60 @@ class Bundle:
             yield
         except _SYMPTOMS as symptom:
             if not isinstance(symptom, errors.CheckpointError):
-                self._check_sizes()
-                problems = self.checksum_problems()
-                if not self.unchanged():  # Last, since a writer may finish while we look.
-                    problems = [f"{self.prefix} changed while it was read."]
-                if problems:
-                    raise diagnosis.error(problems) from None
+                self.require_intact()
             raise
 
-    def checksum_problems(self, progress: Callable[[int], None] | None = None) -> list[str]:
-        """Reads every tensor, one at a time. `progress` is told each one's size."""
-        failed = set()
-        for key, entry in self.entries.items():
-            try:
-                for slice_spec in entry.slices or [""]:
-                    self._restore(self.kernel_prefix, [Request(key, slice_spec)])
-            except _SYMPTOMS:
-                failed.add(key)
+    def require_intact(
+        self, batch_bytes: int = _BYTES_PER_CHECK, progress: Callable[[int], None] | None = None
+    ) -> None:
+        """Reads every tensor, and raises for any damage. `progress` is told the bytes read."""
+        try:
+            problems = self.find_damage(batch_bytes, progress)
+        except _SYMPTOMS:
+            self.require_unchanged()
+            if not self._pinned_prefix:
+                Bundle(self.prefix)  # Raises if a file is missing or short.
+            raise
+        if problems:
+            self.require_unchanged()  # Last, since a writer may finish while we look.
+            self._check_sizes()
+            raise diagnosis.error(problems) from None
+
+    def find_damage(
+        self, batch_bytes: int = _BYTES_PER_CHECK, progress: Callable[[int], None] | None = None
+    ) -> list[str]:
+        """Reads every tensor, `batch_bytes` at a time, and describes the files that fail."""
+        requests = [
+            TensorRequest(key, slice_spec)
+            for key, entry in self.entries.items()
+            for slice_spec in entry.slices or [""]
+        ]
+        sizes = [self.size_of([request]) for request in requests]
+        failed: set[str] = set()
+        for batch in threads.batches(requests, sizes, batch_bytes):
+            failed.update(self._unreadable(batch))
             if progress:
-                progress(entry.size)
+                progress(self.size_of(batch))
         if self.is_v1 and failed:
             return [diagnosis.problem(self._source, "has unreadable values", sorted(failed))]
         problems = []
-        for shard, needed in self._needed.items():
+        for shard, needed in self._needed.items() if failed else ():
             keys = list(dict.fromkeys(e.key for e in self._index.extents if e.shard == shard))
             if lost := [key for key in keys if key in failed]:
                 path = self._data_file(shard)
                 cause = diagnosis.of_data(path, needed, all_failed=2 * len(lost) >= len(keys))
                 problems.append(diagnosis.problem(path, cause, lost))
         return problems
+
+    def _unreadable(self, requests: Sequence[TensorRequest]) -> list[str]:
+        try:
+            self._read(requests)
+        except _EVIDENCE:
+            if len(requests) == 1:
+                return [requests[0].key]
+            middle = len(requests) // 2
+            return self._unreadable(requests[:middle]) + self._unreadable(requests[middle:])
+        return []
 
 
 @contextlib.contextmanager
@@ -225,11 +314,3 @@ def _parsing(path: str) -> Iterator[None]:
     except index.Malformed as symptom:
         cause = diagnosis.of_index(path, str(symptom))
         raise diagnosis.error([diagnosis.problem(path, cause)]) from None
-
-
-def _alias(path: str, alias: str) -> None:
-    if files.is_local(path):
-        for link in ("symlink", "link"):
-            with contextlib.suppress(OSError, AttributeError, NotImplementedError):
-                return getattr(os, link)(os.path.abspath(path), alias)
-    tf.io.gfile.copy(path, alias)

@@ -6,15 +6,21 @@ import atexit
 import collections
 import contextlib
 import json
+import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 
+_Result = TypeVar("_Result")
 _FAREWELL_MS = 10_000
+_POLL_MS = 1000  # A wait inside TensorFlow cannot be interrupted.
+_REPORT_SECONDS = 10.0
 _calls: collections.Counter[str] = collections.Counter()
 _last_announced: list[str] = []
 
@@ -39,10 +45,11 @@ def is_chief() -> bool:
     return this == tasks[0]
 
 
-def by_chief(topic: str, work: Callable[[], Any]) -> Callable[[], Any]:
-    """Returns what runs `work` on the chief, and gives all workers its JSON result or its error.
+def by_chief(topic: str, work: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Returns a function that runs `work` on the chief and gives its outcome to all workers.
 
-    Every worker must ask for a topic equally often. Any thread may run the result.
+    The result must fit in JSON. Every worker must ask for a topic equally often. Any thread may
+    call the function.
     """
     if workers() == 1:
         return work
@@ -50,26 +57,46 @@ def by_chief(topic: str, work: Callable[[], Any]) -> Callable[[], Any]:
     key = f"tf_ckpt_ext/{topic}/{_calls[topic]}"
     context = compat.context()
 
-    def lead() -> Any:
+    def lead() -> _Result:
         outcome: dict[str, Any] = {}
         try:
             outcome["result"] = work()
             return outcome["result"]
         except BaseException as error:
-            outcome["error"] = f"{type(error).__name__}: {error}"
+            outcome.update(kind=type(error).__name__, error=str(error))
             raise
         finally:
             context.set_config_key_value(key, json.dumps(outcome))
             _last_announced[:] = [key]
 
-    def follow() -> Any:
-        outcome = json.loads(context.get_config_key_value(key))
+    def follow() -> _Result:
+        outcome = json.loads(_await(key, topic))
         context.set_config_key_value(f"{key}-heard-{_tasks()[1][1]}", "")
         if "error" in outcome:
-            raise errors.CheckpointError(f"The chief failed. {outcome['error']}")
-        return outcome["result"]
+            is_shared = outcome["kind"] == "NonFiniteError"  # All workers must roll back together.
+            kind = errors.NonFiniteError if is_shared else errors.CheckpointError
+            raise kind(f"The chief failed. {outcome['kind']}: {outcome['error']}")
+        return outcome.get("result")
 
     return lead if is_chief() else follow
+
+
+def _await(key: str, topic: str) -> str:
+    """Waits for an announcement. A background save gives up once the program has ended."""
+    start = time.monotonic()
+    next_report = _REPORT_SECONDS
+    while threading.main_thread().is_alive() or time.monotonic() - start < _REPORT_SECONDS:
+        with contextlib.suppress(tf.errors.DeadlineExceededError):
+            return compat.context().get_config_key_value(key, _POLL_MS)
+        if (waited := time.monotonic() - start) > next_report:
+            next_report = 2 * waited
+            logging.warning(
+                "Waiting for the chief's %s for %.0f seconds now. Every worker must make the same "
+                "calls, and save under the same name.",
+                topic,
+                waited,
+            )
+    return "{}"
 
 
 @atexit.register

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import text
-from tf_ckpt_ext._src.storage import files
+from tf_ckpt_ext._src.storage import files, layout
 
 _SAMPLE = 1 << 22
 
@@ -42,6 +42,10 @@ _KINDS = [
     ),
     (rb"\x93NUMPY", f"is a NumPy file, {_FOREIGN}: numpy.load reads it"),
 ]
+
+
+class ChangedWhileRead(errors.CorruptCheckpointError):
+    """A writer replaced or pruned a checkpoint under its reader, who should try again."""
 
 
 def other_kind(path: str) -> str | None:
@@ -89,7 +93,19 @@ def _line_ends(path: str, *, grown: bool) -> str:
 def problem(path: str, cause: str, lost: Sequence[str] | None = None) -> str:
     """One file's damage. `lost` is None where no tensor can be read."""
     names = "every tensor" if lost is None else text.some(map(text.printable, lost))
-    return f"{path} {cause}.\nLost: {names}."
+    shared = text.some(_sharers(path), 100)
+    also = f" These checkpoints share the file, and are damaged too: {shared}." if shared else ""
+    return f"{path} {cause}.\nLost: {names}.{also}"
+
+
+def _sharers(path: str) -> list[str]:
+    """The other checkpoints that an incremental save has linked a data file into."""
+    if not files.has_other_links(path):
+        return []
+    directory, name = files.split(path)
+    others = (files.join(directory, other) for other in files.listing(directory) if other != name)
+    same = (other for other in others if files.is_same_file(path, other))
+    return list(filter(None, map(layout.v2_prefix, same)))
 
 
 def error(problems: Sequence[str], *, missing: bool = False) -> errors.CorruptCheckpointError:

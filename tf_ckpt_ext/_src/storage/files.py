@@ -1,7 +1,8 @@
 """File operations on literal paths.
 
-They go through `tf.io.gfile`, so every file system that TensorFlow knows works and fails as in
-stock. Syncs, links and locks are added where the file system has them.
+Paths on a disk go through `os`, because TensorFlow's rename is not atomic on Windows and its
+errors there cannot always be decoded. All others go through `tf.io.gfile`. Both fail with
+TensorFlow's errors.
 """
 
 from __future__ import annotations
@@ -10,8 +11,11 @@ import contextlib
 import errno
 import os
 import re
-import threading
-from collections.abc import Iterator
+import stat
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -22,11 +26,58 @@ except ImportError:  # Windows
 
 Path = str | bytes | os.PathLike
 
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.ENOLCK}
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]+://")
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.ENOTTY}
+_ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
+_ERRORS = {
+    **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], tf.errors.PermissionDeniedError),
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EMFILE], tf.errors.ResourceExhaustedError),
+    **dict.fromkeys([errno.EISDIR, errno.ENOTEMPTY], tf.errors.FailedPreconditionError),
+    **dict.fromkeys([errno.ENOENT, errno.ENOTDIR], tf.errors.NotFoundError),
+}
+_SHARING_SECONDS = 30.0
+
+
+class Status(NamedTuple):
+    is_directory: bool
+    size: int
+    modified_nanoseconds: int
 
 
 def is_local(path: str) -> bool:
-    return not re.match(r"[A-Za-z][\w+.-]+://", path)
+    """Whether `path` is written without a scheme."""
+    return not _SCHEME.match(path)
+
+
+def on_disk(path: str) -> str | None:
+    """The operating system's name for `path`, or None if it is in another file system."""
+    if is_local(path):
+        return path or "."
+    if not path.startswith("file://"):
+        return None
+    return "/" + path.removeprefix("file://").partition("/")[2]
+
+
+@contextlib.contextmanager
+def _tensorflow_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = _ERRORS.get(error.errno or 0, tf.errors.UnknownError)
+        raise kind(None, None, str(error)) from error
+
+
+def change(operation: Callable[..., None], *paths: str) -> None:
+    """Renames or removes on a disk. Windows refuses for as long as a reader has the file open."""
+    deadline = time.monotonic() + (_SHARING_SECONDS if os.name == "nt" else 0)
+    with _tensorflow_errors():
+        while True:
+            try:
+                return operation(*paths)
+            except PermissionError as error:
+                if getattr(error, "winerror", 0) not in (5, 32) or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.02)
 
 
 def join(directory: str, *names: str) -> str:
@@ -44,45 +95,92 @@ def split(path: str) -> tuple[str, str]:
 
 def canonical(path: str) -> str:
     """One spelling for all the paths that name the same file."""
-    return os.path.realpath(path) if is_local(path) else path.rstrip("/")
+    local = on_disk(path)
+    return path.rstrip("/") if local is None else os.path.normcase(os.path.realpath(local))
 
 
-def is_inside(path: str, directory: str) -> bool:
-    return canonical(split(path)[0]) == canonical(directory)
+def inside(paths: Iterable[str], directory: str) -> list[str]:
+    """Those of `paths` that are directly in `directory`."""
+    parents = {path: split(path)[0] for path in paths}
+    wanted = canonical(directory)
+    matching = {parent for parent in set(parents.values()) if canonical(parent) == wanted}
+    return [path for path, parent in parents.items() if parent in matching]
 
 
 def listing(directory: str) -> list[str]:
     """The sorted names in a directory; none if it does not exist."""
     try:
-        if is_local(directory):  # gfile would take a denied directory for a missing one.
-            return sorted(os.listdir(directory or "."))
+        if local := on_disk(directory):
+            with _tensorflow_errors():
+                return sorted(os.listdir(local))
         names = tf.io.gfile.listdir(directory)
-    except (FileNotFoundError, NotADirectoryError, tf.errors.NotFoundError):
+    except tf.errors.NotFoundError:
         return []
-    except PermissionError as error:
-        raise tf.errors.PermissionDeniedError(None, None, str(error)) from error
     return sorted({name.strip("/").split("/")[0] for name in names} - {""})
 
 
+def status(path: str) -> Status | None:
+    """None if there is nothing at `path`."""
+    local = on_disk(path)
+    if local is None:
+        try:
+            remote = tf.io.gfile.stat(path)
+        except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
+            return None
+        return Status(remote.is_directory, remote.length, remote.mtime_nsec)
+    try:
+        found = os.stat(local)
+    except ValueError:  # No file can have this name.
+        return None
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return None
+        with _tensorflow_errors():
+            raise
+    return Status(stat.S_ISDIR(found.st_mode), found.st_size, found.st_mtime_ns)
+
+
+def is_link(path: str) -> bool:
+    local = on_disk(path)
+    return local is not None and os.path.islink(local)
+
+
 def is_directory(path: str) -> bool:
-    if not tf.io.gfile.isdir(path or "."):
+    if local := on_disk(path):
+        return os.path.isdir(local)
+    if not tf.io.gfile.isdir(path):
         return False
     # ram:// takes the start of any file's name for a directory.
     parent, name = split(path.rstrip("/"))
     return not path.startswith("ram://") or not parent or name in listing(parent)
 
 
+def is_same_file(first: str, second: str) -> bool:
+    """True also for two hard links, and for two spellings where the file system ignores case."""
+    paths = [local for path in (first, second) if (local := on_disk(path))]
+    with contextlib.suppress(OSError):
+        return len(paths) == 2 and os.path.samefile(*paths)
+    return False
+
+
+def has_other_links(path: str) -> bool:
+    local = on_disk(path)
+    with contextlib.suppress(OSError):
+        return local is not None and os.stat(local).st_nlink > 1
+    return False
+
+
 def size(path: str) -> int | None:
     """The size of a file, or None if there is no such file."""
-    try:
-        stat = tf.io.gfile.stat(path)
-    except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
-        return None
-    return None if stat.is_directory else stat.length
+    found = status(path)
+    return None if found is None or found.is_directory else found.size
 
 
 def modified(path: str) -> float:
-    return tf.io.gfile.stat(path).mtime_nsec / 1e9
+    found = status(path)
+    if found is None:
+        raise tf.errors.NotFoundError(None, None, f"{path} does not exist.")
+    return found.modified_nanoseconds / 1e9
 
 
 def read(path: str, start: int = 0, length: int = -1) -> bytes | None:
@@ -90,18 +188,16 @@ def read(path: str, start: int = 0, length: int = -1) -> bytes | None:
     if size(path) is None:
         return None
     try:
-        if is_local(path):  # One descriptor, so a file replaced meanwhile is still read whole.
-            with open(path, "rb") as local:
-                local.seek(start)
-                return local.read(length)
+        if local := on_disk(path):  # One descriptor, so a file replaced meanwhile is read whole.
+            with _tensorflow_errors(), open(local, "rb") as file:
+                file.seek(start)
+                return file.read(length)
         with tf.io.gfile.GFile(path, "rb") as remote:
             if start:
                 remote.seek(start)
             return remote.read(length)
-    except (FileNotFoundError, tf.errors.NotFoundError):
+    except tf.errors.NotFoundError:
         return None
-    except PermissionError as error:
-        raise tf.errors.PermissionDeniedError(None, None, str(error)) from error
 
 
 def write(path: str, data: bytes) -> None:
@@ -111,36 +207,47 @@ def write(path: str, data: bytes) -> None:
     sync(path)
 
 
-def replace(path: str, data: bytes, scratch: str) -> None:
-    """Replaces a file at one stroke and durably, by way of the path `scratch`."""
-    remove(scratch)
+def rename(source: str, target: str) -> None:
+    """Moves a file, and replaces `target` at one stroke."""
+    if (old := on_disk(source)) and (new := on_disk(target)):
+        change(os.replace, old, new)
+    else:
+        tf.io.gfile.rename(source, target, overwrite=True)
+
+
+def _scratch(staging: str) -> str:
+    """A new name each time: an object store limits how often one name may be written."""
+    return join(staging, f"tf-ckpt-scratch-{uuid.uuid4().hex[:8]}")
+
+
+def replace(path: str, data: bytes, staging: str) -> None:
+    """Replaces a file at one stroke and durably, by way of the folder `staging`."""
+    scratch = _scratch(staging)
     write(scratch, data)
-    tf.io.gfile.rename(scratch, path, overwrite=True)
+    rename(scratch, path)
     sync(split(path)[0])
 
 
-def place(source: str, target: str, scratch: str) -> None:
+def place(source: str, target: str, staging: str) -> None:
     """Makes `target` the same as `source` at one stroke, and keeps `source`."""
-    remove(scratch)
-    try:
-        os.link(source, scratch)
-    except (OSError, AttributeError, NotImplementedError):  # No links here.
-        tf.io.gfile.copy(source, scratch, overwrite=True)
-        sync(scratch)
-    tf.io.gfile.rename(scratch, target, overwrite=True)
+    scratch = _scratch(staging)
+    link_or_copy(source, scratch)
+    rename(scratch, target)
 
 
-def remove(path: str) -> None:
-    with contextlib.suppress(tf.errors.NotFoundError):
-        tf.io.gfile.remove(path)
+def link(source: str, target: str) -> bool:
+    """Makes a hard link, and returns whether the file system allows that."""
+    if (old := on_disk(source)) and (new := on_disk(target)):
+        with contextlib.suppress(OSError, AttributeError, NotImplementedError):
+            os.link(old, new)
+            return True
+    return False
 
 
-def remove_tree(directory: str) -> None:
-    for name in listing(directory):
-        path = join(directory, name)
-        (remove_tree if is_directory(path) and not os.path.islink(path) else remove)(path)
-    with contextlib.suppress(tf.errors.NotFoundError):
-        tf.io.gfile.rmtree(directory)
+def link_or_copy(source: str, target: str) -> None:
+    if not link(source, target):
+        tf.io.gfile.copy(source, target, overwrite=True)
+        sync(target)
 
 
 def make_directory(directory: str) -> None:
@@ -148,7 +255,7 @@ def make_directory(directory: str) -> None:
     if is_directory(directory):
         return
     parent = split(directory)[0]
-    if is_local(directory) and parent != directory:
+    if on_disk(directory) and parent != directory:
         make_directory(parent)
     tf.io.gfile.makedirs(directory)
     sync(parent)
@@ -156,12 +263,12 @@ def make_directory(directory: str) -> None:
 
 def sync(path: str) -> None:
     """Flushes a file or directory to the disk, where that can be done."""
-    windows = os.name == "nt"  # It syncs only files, and only those open for writing.
-    if not is_local(path) or (windows and is_directory(path)):
+    local, windows = on_disk(path), os.name == "nt"  # It syncs only files that are open to write.
+    if local is None or (windows and is_directory(path)):
         return
-    descriptor = os.open(path or ".", os.O_RDWR if windows else os.O_RDONLY)
+    descriptor = os.open(local, os.O_RDWR if windows else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise OSError(error.errno, error.strerror, path) from error
@@ -169,47 +276,9 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
-_thread_locks: dict[str, threading.RLock] = {}
-_lock_descriptors: dict[str, int] = {}
-
-
-@contextlib.contextmanager
-def lock(directory: str, *, shared: bool = False) -> Iterator[bool]:
-    """Locks a directory, and yields whether other processes are kept out as well as threads."""
-    key = canonical(directory)
-    with _thread_locks.setdefault(key, threading.RLock()):
-        if key in _lock_descriptors:  # This thread has it already.
-            yield True
-            return
-        descriptor = _flock(key, shared)
-        if descriptor is None:
-            yield False
-            return
-        _lock_descriptors[key] = descriptor
-        try:
-            yield True
-        finally:
-            os.close(_lock_descriptors.pop(key))
-
-
-def _flock(directory: str, shared: bool) -> int | None:
-    if fcntl is None or not is_local(directory):
-        return None
-    with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY)
-        on_failure.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
-        on_failure.pop_all()
-        return descriptor
-    return None
-
-
-def _forget_locks() -> None:
-    """A forked child would otherwise hold the lock for as long as it lives."""
-    _thread_locks.clear()
-    while _lock_descriptors:
-        os.close(_lock_descriptors.popitem()[1])
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_locks)
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if full_sync := getattr(
+        fcntl, "F_FULLFSYNC", None
+    ):  # macOS's fsync stops at the drive's cache.
+        fcntl.fcntl(descriptor, full_sync)

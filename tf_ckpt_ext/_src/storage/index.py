@@ -10,14 +10,15 @@ import functools
 import math
 import uuid
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from tf_ckpt_ext._src import compat
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+MAX_BYTES = 1 << 30  # An index takes about 60 bytes for each tensor.
 _FOOTER = 48
 _TRAILER = 5  # After each block: a byte for the compression, and the checksum.
 
@@ -33,6 +34,9 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     size: int
     slices: tuple[str, ...] = ()  # If it was saved in parts, their slice specs.
+    shard: int = 0
+    offset: int = 0
+    checksum: int | None = None  # The masked CRC32C of a tensor that was saved whole.
 
 
 class Extent(NamedTuple):
@@ -48,6 +52,14 @@ class Index(NamedTuple):
     extents: list[Extent]
     shards: int
 
+    def shard_sizes(self) -> dict[int, int]:
+        """How many bytes each data file must have."""
+        needed: dict[int, int] = {}
+        for _, shard, end in self.extents:
+            if end > needed.get(shard, -1):
+                needed[shard] = end
+        return dict(sorted(needed.items()))
+
 
 def parse(data: bytes) -> Index:
     """Parses a V2 index file."""
@@ -59,7 +71,11 @@ def parse(data: bytes) -> Index:
     entries, extents = {}, []
     slice_sizes: dict[str, int] = {}
     slice_elements: dict[str, int] = {}
+    previous = b""
     for key, value in rows:
+        if key <= previous:
+            raise Malformed("has keys that are out of order")
+        previous = key
         proto = _message(compat.BundleEntryProto, value)
         shape = tuple([dim.size for dim in proto.shape.dim])
         is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
@@ -74,14 +90,15 @@ def parse(data: bytes) -> Index:
             entries[name] = Entry(dtype, shape, slice_sizes.get(name, 0), specs)
             continue
         fits = count * width == size if width else count <= size
-        if not fits or proto.offset < 0 or not 0 <= proto.shard_id < shards:
+        shard, offset = proto.shard_id, proto.offset
+        if not fits or offset < 0 or not 0 <= shard < shards:
             raise Malformed(f"gives {name} a size or place that cannot be: {size:,} bytes")
-        extents.append(Extent(name, proto.shard_id, proto.offset + size))
+        extents.append(Extent(name, shard, offset + size))
         if is_slice:
             slice_sizes[name] = slice_sizes.get(name, 0) + size
             slice_elements[name] = slice_elements.get(name, 0) + count
         else:
-            entries[name] = Entry(dtype, shape, size)
+            entries[name] = Entry(dtype, shape, size, (), shard, offset, proto.crc32c)
     return Index(entries, extents, shards)
 
 
@@ -102,6 +119,18 @@ def parse_v1(data: bytes) -> dict[str, Entry]:
     return entries
 
 
+def scalar_string(data: bytes, entry: Entry) -> bytes | None:
+    """The value of a scalar string entry whose stored bytes are `data`, if its checksum holds."""
+    try:
+        length, start = varint(data, 0)
+    except IndexError:
+        return None
+    # The length is summed as four bytes. Its own checksum follows it, and then the string.
+    summed = (length % 2**32).to_bytes(4, "little") + data[start:]
+    is_sound = int.from_bytes(checksum(summed), "little") == entry.checksum
+    return data[start + 4 :] if is_sound else None
+
+
 def parse_slice(spec: str) -> tuple[tuple[int, ...], tuple[slice, ...]]:
     """Returns the full shape and the bounds in a spec such as "4 6 0,2:-"."""
     *dims, parts = spec.split() or [""]
@@ -117,7 +146,7 @@ def elements(spec: str) -> int:
     return math.prod(part.stop - part.start for part in parse_slice(spec)[1])
 
 
-def _slice_spec(shape: tuple[int, ...], proto: Any) -> str:
+def _slice_spec(shape: tuple[int, ...], proto: compat.TensorSliceProto) -> str:
     parts = [f"{e.start},{e.length}" if e.HasField("length") else "-" for e in proto.extent]
     return " ".join([*map(str, shape), ":".join(parts or ["-"] * len(shape))])
 
@@ -132,7 +161,7 @@ def _dtype(number: int) -> tuple[tf.DType, int]:
     return dtype, 0 if dtype in (tf.string, tf.variant, tf.resource) else dtype.size
 
 
-def _message(cls: Any, data: bytes) -> Any:
+def _message(cls: type[Message], data: bytes) -> Message:
     try:
         return cls.FromString(data)
     except DecodeError:
@@ -231,6 +260,7 @@ def checksum(data: bytes) -> bytes:
         with tf.io.TFRecordWriter(path) as writer:
             writer.write(data)
         with tf.io.gfile.GFile(path, "rb") as file:
-            return file.read()[-4:]
+            file.seek(12 + len(data))
+            return file.read(4)
     finally:
         tf.io.gfile.remove(path)

@@ -1,7 +1,7 @@
 """The record that marks a staging folder complete, and says how to finish its commit.
 
 From the moment it is on disk the new checkpoint counts: readers see it through this module, and
-if its writer dies the next one finishes the work.
+if its writer dies the next one finishes the work. It is trusted only as far as its files are whole.
 """
 
 from __future__ import annotations
@@ -9,17 +9,22 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 
-from tf_ckpt_ext._src.storage import files
+from absl import logging
 
-STAGING = "tf-ckpt-staging-"
-_FILE = "tf-ckpt-commit.json"
-_VERSION = 1
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src.storage import deletion, files, index, layout
+
+FILE = "tf-ckpt-commit.json"
+MAX_BYTES = 64 << 20
+REPLACED = "replaced"  # The part of a staging folder that takes an overwritten checkpoint.
+_SAVE_VERSION, _ROLLBACK_VERSION = 1, 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Journal:
-    """All names are of files in the checkpoint's directory."""
+    """A save, or a rollback. All names are of files or checkpoints in one directory."""
 
     name: str
     moves: list[str]  # In order. The last, the index, makes the checkpoint visible.
@@ -30,23 +35,92 @@ class Journal:
     state_staged: str = ""
     state_after: str = ""
     prune: list[str] = dataclasses.field(default_factory=list)
+    set_aside: dict[str, str] = dataclasses.field(default_factory=dict)  # A rollback's renames.
 
     def write(self, staging: str) -> None:
-        record = {"version": _VERSION, **dataclasses.asdict(self)}
-        files.write(files.join(staging, _FILE), json.dumps(record).encode())
+        record = dataclasses.asdict(self)
+        record["version"] = _SAVE_VERSION if self.moves else _ROLLBACK_VERSION
+        if self.moves:
+            del record["set_aside"]
+        files.write(files.join(staging, FILE), json.dumps(record).encode())
 
     def is_placed(self, directory: str) -> bool:
-        return fingerprint(files.join(directory, self.moves[-1])) != self.index_before
+        if not self.moves:
+            return True
+        current = fingerprint(files.join(directory, self.moves[-1]))
+        return current != self.index_before and self._is_whole_in([directory])
 
-    def owns_state(self, directory: str) -> bool:
+    def owns_state(self, staging: str) -> bool:
         """Whether the state file is still this commit's to write."""
         if self.state_file is None:
             return False
-        ours = (_digest(text.encode()) for text in (self.state_staged, self.state_after))
-        return fingerprint(files.join(directory, self.state_file)) in (self.state_before, *ours)
+        texts = self.state_staged, self.state_replaced(staging), self.state_after
+        current = fingerprint(files.join(files.split(staging)[0], self.state_file))
+        return current in (self.state_before, *(_digest(text.encode()) for text in texts))
+
+    def state_replaced(self, staging: str) -> str:
+        """The state file that points to the overwritten checkpoint, once that has been moved."""
+        name = files.split(staging)[1]
+        return self.state_staged.replace(name, f"{name}/{REPLACED}")
+
+    def moves_by_rename(self, directory: str) -> bool:
+        """In an object store a copy goes down and up again, and a rename does not."""
+        return files.on_disk(directory) is None and self.moves[-1].endswith(".index")
+
+    def counts(self, staging: str) -> bool:
+        """False if another program has written here since, or if staged files have been lost."""
+        directory = files.split(staging)[0]
+        if not self.moves:
+            return self.owns_state(staging)
+        current = fingerprint(files.join(directory, self.moves[-1]))
+        folders = [staging, directory] if self.moves_by_rename(directory) else [staging]
+        return current in (self.index_before, self.index_after) and (
+            self.is_placed(directory) or self._is_whole_in(folders)
+        )
+
+    def _is_whole_in(self, folders: Sequence[str]) -> bool:
+        """Whether each file is in one of `folders`, and as long as the index needs."""
+        paths = {}
+        for name in self.moves:
+            options = (files.join(folder, name) for folder in folders)
+            path = next((option for option in options if files.size(option) is not None), None)
+            if path is None:
+                return False
+            paths[name] = path
+        last = paths[self.moves[-1]]
+        if fingerprint(last) != self.index_after:
+            return False
+        if not last.endswith(".index"):
+            return True
+        try:
+            parsed = index.parse(files.read(last) or b"")
+        except index.Malformed:
+            return False
+        return all(
+            (files.size(paths.get(layout.data_file(self.name, shard, parsed.shards), "")) or 0)
+            >= needed
+            for shard, needed in parsed.shard_sizes().items()
+        )
+
+    def _is_well_formed(self) -> bool:
+        containers = (self.moves, list), (self.prune, list), (self.set_aside, dict)
+        if not all(isinstance(value, kind) for value, kind in containers):
+            return False
+        names = [self.name, *self.moves, *self.prune, *self.set_aside, *self.set_aside.values()]
+        names += [] if self.state_file is None else [self.state_file]
+        fingerprints = self.index_before, self.index_after, self.state_before
+        return (
+            all(isinstance(text, str) for text in (*names, self.state_staged, self.state_after))
+            and all(isinstance(text, str | None) for text in fingerprints)
+            and not any(files.split(name)[0] or name == ".." or "\0" in name for name in names)
+        )
 
 
 def fingerprint(path: str) -> str | None:
+    if path.endswith(".index") or not layout.is_table(path):  # A V1 file may have any size.
+        size = files.size(path) or 0
+        if size > (index.MAX_BYTES if path.endswith(".index") else MAX_BYTES):
+            return f"{size} bytes"
     data = files.read(path)
     return None if data is None else _digest(data)
 
@@ -56,28 +130,41 @@ def _digest(data: bytes) -> str:
 
 
 def staging_folders(directory: str) -> list[str]:
-    return [files.join(directory, n) for n in files.listing(directory) if n.startswith(STAGING)]
+    names = (name for name in files.listing(directory) if name.startswith(layout.STAGING))
+    paths = (files.join(directory, name) for name in names if layout.is_staging_name(name))
+    return [path for path in paths if not files.is_link(path) and files.is_directory(path)]
 
 
 def read(staging: str) -> Journal | None:
-    """The folder's journal, unless it is incomplete or has been overtaken."""
-    try:
-        record = json.loads(files.read(files.join(staging, _FILE)) or b"")
-        if record.pop("version") != _VERSION:
-            return None
-        found = Journal(**record)
-        names = [*found.moves, *found.prune, found.name, found.state_file or ""]
-        if any(files.split(name)[0] or name == ".." for name in names):
-            return None
-        current = fingerprint(files.join(files.split(staging)[0], found.moves[-1]))
-    except (ValueError, TypeError, LookupError, AttributeError):  # Cut short by a kill.
+    """The folder's journal, if it counts."""
+    path = files.join(staging, FILE)
+    if (files.size(path) or 0) > MAX_BYTES:
+        logging.warning("Ignoring %s, which is damaged: it has over %d bytes.", path, MAX_BYTES)
         return None
-    return found if current in (found.index_before, found.index_after) else None
+    try:
+        record = json.loads(files.read(path) or b"")
+        version = record.pop("version")
+        if type(version) is int and version > _ROLLBACK_VERSION:
+            raise errors.CheckpointError(
+                f"{path} has format version {version}: a later release of tf_ckpt_ext was saving "
+                "here. Nothing was changed. Upgrade tf_ckpt_ext to go on in this directory."
+            )
+        found = Journal(**record)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):  # Cut or edited.
+        return None
+    if not found._is_well_formed():
+        return None
+    is_known = version == (_SAVE_VERSION if found.moves else _ROLLBACK_VERSION)
+    return found if is_known and found.counts(staging) else None
+
+
+def withdraw(staging: str) -> None:
+    deletion.delete(files.join(staging, FILE))
 
 
 def discard(staging: str) -> None:
-    files.remove(files.join(staging, _FILE))  # First, so that a part is never taken for the whole.
-    files.remove_tree(staging)
+    withdraw(staging)  # First, so that a part is never taken for the whole.
+    deletion.delete(staging)
 
 
 def unfinished(directory: str) -> dict[str, Journal]:
@@ -86,10 +173,14 @@ def unfinished(directory: str) -> dict[str, Journal]:
     return {staging: journal for staging, journal in found.items() if journal}
 
 
-def source(prefix: str) -> str:
-    """Where a checkpoint's files are whole: at its prefix, or still in staging."""
+def source(prefix: str, commits: dict[str, Journal] | None = None) -> str:
+    """Where a checkpoint's index is: at its prefix, or still in staging.
+
+    `commits` are the directory's unfinished ones, for a caller that has looked for them already.
+    """
     directory, name = files.split(prefix)
-    for staging, journal in unfinished(directory).items():
-        if journal.name == name and not journal.is_placed(directory):
+    for staging, journal in (unfinished(directory) if commits is None else commits).items():
+        is_staged = journal.name == name and not journal.is_placed(directory)
+        if is_staged and files.size(files.join(staging, journal.moves[-1])) is not None:
             return files.join(staging, name)
     return prefix

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
@@ -12,12 +14,21 @@ from absl import logging
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import garbage, text
-from tf_ckpt_ext._src.storage import background, diagnosis, files, journal, layout, state_file
+from tf_ckpt_ext._src.storage import (
+    background,
+    diagnosis,
+    files,
+    journal,
+    layout,
+    locks,
+    state_file,
+)
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 _Result = TypeVar("_Result")
 _UNUSABLE = (errors.CorruptCheckpointError, errors.CheckpointNotFoundError)
-_ATTEMPTS_WITHOUT_LOCK = 5
+_ATTEMPTS = 8
+_SHARDS = r"-[\d?]{5}-of-\d{5}"
 
 
 class Catalog(NamedTuple):
@@ -25,28 +36,35 @@ class Catalog(NamedTuple):
 
     listed: list[str]  # By the state file.
     scanned: list[str]  # Found only by their files.
+    doomed: list[str]  # To be pruned by a commit that is not finished.
+    is_whole: bool  # Whether there is a state file, and it was not cut short.
 
 
 def catalog(directory: str, state_name: str = state_file.DEFAULT_NAME) -> Catalog:
     state = state_file.read(directory, state_name)
     listed = list(state.prefixes) if state else []
-    names = set(layout.scan(directory))
+    names, doomed = set(layout.scan(directory)), set()
     for commit in journal.unfinished(directory).values():
-        names -= {layout.v2_prefix(name) or name for name in commit.prune}
-        names.add(commit.name)
-    known = {files.canonical(path) for prefix in listed for path in layout.v1_files(prefix)}
-    ordered = sorted(names, key=lambda name: (layout.series(name)[1] or 0, name))
-    scanned = [files.join(directory, name) for name in ordered]
+        doomed |= {layout.v2_prefix(name) or name for name in commit.prune} - {commit.name}
+        names = (names | {commit.name}) - commit.set_aside.keys()
+    shards = [path for prefix in listed for path in layout.v1_files(prefix)]
+    known = {files.split(path)[1] for path in files.inside(shards, directory)}
+    unlisted = [name for name in names if layout.v1_files(name)[0] not in known]
+    unlisted.sort(key=lambda name: (layout.series(name)[1] or 0, name))
     return Catalog(
-        listed, [p for p in scanned if files.canonical(layout.v1_files(p)[0]) not in known]
+        listed,
+        [files.join(directory, name) for name in unlisted if name not in doomed],
+        [files.join(directory, name) for name in unlisted if name in doomed],
+        bool(state and state.is_whole),
     )
 
 
 def candidates(directory: str, state_name: str, series: str | None = None) -> list[str]:
     """The checkpoints to resume from, best first."""
-    listed, scanned = catalog(directory, state_name)
+    listed, scanned, doomed, is_whole = catalog(directory, state_name)
     if listed and series is None:
         series = _series(listed[-1])
+    scanned += [prefix for prefix in doomed if listed and layout.exists(prefix)]
     if series is not None:
         scanned = [prefix for prefix in scanned if _series(prefix) == series]
     elif len(set(map(_series, scanned))) > 1:
@@ -56,12 +74,19 @@ def candidates(directory: str, state_name: str, series: str | None = None) -> li
         )._with_tf_types(ValueError)
     if not listed:
         return scanned[::-1]
-    # A state file that was cut short lacks the newer of the older checkpoints.
-    older = listed[:-1] + scanned
-    steps = [layout.series(files.split(prefix)[1])[1] for prefix in older]
-    if scanned and None not in steps:
-        older = [prefix for _, prefix in sorted(zip(steps, older, strict=True))]
-    return [listed[-1], *older[::-1]]
+    latest, *older = listed[::-1]
+    if not is_whole:  # The file was cut short, so it lacks the newer of the older checkpoints.
+        older, scanned = [], older[::-1] + scanned
+    # A step beyond the latest's is from a branch that the run has left.
+    beyond = [prefix for prefix in scanned[::-1] if _step(prefix) > _step(latest)]
+    before = sorted(
+        (p for p in scanned[::-1] if _step(p) <= _step(latest)), key=_step, reverse=True
+    )
+    return [latest, *older, *before, *beyond]
+
+
+def _step(prefix: str) -> int:
+    return layout.series(files.split(prefix)[1])[1] or 0
 
 
 def _series(prefix: str) -> str:
@@ -139,12 +164,30 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
         raise type(error)(f"{error} {_way_out(prefix, error)}".rstrip()) from None
 
 
+def read_each(
+    prefixes: Sequence[str], use: Callable[[Bundle], _Result]
+) -> Iterator[_Result | errors.CheckpointError]:
+    """Applies `use` to each checkpoint, and lists a directory only once. Yields errors too."""
+    directories = {files.split(prefix)[0] for prefix in prefixes}
+    commits = {directory: journal.unfinished(directory) for directory in directories}
+    for prefix in prefixes:
+        try:
+            result: _Result | errors.CheckpointError
+            result = _use(prefix, use, commits[files.split(prefix)[0]])
+        except errors.CheckpointError as error:
+            result = error
+        yield result
+
+
 @garbage.paused()
-def _use(prefix: str, use: Callable[[Bundle], _Result]) -> _Result:
-    bundle = Bundle(prefix)
+def _use(
+    prefix: str,
+    use: Callable[[Bundle], _Result],
+    commits: dict[str, journal.Journal] | None = None,
+) -> _Result:
+    bundle = Bundle(prefix, commits)
     result = use(bundle)
-    if not bundle.unchanged():
-        raise diagnosis.error([f"{prefix} changed while it was read."])
+    bundle.require_unchanged()
     return result
 
 
@@ -157,27 +200,31 @@ def _retry_during_write(directory: str, attempt: Callable[[bool], _Result]) -> _
     try:
         return attempt(False)
     except _UNUSABLE as error:
-        seen = str(error)
-    with files.lock(directory, shared=True) as locked:
-        for _ in range(0 if locked else _ATTEMPTS_WITHOUT_LOCK):
+        seen = error.args
+    # Even with the lock, a writer on another host may be at work: try until nothing changes.
+    with locks.directory_lock(directory, shared=True):
+        for number in range(_ATTEMPTS):
             try:
                 return attempt(False)
             except _UNUSABLE as error:
-                if str(error) == seen and "changed while" not in seen:
+                if error.args == seen and not isinstance(error, diagnosis.ChangedWhileRead):
                     break
-                seen = str(error)
+                seen = error.args
+            time.sleep(0.01 * number)
         return attempt(True)
 
 
 def _way_out(prefix: str, error: Exception) -> str:
-    directory = files.split(prefix)[0]
-    listed, scanned = catalog(directory)
-    others = [other for other in reversed(scanned + listed) if other != prefix]
+    found = catalog(files.split(prefix)[0])
+    others = [other for other in reversed(found.scanned + found.listed) if other != prefix]
     if isinstance(error, errors.CheckpointNotFoundError):
         return f"The directory holds {text.some(others, 5)}." if others else ""
+    shared = [path for path in layout.paths(prefix) if files.has_other_links(path)]
     for other in others:
         with contextlib.suppress(errors.CheckpointError, tf.errors.OpError):
-            Bundle(other)
+            bundle = Bundle(other)
+            if shared:  # An incremental save may have passed the damage on.
+                bundle.require_intact()
             return f"Copy the file again, or resume from {other}, whose files are complete."
     return "Copy the file again from its source."
 
@@ -227,5 +274,9 @@ def resolve(path: str) -> str:
         sharded = [n for n in layout.scan(directory) if n.startswith(f"{name}-") and "-of-" in n]
         alone = not layout.paths(files.join(directory, name)) and len(sharded) == 1
         return files.join(directory, sharded[0] if alone else name)
+    if any_shards := re.fullmatch(r"(.*)-\?{5}-of-\?{5}", path, re.DOTALL):
+        directory, name = files.split(any_shards[1])
+        sharded = [n for n in layout.scan(directory) if re.fullmatch(_SHARDS, n.removeprefix(name))]
+        return files.join(directory, sharded[0]) if len(sharded) == 1 else path
     prefix = layout.v2_prefix(path)
     return path if prefix is None else prefix

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import dataclasses
+import functools
+import io
+import json
 import os
 import re
+import warnings
 from collections.abc import Sequence
 
+from absl import logging
 from google.protobuf import text_format
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import files, journal, layout
+from tf_ckpt_ext._src.text import printable
 
 DEFAULT_NAME = "checkpoint"
-_FIELD = re.compile(r"""\s*(\w+)\s*:\s*(?:"(.*)"|'(.*)'|([-+.\de]+))\s*""")
-_WINDOWS_PATH = re.compile(r"([A-Za-z]:|\.\.?)?\\")
+MAX_BYTES = journal.MAX_BYTES  # A state file takes about 100 bytes for each checkpoint.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,8 @@ def _stored(prefix: str, directory: str, relative: bool) -> str:
         return prefix.removeprefix(inside) if relative else prefix
     if not files.split(prefix)[1] or (os.path.isabs(prefix) and not relative):
         return os.path.join(os.getcwd(), prefix)
+    if files.split(prefix)[0] == directory:
+        return files.split(prefix)[1]
     try:
         return os.path.relpath(prefix, directory or ".")
     except ValueError:  # On another drive.
@@ -51,58 +58,77 @@ def _stored(prefix: str, directory: str, relative: bool) -> str:
 
 
 def is_state_file(path: str) -> bool:
-    return "model_checkpoint_path" in _decode(files.read(path, 0, 256) or b"")
+    return "model_checkpoint_path" in _decode(files.read(path, 0, 1 << 16) or b"")
 
 
 def read(directory: str, name: str = DEFAULT_NAME) -> State | None:
     """What can be read of a state file. None if it is missing or names no checkpoint."""
     pending = [
         commit.state_after
-        for commit in journal.unfinished(directory).values()
-        if commit.state_file == name and commit.owns_state(directory)
+        for staging, commit in journal.unfinished(directory).items()
+        if commit.state_file == name and commit.owns_state(staging)
     ]
-    text = pending[-1] if pending else _decode(files.read(files.join(directory, name)) or b"")
-    fields: dict[str, list[str]] = {}
-    for line in text.split("\n"):  # By line, so that a file cut short gives what it still has.
-        if match := _FIELD.fullmatch(line):
-            field, *forms = match.groups()
-            fields.setdefault(field, []).append(next(filter(None, forms), ""))
-    latest = list(filter(None, fields.get("model_checkpoint_path", [])))[-1:]
-    if not latest:
+    path = files.join(directory, name)
+    if not pending and (size := files.size(path) or 0) > MAX_BYTES:
+        _warn(path, f"It has {size:,} bytes, against at most {MAX_BYTES:,}.")
         return None
-    listed = list(filter(None, fields.get("all_model_checkpoint_paths", [])))
-    prefixes = _locate(directory, [_unescape(path) for path in listed + latest])
-    stamps = _numbers(fields.get("all_model_checkpoint_timestamps", []))
+    data = pending[-1].encode() if pending else files.read(path)
+    if data is None:
+        return None
+    proto, cause = _parse(_decode(data))
+    if cause or not proto.model_checkpoint_path:
+        _warn(path, cause or "It names no checkpoint.")
+    if not proto.model_checkpoint_path:
+        return None
+    listed = list(filter(None, proto.all_model_checkpoint_paths))
+    prefixes = _locate(directory, [*listed, proto.model_checkpoint_path])
+    stamps = proto.all_model_checkpoint_timestamps
     times = dict(zip(prefixes, stamps, strict=False)) if len(stamps) == len(listed) else {}
     prefixes = list(dict.fromkeys(reversed(prefixes)))[::-1]
-    preserved = _numbers(fields.get("last_preserved_timestamp", [])) or [0.0]
-    is_whole = listed[-1:] == latest and text.endswith("\n") and len(stamps) in (0, len(listed))
+    is_whole = (
+        not cause and proto.model_checkpoint_path in listed and len(stamps) in (0, len(listed))
+    )
     dates = [times.get(prefix, 0.0) for prefix in prefixes] if times else []
-    return State(prefixes, dates, preserved[-1], is_whole)
+    return State(prefixes, dates, proto.last_preserved_timestamp, is_whole)
+
+
+@functools.lru_cache(maxsize=16)  # One restore reads the file several times.
+def _warn(path: str, cause: str) -> None:
+    logging.warning(
+        "The state file %s is damaged. %s What it lacks is found by scanning the directory.",
+        path,
+        cause,
+    )
 
 
 def _decode(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    return re.sub("[\r\0]", "\n", text)
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
-def _numbers(words: list[str]) -> list[float]:
+@functools.lru_cache(maxsize=1)
+def _parse(text: str) -> tuple[compat.CheckpointState, str | None]:
+    """The state, and the parser's complaint if only some lines could be read."""
     try:
-        return [float(word) for word in words]
-    except ValueError:
-        return []
+        return _merge(text), None
+    except text_format.ParseError as error:
+        cause = f"{printable(str(error))[:200].rstrip('.')}."
+    proto = compat.CheckpointState()
+    for line in re.findall(r"^\s*(?:all_model|model|last)_[^\n\0]*", text, re.MULTILINE):
+        with contextlib.suppress(text_format.ParseError):
+            proto.MergeFrom(_merge(line))
+    return proto, cause
 
 
-def _unescape(path: str) -> str:
-    # A Windows path typed into the file has single backslashes, which are not escapes.
-    if _WINDOWS_PATH.match(path) and "\\\\" not in path and not re.match(r"\\[0-3]\d\d", path):
-        return path
-    try:
-        proto = text_format.Merge(f'model_checkpoint_path: "{path}"', compat.CheckpointState())
-    except (text_format.ParseError, ValueError):
-        return path
-    return proto.model_checkpoint_path if proto.model_checkpoint_path.isprintable() else path
+def _merge(text: str) -> compat.CheckpointState:
+    """A Windows path that was typed into the file has single backslashes, which are no escapes."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python's, about escapes that it does not know.
+        with contextlib.suppress(text_format.ParseError):
+            proto = text_format.Merge(text, compat.CheckpointState())
+            paths = [proto.model_checkpoint_path, *proto.all_model_checkpoint_paths]
+            if not re.search(r"[\0-\x1f]", "".join(paths)) or layout.exists(paths[0]):
+                return proto
+        return text_format.Merge(text.replace("\\", "\\\\"), compat.CheckpointState())
 
 
 def _locate(directory: str, paths: list[str]) -> list[str]:
@@ -121,7 +147,9 @@ def _locate(directory: str, paths: list[str]) -> list[str]:
 
 def _is_reachable(prefix: str, directory: str) -> bool:
     """A path on another file system is not tried: that could mean network access, or an error."""
-    if journal.STAGING in prefix:
+    if layout.STAGING in prefix:
         return False
-    same_system = files.is_local(prefix) or prefix.split("://")[0] == directory.split("://")[0]
-    return same_system and files.is_directory(files.split(prefix)[0]) and bool(layout.paths(prefix))
+    same_system = (
+        files.on_disk(prefix) is not None or prefix.split("://")[0] == directory.split("://")[0]
+    )
+    return same_system and (layout.exists(prefix) or bool(layout.paths(prefix)))

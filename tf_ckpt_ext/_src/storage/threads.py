@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -16,37 +16,56 @@ def cores() -> int:
 
 
 def each(work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int) -> list[_Result]:
-    """Maps `work` over `items`. All threads have ended when it returns or raises.
+    """Maps `work` over `items`. All work has ended when it returns or raises.
 
     These are plain threads because executors refuse work once the interpreter starts to exit,
     which is when a last background save may run.
     """
-    results: list[Any] = [None] * len(items)
+    results: dict[int, _Result] = {}
     failures: list[BaseException] = []
     todo = iter(list(enumerate(items)))
 
-    def run() -> None:
-        try:
-            for position, item in todo:
-                if not failures:
-                    results[position] = work(item)
-        except BaseException as failure:
-            failures.append(failure)
+    def run(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                for position, item in todo:
+                    if not failures:
+                        results[position] = work(item)
+            except BaseException as failure:
+                failures.append(failure)
 
-    helpers = []
+    # Locks stand in for `join`, which Ctrl-C can leave believing that its thread has ended.
+    helpers = [threading.Lock() for _ in range(min(workers, len(items)) - 1)]
     try:
-        for _ in range(min(workers, len(items)) - 1):
-            helper = threading.Thread(target=run, name="tf-ckpt-io")
-            helper.start()
-            helpers.append(helper)
+        for busy in helpers:
+            threading.Thread(target=run, args=[busy], name="tf-ckpt-io").start()
     except RuntimeError:  # No new threads: this one does the rest.
         pass
-    run()
-    for helper in helpers:
-        helper.join()
+    except KeyboardInterrupt as interrupt:
+        failures.append(interrupt)
+    run(threading.Lock())
+    while helpers:
+        try:
+            with helpers[-1]:
+                helpers.pop()
+        except KeyboardInterrupt as interrupt:
+            failures.insert(0, interrupt)
     if failures:
         raise failures[0]
-    return results
+    return [results[position] for position in range(len(items))]
+
+
+def batches(items: Sequence[_Item], sizes: Sequence[int], limit: int) -> list[list[_Item]]:
+    """Cuts `items`, in order, into runs of at most `limit`. A larger item is a run of its own."""
+    runs: list[list[_Item]] = []
+    room = 0
+    for item, size in zip(items, sizes, strict=True):
+        if not runs or size > room:
+            runs.append([])
+            room = limit
+        runs[-1].append(item)
+        room -= size
+    return runs
 
 
 def balance(items: Sequence[_Item], sizes: Sequence[int], parts: int) -> list[list[_Item]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src.storage import background, diagnosis, locate
+from tf_ckpt_ext._src.storage import background, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 # Called with what is being checked, the bytes done and the bytes in all.
@@ -44,8 +44,8 @@ def prefixes(path: str) -> list[str]:
     """All the checkpoints that `path` stands for, oldest first."""
     background.wait_for_all()
     folder = locate.as_directory(path)
-    listed, scanned = locate.catalog(*folder) if folder else ([], [])
-    return scanned + listed or [locate.resolve(path)]
+    found = locate.catalog(*folder) if folder else None
+    return (found and found.scanned + found.listed) or [locate.resolve(path)]
 
 
 def verify_checkpoints(path: str, progress: Progress | None = None) -> Report:
@@ -58,8 +58,7 @@ def verify_checkpoints(path: str, progress: Progress | None = None) -> Report:
             if progress:
                 progress(bundle.prefix, done, total)
 
-        if problems := bundle.checksum_problems(advance):
-            raise diagnosis.error(problems)
+        bundle.require_intact(progress=advance)
 
     results: dict[str, list[str]] = {}
     for prefix in prefixes(path):
@@ -71,6 +70,8 @@ def verify_checkpoints(path: str, progress: Progress | None = None) -> Report:
                 raise
             if prefix in prefixes(path):  # Else it was pruned meanwhile.
                 results[prefix] = [f"{prefix} is listed in the state file, but has no files."]
-        except (errors.CorruptCheckpointError, tf.errors.PermissionDeniedError) as error:
+        except errors.CorruptCheckpointError as error:
             results[prefix] = [str(error)]
+        except tf.errors.OpError as error:
+            results[prefix] = [f"{prefix} could not be read: {error.message}"]
     return Report(results)

@@ -13,18 +13,17 @@ from google.protobuf.message import DecodeError
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat, text
 from tf_ckpt_ext._src.data import graphs
-from tf_ckpt_ext._src.storage import files, index, metadata
+from tf_ckpt_ext._src.storage import files, index, layout, metadata
 
-METADATA = "snapshot.metadata"
+METADATA = layout.SNAPSHOT_METADATA
 SPEC = "dataset_spec.pb"
-MANIFEST = "tf-ckpt-manifest.json"
-WAIT_HINT = "Pass wait=True to wait for it."
+MANIFEST = layout.SNAPSHOT_MANIFEST
 _CHUNK = re.compile(r"chunk_(\d+)_(\d+)_(\d+)")
 _ONE_FOR_ONE = {"map", "prefetch", "shuffle", "cache", "assert_cardinality"}
 
 
 class Unfinished(Exception):
-    """The snapshot may still appear. Holds the error to raise if nobody waits for it."""
+    """The snapshot may still appear. Holds the reason why it cannot be loaded yet."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,22 +51,18 @@ def failure(path: str, cause: str) -> errors.SnapshotError:
     return errors.SnapshotError(f"Failed to load tf.data snapshot at {path}. {cause}")
 
 
-def _unfinished(path: str, cause: str) -> Unfinished:
-    return Unfinished(failure(path, f"{cause} {WAIT_HINT}")._with_tf_types(tf.errors.NotFoundError))
-
-
 def inspect(path: str) -> Snapshot:
     names = files.listing(path)
-    if "ERROR" in names:
-        raw = (files.read(files.join(path, "ERROR")) or b"").decode(errors="replace")
+    if layout.SNAPSHOT_ERROR in names:
+        raw = (files.read(files.join(path, layout.SNAPSHOT_ERROR)) or b"").decode(errors="replace")
         raise failure(
             path, f"The save job failed to write it. Status: {text.printable(raw.strip())}"
         )
     if not files.is_directory(path):
-        raise _unfinished(path, "The directory does not exist (not found).")
+        raise Unfinished("The directory does not exist (not found).")
     recorded = files.read(files.join(path, METADATA))
     if recorded is None:
-        raise _unfinished(path, f"It has no {METADATA}: it is no snapshot, or has not finished.")
+        raise Unfinished(f"It has no {METADATA}: it is no snapshot, or has not finished.")
     try:
         if recorded.lstrip().startswith((b"element_spec", b"compression")):
             return _distributed(path, recorded, names)
@@ -91,7 +86,7 @@ def _local(path: str, record: Any) -> Snapshot:
     if not record.run_id.isdigit() or record.version != 2 or record.num_elements < 0:
         raise failure(path, f"{METADATA} is damaged, or not from Dataset.save.")
     if not record.finalized:
-        raise _unfinished(path, "The save job has not finished: it runs, failed or was killed.")
+        raise Unfinished("The save job has not finished: it runs, failed or was killed.")
     run = files.join(path, record.run_id)
     spec = _check_manifest(path, run) or files.read(files.join(path, SPEC))
     shards = [files.join(run, name) for name in files.listing(run) if name.endswith(".shard")]
@@ -115,10 +110,10 @@ def _check_manifest(path: str, run: str) -> bytes | None:
     if (data := files.read(manifest)) is None:
         return None
     try:
-        fields = metadata.decode(data, "It")
+        fields = metadata.decode(data, "It", {"element_spec": str, "sizes": {str: int}})
         spec = bytes.fromhex(fields["element_spec"])
         sizes = {files.join(run, name): int(size) for name, size in fields["sizes"].items()}
-    except (errors.CheckpointError, LookupError, ValueError, AttributeError) as error:
+    except (errors.CheckpointError, ValueError) as error:
         raise failure(path, f"{manifest} cannot be read. {error}") from None
     for file, size in sizes.items():
         if (found := files.size(file)) != size:
@@ -144,7 +139,7 @@ def _require_content(path: str, data_files: list[str]) -> None:
 def _distributed(path: str, recorded: bytes, names: list[str]) -> Snapshot:
     proto = text_format.Parse(recorded.decode(), compat.DistributedSnapshotMetadata())
     if "DONE" not in names:
-        raise _unfinished(path, "The save job has not finished: it is running, or was killed.")
+        raise Unfinished("The save job has not finished: it is running, or was killed.")
     matches = filter(None, map(_CHUNK.fullmatch, files.listing(files.join(path, "chunks"))))
     chunks = {tuple(map(int, match.groups())): match[0] for match in matches}
     present = {(stream, number) for stream, number, _ in chunks}

@@ -66,12 +66,15 @@ def inspect(path: str, wait: bool = False, timeout: float | None = None) -> Snap
         try:
             return contents.inspect(path)
         except contents.Unfinished as unfinished:
-            error = unfinished.args[0]
-        if not wait:
-            raise error
-        if time.monotonic() >= deadline:
-            cause = str(error).removesuffix(contents.WAIT_HINT)
-            raise type(error)(f"{cause}The timeout of {timeout} seconds has passed.")
+            cause = str(unfinished)
+        if not wait or time.monotonic() >= deadline:
+            advice = (
+                f"The timeout of {timeout} seconds has passed."
+                if wait
+                else "Pass wait=True to wait for it."
+            )
+            error = contents.failure(path, f"{cause} {advice}")
+            raise error._with_tf_types(tf.errors.NotFoundError)
         time.sleep(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))
 
 

@@ -13,7 +13,8 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data.snapshots import loading
 from tf_ckpt_ext._src.data.snapshots.contents import MANIFEST, METADATA, SPEC
-from tf_ckpt_ext._src.storage import commit, files, journal, metadata
+from tf_ckpt_ext._src.storage import deletion, files, journal, layout, metadata
+from tf_ckpt_ext._src.storage import staging as staging_lib
 
 _COMPRESSIONS = ("", "GZIP", "SNAPPY", "ZLIB")
 
@@ -31,7 +32,7 @@ def save_dataset(
     """
     path, compression = os.fsdecode(path), loading.compression_name(compression)
     _require_loadable(dataset, compression)
-    with commit.writing_in(path) as staging:
+    with staging_lib.writing_in(path) as staging:
         try:
             loading.drain(compat.SaveDataset(dataset, staging, shard_func, compression))
             _install(staging, path)
@@ -66,7 +67,7 @@ def _install(staging: str, path: str) -> None:
     )  # The writer's threads do not report every failure.
     recorded, spec = (files.read(files.join(staging, name)) or b"" for name in (METADATA, SPEC))
     run, previous = _run_of(staging), _run_of(path)
-    folder, scratch = files.join(path, run), files.join(staging, "tf-ckpt-scratch")
+    folder = files.join(path, run)
     sizes = {
         "/".join([files.split(files.split(file)[0])[1], files.split(file)[1]]): files.size(file)
         for file in staged.data_files
@@ -78,16 +79,16 @@ def _install(staging: str, path: str) -> None:
         target = files.join(folder, name)
         files.make_directory(files.split(target)[0])
         files.sync(source)
-        tf.io.gfile.rename(source, target)
+        files.rename(source, target)
         files.sync(files.split(target)[0])
     files.sync(folder)
-    files.replace(files.join(path, SPEC), spec, scratch)
-    files.replace(files.join(path, METADATA), recorded, scratch)
-    files.remove(files.join(path, "ERROR"))
+    files.replace(files.join(path, SPEC), spec, staging)
+    files.replace(files.join(path, METADATA), recorded, staging)
+    deletion.delete(files.join(path, layout.SNAPSHOT_ERROR))
     for name in files.listing(path):  # The run before, and any of ours that a kill left.
         is_ours = files.size(files.join(path, name, MANIFEST)) is not None
         if name != run and (name == previous or is_ours):
-            files.remove_tree(files.join(path, name))
+            deletion.delete(files.join(path, name))
 
 
 def _run_of(path: str) -> str:
