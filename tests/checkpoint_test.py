@@ -229,21 +229,6 @@ class CompletenessTest(util.TestCase):
         with self.assertWarnsOnce("data is a Dataset.*ResumableDataset"):
             checkpoint.save(self.prefix), checkpoint.save(self.prefix)
 
-    def test_what_adapt_found_gets_a_warning(self):
-        for layer, data, argument in [
-            (layers.StringLookup(), ["a"], "vocabulary"),
-            (layers.TextVectorization(), ["a b"], "vocabulary"),
-            (layers.Discretization(num_bins=2), X, "bin_boundaries"),
-        ]:
-            layer.adapt(data)
-            with self.assertWarnsOnce(f"^layer.* gets its {argument} from adapt"):
-                for _ in range(2):
-                    tce.Checkpoint(layer=layer).write(self.prefix)
-        given = [layers.TextVectorization(vocabulary=["a"]), layers.Discretization([0.0])]
-        with self.warnings() as messages:
-            tce.Checkpoint(given=given).write(self.prefix)
-        self.assertEmpty(messages)
-
     def test_global_random_state(self):
         def draw():
             drawn = [random.gauss(0, 1), np.random.normal(), keras.random.normal([])]
@@ -349,9 +334,9 @@ class StrictTest(util.TestCase):
             with self.assertRaisesRegex(tce.errors.MismatchError, pattern[change]):
                 (tf.function(live) if traced else live)(X)
 
-    def test_another_optimizer_built_later(self):
+    def test_an_optimizer_with_more_slots_built_later(self):
         variable = keras.Variable([1.0])
-        saved, live = keras.optimizers.SGD(), keras.optimizers.Adam()
+        saved, live = keras.optimizers.SGD(), keras.optimizers.SGD(momentum=0.9)
         saved.build([variable])
         path = tce.Checkpoint(v=variable, o=saved).write(self.prefix)
         tce.Checkpoint(v=variable, o=live).read(path, strict=True)

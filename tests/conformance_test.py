@@ -13,7 +13,8 @@ from tests.pipelines import epochs, plain
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import metadata
 
-RESTORE = "save_path, options=None, *, strict=False, on_pipeline_change='error'"
+RESTORE = "save_path, options=None, *, strict=False, on_pipeline_change='error', "
+RESTORE += "memory_limit=None"
 SIGNATURES = {
     "Checkpoint": "root=None, **objects",
     "Checkpoint.read": RESTORE,
@@ -24,8 +25,11 @@ SIGNATURES = {
     "CheckpointManager": "checkpoint, directory, max_to_keep, keep_checkpoint_every_n_hours=None, "
     "checkpoint_name='ckpt', step_counter=None, checkpoint_interval=None, init_fn=None, "
     "last_checkpoint_step=None, *, async_save=False, best_metric=None, best_mode='min', "
-    "keep_best=1",
-    "CheckpointManager.restore_or_initialize": "*, strict=True, on_pipeline_change='error'",
+    "keep_best=1, strict=True, save_every_seconds=None, keep_every_n_steps=None, "
+    "require_finite=False, incremental=False",
+    "CheckpointManager.rollback": "save_path",
+    "CheckpointManager.restore_or_initialize": "*, strict=None, on_pipeline_change='error', "
+    "memory_limit=None",
     "CheckpointManager.save": "checkpoint_number=None, check_interval=True, options=None, *, "
     "metrics=None",
     "CheckpointManager.save_on_preemption": "",
@@ -40,11 +44,12 @@ SIGNATURES = {
     "keep_checkpoint_every_n_hours=10000.0, name=None, restore_sequentially=False, "
     "saver_def=None, builder=None, defer_build=False, allow_empty=False, write_version=2, "
     "pad_step_number=False, save_relative_paths=True, filename=None, *, adopt_existing=False",
-    "Saver.restore": "sess, save_path, *, on_pipeline_change='error'",
+    "Saver.restore": "sess, save_path, *, on_pipeline_change='error', memory_limit=None",
     "Saver.save": "sess, save_path, global_step=None, latest_filename=None, "
     "meta_graph_suffix='meta', write_meta_graph=True, write_state=True, "
     "strip_default_attrs=False, save_debug_info=False",
     "SaverBuilder": "write_version=2",
+    "State": "**fields",
     "deserialize_iterator": "iterator, state, *, embed_dataset=False",
     "import_meta_graph": "meta_graph_or_file, clear_devices=False, import_scope=None, **kwargs",
     "latest_checkpoint": "checkpoint_dir, latest_filename=None",
@@ -99,7 +104,7 @@ class ApiTest(util.TestCase):
             (
                 tce.CheckpointManager,
                 tf.train.CheckpointManager,
-                ["best_checkpoint", "save_on_preemption"],
+                ["best_checkpoint", "rollback", "save_on_preemption"],
             ),
             (tce.SaverBuilder, compat.BaseSaverBuilder, []),
             (tce.IteratorSaveable, compat.SaveableObject, []),

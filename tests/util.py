@@ -161,6 +161,12 @@ class TestCase(tf.test.TestCase, parameterized.TestCase):
         for a, b in zip(first, second, strict=True):
             self.assertAllEqual(a.numpy(), b.numpy())
 
+    @contextlib.contextmanager
+    def assertSilent(self):
+        with self.warnings() as messages:
+            yield
+        self.assertEqual(messages, [])
+
     def isolated(self):
         """A command prefix for servers, which bind every interface: a network namespace."""
         prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]

@@ -18,6 +18,7 @@ __all__ = [
     "SaveableObject",
     "Saver",
     "SaverBuilder",
+    "State",
     "deserialize_iterator",
     "errors",
     "import_meta_graph",

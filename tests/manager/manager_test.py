@@ -218,6 +218,7 @@ class BackgroundTest(ManagerCase):
             checkpoint = tce.Checkpoint(m=model, o=optimizer, d=data, r=tce.GlobalRandomState())
             manager = tce.CheckpointManager(checkpoint, self.dir / folder, 1, async_save=True)
             manager.restore_or_initialize()
+            starts.append((int(optimizer.iterations), data.epoch * 3 + data.position))
             for _ in range(data.epoch, 3):
                 for x in data:
                     with tf.GradientTape() as tape:
@@ -230,9 +231,11 @@ class BackgroundTest(ManagerCase):
                         return model.variables
             return model.variables
 
+        starts = []
         expected = run("whole", 9)
         for stop in range(1, 10):
             resumed = run("stopped", stop)
+        self.assertEqual(starts[1:], [(step, step) for step in range(9)])
         self.assertSameValues(expected, resumed)
 
     def test_options_win(self):

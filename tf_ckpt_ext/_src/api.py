@@ -10,6 +10,7 @@ from tf_ckpt_ext._src.data.snapshots.saving import save_dataset
 from tf_ckpt_ext._src.inspection import verify
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.saver import Saver, import_meta_graph
+from tf_ckpt_ext._src.state.plain_state import State
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 from tf_ckpt_ext._src.state.saveables import NotCheckpointable, SaveableObject, SaveSpec
 from tf_ckpt_ext._src.storage.locate import latest_checkpoint

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.state import assignment, capture
+from tf_ckpt_ext._src.state import capture, seeds, shapes
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 
 _Base: TypeAlias = compat.BaseSaverBuilder
 
 
-class Note(saveables_lib.SaveableObject):
+class Record(saveables_lib.SaveableObject):
     """A string that is saved and never restored, so that files without it load."""
 
     def __init__(self, tensor: tf.Tensor, key: str) -> None:
@@ -25,7 +25,9 @@ class Note(saveables_lib.SaveableObject):
 class Evaluated(saveables_lib.SaveableObject):
     """Stands for a saveable before a builder, which may then read `spec.tensor` at will."""
 
-    def __init__(self, inner: Any, *, evaluate: bool = True, reshape: bool = False) -> None:
+    def __init__(
+        self, inner: compat.SaveableObject, *, evaluate: bool = True, reshape: bool = False
+    ) -> None:
         specs = []
         for spec in inner.specs:
             lazy = saveables_lib.is_lazy(spec)
@@ -49,11 +51,11 @@ class Evaluated(saveables_lib.SaveableObject):
     def device(self) -> str:
         return self.specs[0].device if self.specs else ""
 
-    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
-        shapes = (
-            assignment.restored_shapes(self._inner, restored_tensors) if self._reshape else None
-        )
-        return self._inner.restore(restored_tensors, shapes)
+    def restore(
+        self, restored_tensors: Sequence[tf.Tensor], restored_shapes: saveables_lib.Shapes
+    ) -> tf.Operation | None:
+        wanted = shapes.for_reshape(self._inner, restored_tensors) if self._reshape else None
+        return self._inner.restore(restored_tensors, wanted)
 
 
 class _SingleEvaluation(_Base):
@@ -61,21 +63,21 @@ class _SingleEvaluation(_Base):
 
     def _build_internal(
         self,
-        names_to_saveables: Any,
+        names_to_saveables: collect.VarList,
         reshape: bool = False,
         sharded: bool = False,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> tf.compat.v1.train.SaverDef:
         eager = tf.executing_eagerly()
-        evaluate = kwargs.get("build_save", True)
+        evaluate = bool(kwargs.get("build_save", True))
         stand_ins = {
             f"{number:09d}": s
-            if isinstance(s, Note)
+            if isinstance(s, Record)
             else Evaluated(s, evaluate=evaluate, reshape=reshape)
             for number, s in enumerate(collect.of_var_list(names_to_saveables))
         }
-        # Stock's sharding works only in a graph.
+        # TensorFlow's sharding works only in a graph.
         saver_def = super()._build_internal(
             stand_ins, False, sharded and not eager, *args, **kwargs
         )
@@ -83,9 +85,13 @@ class _SingleEvaluation(_Base):
         return saver_def
 
     def _AddRestoreOps(
-        self, filename_tensor: tf.Tensor, saveables: Sequence[Any], *args: Any, **kwargs: Any
+        self,
+        filename_tensor: tf.Tensor,
+        saveables: Sequence[compat.SaveableObject],
+        *args: object,
+        **kwargs: object,
     ) -> tf.Operation:
-        restorable = [saveable for saveable in saveables if not isinstance(saveable, Note)]
+        restorable = [saveable for saveable in saveables if not isinstance(saveable, Record)]
         return super()._AddRestoreOps(filename_tensor, restorable, *args, **kwargs)
 
 
@@ -98,7 +104,7 @@ class SaverBuilder(_SingleEvaluation):
     def bulk_restore(
         self,
         filename_tensor: tf.Tensor,
-        saveables: Sequence[Any],
+        saveables: Sequence[compat.SaveableObject],
         preferred_shard: int,
         restore_sequentially: bool,
     ) -> list[tf.Tensor]:
@@ -108,10 +114,10 @@ class SaverBuilder(_SingleEvaluation):
             )
         specs = [spec for saveable in saveables for spec in saveable.specs]
         # One op reads all, but for seeds: with an op of its own, one that is absent can be skipped.
-        groups: dict[str, list[Any]] = {}
+        groups: dict[str, list[compat.SaveSpec]] = {}
         for spec in specs:
             name = capture.as_text(spec.name)
-            groups.setdefault(name if saveables_lib.is_seed_key(name) else "", []).append(spec)
+            groups.setdefault(name if seeds.is_seed_key(name) else "", []).append(spec)
         tensors: dict[int, tf.Tensor] = {}
         for group in groups.values():
             with tf.compat.v1.device("cpu:0"):
@@ -125,7 +131,7 @@ class SaverBuilder(_SingleEvaluation):
         return [tensors[id(spec)] for spec in specs]
 
 
-def reads_its_own_way(builder: Any, *methods: str) -> bool:
+def reads_its_own_way(builder: _Base, *methods: str) -> bool:
     """Whether a user's builder overrides how tensors are read."""
     known = (_Base, compat.BulkSaverBuilder, SaverBuilder)
     return any(
@@ -135,18 +141,18 @@ def reads_its_own_way(builder: Any, *methods: str) -> bool:
     )
 
 
-def is_default(builder: Any) -> bool:
+def is_default(builder: _Base) -> bool:
     return (
         type(builder) is SaverBuilder
         and compat.write_version(builder) == tf.compat.v1.train.SaverDef.V2
     )
 
 
-def with_single_evaluation(builder: Any) -> Any:
+def with_single_evaluation(builder: _Base) -> _Base:
     """A view of `builder`, sharing its attributes, that evaluates each spec once."""
     if isinstance(builder, _SingleEvaluation):
         return builder
-    view: Any = object.__new__(_mixed(builder.__class__))
+    view: _Base = object.__new__(_mixed(builder.__class__))
     view.__dict__ = builder.__dict__
     return view
 

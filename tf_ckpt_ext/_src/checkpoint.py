@@ -3,113 +3,174 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, stock_ops
-from tf_ckpt_ext._src import save as saving
-from tf_ckpt_ext._src.restore import objects as restoring
-from tf_ckpt_ext._src.state import checks, children
+from tf_ckpt_ext._src import compat, save, stock_ops
+from tf_ckpt_ext._src.restore import objects
+from tf_ckpt_ext._src.state import children
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
 
 
 class Checkpoint(tf.train.Checkpoint):
-    """Saves and restores objects, as stock's Checkpoint does, and leaves none of their state out.
+    """Saves and restores objects as `tf.train.Checkpoint` does, and leaves none of their state out.
 
-    A save is on disk when it returns and survives a kill. A restore reads and checks everything
-    before it assigns anything.
+    A save is on disk when it returns, and survives a kill at any moment. A restore reads and checks
+    everything before it assigns anything.
+
+    >>> checkpoint = tce.Checkpoint(step=tf.Variable(7))
+    >>> path = checkpoint.save("runs/checkpoint/ckpt")
+    >>> _ = checkpoint.step.assign(0)
+    >>> _ = checkpoint.restore(path, strict=True)
+    >>> int(checkpoint.step)
+    7
+
+    Args:
+        root: An object whose attributes are saved at the top level, or None.
+        **objects: The objects to save, by name: variables, modules, Keras layers, optimizers and
+            metrics, iterators, a `ResumableDataset`, a `State`, and lists and dicts of those.
+
+    Raises:
+        ValueError: An object is of a kind that cannot be saved.
     """
 
-    def __init__(self, root: Any = None, **objects: Any) -> None:
+    def __init__(self, root: object = None, **objects: object) -> None:
         for name, obj in objects.items():
             if isinstance(obj, compat.DistributedIterator):
-                refusal = children.node_for(obj).refusal
+                refusal = children.node_for(obj).refusal  # type: ignore[union-attr]
                 raise errors.CheckpointError(f"{name} {refusal}.")._with_tf_types(ValueError)
-        # Stock refuses Keras's metrics and seed generators. As attributes, we find them.
+        # The base class refuses Keras's metrics and the like. As attributes, we find them.
         holders = {k: v for k, v in objects.items() if isinstance(v, children.HOLDERS) and not root}
         super().__init__(root, **{k: v for k, v in objects.items() if k not in holders})
         self.__dict__.update(holders)
 
-    def save(self, file_prefix: files.Path, options: Any = None) -> str:
-        """Saves under the next number, and records that in the state file."""
-        if tf.inside_function():
-            return super().save(file_prefix)  # For stock's refusal.
-        self.sync()
-        prefix = f"{os.fsdecode(file_prefix)}-{saving.count_save(self)}"
-        return saving.save(self, prefix, options, update=_only_latest)
+    def save(
+        self, file_prefix: files.Path, options: tf.train.CheckpointOptions | None = None
+    ) -> str:
+        """Saves under the next number, and records that in the directory's state file.
 
-    def _write(self, file_prefix: Any, options: Any = None) -> Any:
-        """What `write` and stock's CheckpointManager call."""
+        Args:
+            file_prefix: The directory and the start of the files' names.
+            options: Among other things, whether to write in the background.
+
+        Returns:
+            The prefix to restore from: `file_prefix`, a dash and `save_counter`.
+
+        Raises:
+            CheckpointError: An object cannot be saved. The message gives its path.
+        """
         if tf.inside_function():
-            saving.walk(self)
+            return super().save(file_prefix)  # It raises.
+        self.sync()
+        prefix = f"{os.fsdecode(file_prefix)}-{save.count_save(self)}"
+        return save.save(self, prefix, options, save.Extras(update=_only_latest))
+
+    def _write(
+        self, file_prefix: files.Path | tf.Tensor, options: tf.train.CheckpointOptions | None = None
+    ) -> str | tf.Tensor:
+        """What `write` and `tf.train.CheckpointManager` call."""
+        if tf.inside_function():
+            for carrier in save.collect_nodes(self)[1]:
+                carrier.warn_of_dropped(is_carrying=False)
             return stock_ops.write(self, file_prefix, options, {})
         if tf.is_tensor(file_prefix):
-            eager = tf.executing_eagerly()
-            file_prefix = (
-                file_prefix.numpy() if eager else saving.session_or_raise().run(file_prefix)
-            )
-        return saving.save(self, os.fsdecode(file_prefix), options)
+            file_prefix = save.evaluate(file_prefix)
+        return save.save(self, os.fsdecode(file_prefix), options, save.Extras())
 
     def sync(self) -> None:
-        """Waits for a background save, and raises its error if it failed."""
-        saving.sync(self)
+        """Waits for a background save.
+
+        Raises:
+            Exception: Whatever made that save fail. It is raised once.
+        """
+        save.sync(self)
 
     def read(
         self,
         save_path: files.Path | None,
-        options: Any = None,
+        options: tf.train.CheckpointOptions | None = None,
         *,
         strict: bool = False,
         on_pipeline_change: str = "error",
-    ) -> Any:
-        """As `restore`, for what `write` wrote: it leaves `save_counter` alone."""
-        checks.validate_policy(on_pipeline_change)
+        memory_limit: int | None = None,
+    ) -> compat.LoadStatus:
+        """Restores what `write` wrote. Unlike `restore`, it makes no `save_counter`.
+
+        Args:
+            save_path: As for `restore`.
+            options: As for `restore`.
+            strict: As for `restore`.
+            on_pipeline_change: As for `restore`.
+            memory_limit: As for `restore`.
+
+        Returns:
+            The status object of `tf.train.Checkpoint.restore`.
+
+        Raises:
+            CheckpointError: As for `restore`.
+        """
+        asked = RestoreOptions(
+            strict,
+            on_pipeline_change,
+            memory_limit,
+            tensorflow=options or tf.train.CheckpointOptions(),
+        )
         if save_path is None:
             return stock_ops.restore(self, None, options)
         if tf.is_tensor(save_path):
             save_path = tf.get_static_value(save_path)
-        # In a tf.function, stock too restores at once, while tracing.
+        # In a tf.function, the base class too restores at once, while tracing.
         with tf.init_scope():
             try:
-                return locate.read(
-                    save_path,
-                    lambda bundle: restoring.prepare(
-                        self, bundle, options, strict, on_pipeline_change
-                    ),
-                )()
+                assign = locate.read(save_path, lambda bundle: objects.prepare(self, bundle, asked))
             except errors.CheckpointNotFoundError as error:
                 phrase = (
                     "Error when restoring from checkpoint or SavedModel: "
                     "Failed to find any matching files"
                 )
                 raise error._with_tf_types(phrase=phrase) from None
+            return assign()
 
     def restore(
         self,
         save_path: files.Path | None,
-        options: Any = None,
+        options: tf.train.CheckpointOptions | None = None,
         *,
         strict: bool = False,
         on_pipeline_change: str = "error",
-    ) -> Any:
+        memory_limit: int | None = None,
+    ) -> compat.LoadStatus:
         """Restores the objects that exist, and holds the other values until theirs do.
 
         Args:
             save_path: A prefix, any file of the checkpoint, a state file, a directory or a
-                SavedModel. With None, as in stock, nothing is restored.
-            options: A `tf.train.CheckpointOptions`.
-            strict: Raises MismatchError if anything but a random seed gets no value; for a layer
-                that is built later, when it is built.
-            on_pipeline_change: If a pipeline is not the saved one: "error" raises, "restart"
-                starts its data afresh, and "ignore" loads its position anyway.
+                SavedModel. With None, nothing is restored.
+            options: The options of `tf.train.Checkpoint.restore`.
+            strict: Whether it is an error if anything but a random seed gets no value, or gets
+                the value of something else. A layer that is built later is checked then.
+            on_pipeline_change: What to do if an input pipeline is not the saved one. "error"
+                raises, "restart" starts its data afresh, and "ignore" loads its position anyway.
+            memory_limit: The most bytes to hold at a time. The files are then read twice: once to
+                check them and once to assign. It applies to an eager restore.
 
         Returns:
-            Stock's status object.
+            The status object of `tf.train.Checkpoint.restore`.
+
+        Raises:
+            CheckpointNotFoundError: There is no checkpoint at `save_path`.
+            CorruptCheckpointError: Its files are damaged.
+            MismatchError: It does not fit the objects.
+            PipelineChangedError: A saved position belongs to another input pipeline.
         """
-        status = self.read(save_path, options, strict=strict, on_pipeline_change=on_pipeline_change)
-        return restoring.finish_restore(self, status)
+        # A subclass that was written before `memory_limit` existed may override `read`.
+        limit = {} if memory_limit is None else {"memory_limit": memory_limit}
+        status = self.read(
+            save_path, options, strict=strict, on_pipeline_change=on_pipeline_change, **limit
+        )
+        objects.make_save_counter(self, status)
+        return status
 
 
 def _only_latest(prefix: str) -> commit.Update:

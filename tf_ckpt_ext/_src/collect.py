@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,48 +10,55 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, ResumableSaveable
-from tf_ckpt_ext._src.state import children, object_graph, saveables
-from tf_ckpt_ext._src.state.random_state import GlobalRandomState
+from tf_ckpt_ext._src.state import children, object_graph, omissions, plain_state, saveables
 
-_VALUE = "VARIABLE_VALUE"
+Saveables = list[compat.SaveableObject]
+VarList = Mapping[str, object] | Sequence[object]
+
+_VALUE = object_graph.VARIABLE_VALUE
 _PythonState = tf.train.experimental.PythonState
 
 
-def is_variable(obj: Any) -> bool:
+def is_variable(obj: object) -> bool:
     return isinstance(obj, compat.KerasVariable | tf.Variable)
 
 
-def unwrapped(obj: Any) -> Any:
+def unwrapped(obj: compat.Trackable) -> compat.Trackable:
     """A Keras variable's `tf.Variable`, if it has one yet. `.value` could be a cast or a copy."""
-    is_keras = isinstance(obj, compat.KerasVariable)
-    return obj._value if is_keras and obj._value is not None else obj
+    if type(obj) in saveables.PLAIN_VARIABLES or not isinstance(obj, compat.KerasVariable):
+        return obj
+    variable = compat.backend_variable(obj)
+    return obj if variable is None else variable
 
 
-def has_state(obj: Any) -> bool:
+def has_state(obj: compat.Trackable) -> bool:
     return type(obj) in object_graph.LEAVES or bool(compat.saveable_factories(obj))
 
 
-def is_seed(obj: Any) -> bool:
-    """Random seed state, the one thing that a strict restore can do without."""
-    if is_variable(obj):
-        return saveables.is_seed_key(obj.name.removesuffix(":0")) or "StateVar" in obj.name
-    return isinstance(obj, GlobalRandomState)
+def of_variable(variable: compat.Trackable, key: str) -> compat.SaveableObject:
+    """The one saveable of any variable: plain, Keras's or distributed."""
+    variable = unwrapped(variable)
+    if type(variable) in saveables.PLAIN_VARIABLES:
+        return saveables.VariableSaveable(variable, key)
+    if isinstance(variable, compat.KerasVariable):
+        return saveables.UninitializedSaveable(variable, key)
+    return of_named(variable, key)[0]
 
 
-def of_object(obj: Any, stem: str) -> tuple[list[Any], list[tuple[str, str, str]]]:
+def of_object(obj: compat.Trackable, stem: str) -> tuple[Saveables, list[object_graph.Attribute]]:
     """An object's own saveables, under keys from `stem`, and its attributes in the graph."""
     obj = unwrapped(obj)
     if type(obj) in object_graph.LEAVES or isinstance(obj, compat.KerasVariable):
-        saveable = saveables.VariableSaveable(obj, stem + _VALUE)
-        return [saveable], [
-            (_VALUE, saveable.name, "" if saveable.is_waiting else compat.shared_name(obj))
-        ]
+        name = obj.path if isinstance(obj, compat.KerasVariable) else compat.shared_name(obj)
+        return [of_variable(obj, stem + _VALUE)], [(_VALUE, stem + _VALUE, name)]
+    if isinstance(obj, children.StandIn):
+        return _of_stored(obj.stored, stem)
     # From the type: asking a sync-on-read variable for what it lacks makes all workers read it.
     legacy_name = compat.legacy_saveable_name(type(obj))
     special = _special(
         obj, stem + ("py_state" if isinstance(obj, _PythonState) else legacy_name or "")
     )
-    full_name = getattr(obj, "_shared_name", "") if isinstance(obj, tf.Variable) else ""
+    full_name = compat.shared_name(obj) if isinstance(obj, tf.Variable) else ""
     found, attributes = [], []
     factories = {"": special} if special else compat.saveable_factories(obj)
     for name, factory in factories.items():
@@ -66,8 +72,22 @@ def of_object(obj: Any, stem: str) -> tuple[list[Any], list[tuple[str, str, str]
     return found, attributes
 
 
-def _special(obj: Any, name: str) -> Any:
-    """Our own saveable for `obj`, where stock's has none or falls short."""
+def _of_stored(
+    stored: Sequence[children.StoredValue], stem: str
+) -> tuple[Saveables, list[object_graph.Attribute]]:
+    tensors, attributes = {}, []
+    for value in stored:
+        key = stem + compat.escape(value.name)
+        attributes.append((value.name, key, value.full_name))
+        tensors.update({key + suffix: tensor for suffix, tensor in value.tensors.items()})
+        if value.pipeline_record:
+            tensors[saveables.pipeline_record_key(key)] = tf.constant(value.pipeline_record)
+    specs = [saveables.SaveSpec(tensor, "", key) for key, tensor in tensors.items()]
+    return [saveables.SaveableObject(None, specs, stem)] if specs else [], attributes
+
+
+def _special(obj: object, name: str) -> compat.SaveableObject | None:
+    """Our own saveable for `obj`, where TensorFlow has none or falls short."""
     if isinstance(obj, iterator_ops.KINDS):
         return IteratorSaveable(obj, name)
     if isinstance(obj, ResumableDataset):
@@ -75,16 +95,18 @@ def _special(obj: Any, name: str) -> Any:
     if isinstance(obj, _PythonState) and not isinstance(obj, saveables.NotCheckpointable):
         if not tf.executing_eagerly():
             raise ValueError(f"A Saver cannot save the Python state {name} in a graph.")
+        if isinstance(obj, plain_state.State):
+            return plain_state.StateSaveable(obj, name)
         return saveables.PythonStateSaveable(obj, name)
     return None
 
 
-def _from_factory(factory: Any, name: str) -> Iterator[Any]:
+def _from_factory(factory: object, name: str) -> Iterator[compat.SaveableObject]:
     return compat.saveables_for_op(factory(name=name) if callable(factory) else factory, name)
 
 
-def of_var_list(var_list: Any) -> list[Any]:
-    """The saveables for a Saver's `var_list`, under stock's keys wherever stock has some."""
+def of_var_list(var_list: VarList) -> Saveables:
+    """The saveables for a Saver's `var_list`, under TensorFlow's keys wherever it has some."""
     pairs = var_list.items() if isinstance(var_list, Mapping) else _with_names(var_list)
     found = [s for name, value in sorted(pairs, key=lambda p: p[0]) for s in of_named(value, name)]
     ops, keys = set(), set()
@@ -92,38 +114,43 @@ def of_var_list(var_list: Any) -> list[Any]:
         if saveable.op is not None and id(saveable.op) in ops:
             raise ValueError(f"The same saveable will be restored with two names: {saveable.name}")
         ops.add(id(saveable.op))
-        for spec in saveable.specs:
-            if (key := (str(spec.name), str(spec.slice_spec))) in keys:
+        for key in _keys(saveable):
+            if key in keys:
                 raise ValueError(
-                    f"At least two variables have the same name: {spec.name}. Name them apart, or "
+                    f"At least two variables have the same name: {key[0]}. Name them apart, or "
                     "pass a dict of names. (Two different ResourceVariable objects with the same "
-                    f"shared_name '{spec.name}' were passed to the Saver.)"
+                    f"shared_name '{key[0]}' were passed to the Saver.)"
                 )
             keys.add(key)
     return found
+
+
+def _keys(saveable: compat.SaveableObject) -> list[tuple[str, str]]:
+    if isinstance(saveable, saveables.VariableSaveable | plain_state.StateSaveable):
+        return [(saveable.name, "")]  # Without making their specs.
+    return [(str(spec.name), str(spec.slice_spec)) for spec in saveable.specs]
 
 
 class Collector:
     """`of_var_list`, remembered for as long as the list is the same plain variables."""
 
     def __init__(self) -> None:
-        self._key: Any = None
-        self._saveables: list[Any] = []  # They keep the variables, and so their ids, alive.
+        self._key: object = None
+        self._saveables: Saveables = []  # They keep the variables, and so their ids, alive.
 
-    def saveables(self, var_list: Any) -> list[Any]:
-        named = isinstance(var_list, Mapping)
-        if not named and not isinstance(var_list, list | tuple):
+    def saveables(self, var_list: VarList) -> Saveables:
+        if not isinstance(var_list, Mapping | list | tuple):
             return of_var_list(var_list)
-        values = var_list.values() if named else var_list
+        values = var_list.values() if isinstance(var_list, Mapping) else var_list
         if not set(map(type, values)).issubset(saveables.PLAIN_VARIABLES):
             return of_var_list(var_list)
-        key = list(var_list) if named else None, list(map(id, values))
+        key = list(var_list) if isinstance(var_list, Mapping) else None, list(map(id, values))
         if key != self._key:
             self._saveables, self._key = of_var_list(var_list), key
         return self._saveables
 
 
-def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
+def _with_names(var_list: VarList) -> Iterable[tuple[str, object]]:
     if not isinstance(var_list, list | tuple | set):
         return compat.op_list_to_dict(var_list).items()  # Raises.
     ours, rest = {}, []
@@ -145,20 +172,20 @@ def _with_names(var_list: Any) -> Iterable[tuple[str, Any]]:
                 "as in Saver({'name': it}), which saves it whole."
             )
         elif isinstance(item, compat.Trackable) and not isinstance(item, tf.Variable):
-            # One by one: of two tables with one name, stock would drop the first in silence.
+            # One by one: of two tables with one name, TensorFlow would drop the first in silence.
             ours.update({id(s): (n, s) for n, s in compat.op_list_to_dict([item]).items()})
         else:
             rest.append(item)
     return [*ours.values(), *compat.op_list_to_dict(rest).items()]
 
 
-def _is_eager_variable(obj: Any) -> bool:
+def _is_eager_variable(obj: compat.Trackable) -> bool:
     plain = type(obj) in saveables.PLAIN_VARIABLES
     return plain and not compat.in_graph_mode(obj) and tf.executing_eagerly()
 
 
-def is_composite(obj: Any) -> bool:
-    """A module, an optimizer or the like: its state is in its children, which stock leaves out."""
+def is_composite(obj: compat.Trackable) -> bool:
+    """A module, an optimizer or the like: its state is in children, which a Saver would miss."""
     if type(obj) in object_graph.LEAVES:
         return False
     if not isinstance(obj, compat.Trackable) or is_variable(obj) or isinstance(obj, list | tuple):
@@ -168,7 +195,7 @@ def is_composite(obj: Any) -> bool:
     return isinstance(obj, tf.Module) or bool(children.children(obj)) or not has_state(obj)
 
 
-def of_named(value: Any, name: str) -> Sequence[Any]:
+def of_named(value: compat.Trackable, name: str) -> Saveables:
     """The saveables for one entry of a `var_list` dict."""
     value = unwrapped(value)
     if _is_eager_variable(value) and isinstance(name, str):
@@ -176,7 +203,7 @@ def of_named(value: Any, name: str) -> Sequence[Any]:
     if not isinstance(name, str) or isinstance(value, compat.SaveableObject):
         return list(compat.saveables_for_op(value, name))
     if isinstance(value, compat.KerasVariable):
-        return [saveables.VariableSaveable(value, name)]
+        return [saveables.UninitializedSaveable(value, name)]
     if special := _special(value, f"{name}_py_state" if isinstance(value, _PythonState) else name):
         return [special]
     if isinstance(value, tf.distribute.DistributedValues | compat.ShardedVariable):
@@ -184,13 +211,13 @@ def of_named(value: Any, name: str) -> Sequence[Any]:
     if not is_composite(value):
         return list(compat.saveables_for_op(value, name))
 
-    def own_children(obj: Any) -> dict[str, Any]:
+    def own_children(obj: compat.Trackable) -> children.Children:
         found = children.children(obj)
         return {edge: found[edge] for edge in found if edge != object_graph.BORROWED}
 
     root = children.node_for(value)
     nodes = object_graph.walk(root, own_children) if root is not None else []
-    object_graph.require_saveable(nodes)
+    omissions.report(nodes)
     found = list(compat.saveables_for_op(root, name)) if nodes else []
     for node in nodes[1:]:
         stem = f"{name}/{node.path}{object_graph.ATTRIBUTES}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -11,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, policies
 from tf_ckpt_ext._src.data.snapshots import contents, loading
+from tf_ckpt_ext._src.manager import directory
 from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import files, layout, locate, metadata, verification
+from tf_ckpt_ext._src.storage import files, layout, locate, verification
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 Row = dict[str, Any]
@@ -25,8 +27,16 @@ _CHUNK = 1 << 22  # Elements converted to float64 at a time.
 def verify(path: files.Path) -> verification.Report:
     """Checks every checksum of a checkpoint, of all those in a directory, or of a snapshot.
 
+    >>> path = tce.Checkpoint(v=tf.Variable(1.0)).save("runs/verify/ckpt")
+    >>> print(tce.verify(path))
+    runs/verify/ckpt-1: ok
+
+    Args:
+        path: A prefix, any file of a checkpoint, a directory or a dataset snapshot.
+
     Returns:
-        A report with `.ok` and `.problems`. `str()` gives it in words.
+        A report with `.ok` and `.problems`. `str()` gives it in words. Damage, and a path that
+        names nothing, are problems in the report and are not raised.
     """
     try:
         return verify_existing(os.fsdecode(path))
@@ -43,29 +53,45 @@ def verify_existing(path: str, progress: Progress | None = None) -> verification
 
 def checkpoints(path: str) -> list[Row]:
     """One row for each checkpoint. Looks at indexes and file sizes, not at checksums."""
-    folder = locate.as_directory(path)
+    folder, prefixes = locate.as_directory(path), verification.prefixes(path)
+    listing_of = functools.cache(layout.Listing)
     listed = locate.catalog(*folder).listed if folder else []
-    rows = []
-    for prefix in verification.prefixes(path):
-        paths, name = layout.paths(prefix), files.split(prefix)[1]
+    if folder:
+        known = set(prefixes)
+        aside = [files.join(folder[0], name) for name in listing_of(folder[0]).set_aside()]
+        prefixes = [*(prefix for prefix in aside if prefix not in known), *prefixes]
+    rows, on_disk = [], []
+    for prefix, saved in zip(prefixes, locate.read_each(prefixes, directory.describe), strict=True):
+        parent, name = files.split(prefix)
+        statuses = list(filter(None, map(files.status, listing_of(parent).paths(name))))
+        reason = None if prefix in listed[-1:] else layout.origin(name)[1]
         row: Row = {
             "name": name,
             "prefix": prefix,
             "step": layout.series(name)[1],
-            "time": max(map(files.modified, paths), default=None),
-            "size": sum(files.size(file) or 0 for file in paths),
+            "time": max((status.modified_nanoseconds / 1e9 for status in statuses), default=None),
+            "size": sum(status.size for status in statuses),
             "state": "ok",
             "latest": listed[-1:] == [prefix],
+            "set_aside": None if reason == layout.BEST else reason,
             "metrics": {},
         }
-        try:
-            row["metrics"] = locate.read(prefix, metadata.metrics)
-        except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
-            if not folder and not paths:
-                raise
-            row.update(state="damaged", problem=str(error))
         rows.append(row)
-    return rows
+        try:
+            if isinstance(saved, Exception):  # This read waits for a writer, and says more.
+                saved = locate.read(prefix, directory.describe)
+        except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
+            if not folder and not statuses:
+                raise
+            row.update({"state": "damaged"} | ({} if reason else {"problem": str(error)}))
+            continue
+        row.update(
+            metrics=dict(saved.metrics), state="damaged" if reason == layout.DAMAGED else "ok"
+        )
+        on_disk += [] if row["set_aside"] else [saved._replace(written=row["time"] or 0)]
+    rankings = policies.Retention(None).rankings(on_disk)
+    best = {saved.prefix for ranking in rankings for saved in ranking.best(on_disk)[:1]}
+    return [{**row, "best": row["prefix"] in best} for row in rows]
 
 
 def snapshot(path: str) -> Row:
@@ -81,8 +107,10 @@ def snapshot(path: str) -> Row:
 
 
 def tensors(bundle: Bundle, pattern: re.Pattern[str], stats: bool, progress: Progress) -> list[Row]:
-    rows = []
-    keys = [key for key in sorted(bundle.entries) if pattern.search(key)]
+    rows, names = [], _variable_names(bundle)
+    keys = [
+        k for k in sorted(bundle.entries) if pattern.search(k) or pattern.search(names.get(k, k))
+    ]
     for done, key in enumerate(keys):
         entry = bundle.entries[key]
         row = {
@@ -91,6 +119,8 @@ def tensors(bundle: Bundle, pattern: re.Pattern[str], stats: bool, progress: Pro
             "shape": list(entry.shape),
             "size": entry.size,
         }
+        if key in names:
+            row["variable"] = names[key]
         if stats:
             progress(bundle.prefix, done, len(keys))
             row.update(_stats(_numbers(bundle, key)))
@@ -98,13 +128,29 @@ def tensors(bundle: Bundle, pattern: re.Pattern[str], stats: bool, progress: Pro
     return rows
 
 
+def _variable_names(bundle: Bundle) -> dict[str, str]:
+    """By key, the names that the user knows the variables of an object-based checkpoint by."""
+    graph = compat.TrackableObjectGraph.FromString(bundle.text(object_graph.KEY) or b"")
+    attributes = (attribute for node in graph.nodes for attribute in node.attributes)
+    return {
+        a.checkpoint_key: a.full_name for a in attributes if a.full_name not in ("", "Variable")
+    }
+
+
+class NoSuchTensor(errors.CheckpointError):
+    """The user has named a tensor that cannot be shown."""
+
+
 def values(bundle: Bundle, key: str) -> np.ndarray:
     if key not in bundle.entries and key + "/.ATTRIBUTES/VARIABLE_VALUE" in bundle.entries:
         key += "/.ATTRIBUTES/VARIABLE_VALUE"
+    named = [stored for stored, name in _variable_names(bundle).items() if name == key]
+    if key not in bundle.entries and len(named) == 1:
+        key = named[0]
     if key not in bundle.entries:
-        raise LookupError(f"{bundle.prefix} has no tensor {key}. `tf-ckpt show` lists them.")
+        raise NoSuchTensor(f"{bundle.prefix} has no tensor {key}. `tf-ckpt show` lists them.")
     if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.is_whole(key):
-        raise LookupError(f"{key} has no values that can be shown.")
+        raise NoSuchTensor(f"{key} has no values that can be shown.")
     return np.asarray(bundle.read([TensorRequest(key)])[0].numpy())
 
 
@@ -162,7 +208,7 @@ def difference(old: Bundle, new: Bundle, progress: Progress) -> Row:
     }
 
 
-def _change(old: Bundle, new: Bundle, key: str) -> Any:
+def _change(old: Bundle, new: Bundle, key: str) -> float | bool | None:
     """None if the values are equal. Else their largest difference, or True if not numbers."""
     before, after = _numbers(old, key), _numbers(new, key)
     if before is None or after is None or before.size != after.size:

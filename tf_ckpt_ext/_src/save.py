@@ -1,71 +1,85 @@
-"""Saves the objects under a Checkpoint: captures them now, and writes now or in the background."""
+"""The one save of a Checkpoint's objects: collect, capture, write, commit."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat, garbage, stock_ops
-from tf_ckpt_ext._src.state import capture, object_graph
+from tf_ckpt_ext._src import collect, compat, garbage, stock_ops, text
+from tf_ckpt_ext._src.restore import carry
+from tf_ckpt_ext._src.state import capture, finiteness, identity, object_graph, omissions, saveables
 from tf_ckpt_ext._src.storage import background, cluster, commit, files, writing
 
 _PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
-_JOB = "_tf_ckpt_job"  # The attribute of a Checkpoint, ours or stock's, for its save in flight.
+# Attributes that we give a Checkpoint, ours or TensorFlow's.
+_JOB, _COUNT_OP = "_tf_ckpt_job", "_tf_ckpt_count_op"
+
+Records = Mapping[str, str | bytes]
+Weights = Sequence[tuple[str, tf.Tensor]]  # The captured trainable variables, with their names.
+
+
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """What a manager adds to a save."""
+
+    async_save: bool = False  # Holds where the call has no CheckpointOptions.
+    update: Callable[[str], commit.Update] | None = None
+    records: Records = dataclasses.field(default_factory=dict)  # More entries, by key.
+    write: Callable[[str, Sequence[writing.Value], str | None], None] = writing.write_values
+    require_finite: bool = False
+    last_good: str | None = None  # For the error, if a weight is not finite.
 
 
 def save(
     checkpoint: tf.train.Checkpoint,
     prefix: str,
     options: tf.train.CheckpointOptions | None,
-    *,
-    async_save: bool = False,
-    update: Callable[[str], commit.Update] | None = None,
-    notes: dict[str, str] | None = None,
+    extras: Extras,
 ) -> str:
-    """`async_save` holds where there are no `options`. `notes` are extra entries, by key."""
+    """Captures the state now, and writes it now or in the background."""
+    started, async_save = time.time(), extras.async_save
     sync(checkpoint)
     if options is not None:
         async_save = options.enable_async or options.experimental_enable_async_checkpoint
     options = options or tf.train.CheckpointOptions()
-    nodes = walk(checkpoint)
-    if stock_ops.is_needed(nodes):
-        async_save, session = False, None if tf.executing_eagerly() else session_or_raise()
-        iterators = [
-            stock_ops.iterator_saveable(n.obj, n.path + object_graph.ATTRIBUTES) for n in nodes
-        ]
-        notes = {**(notes or {}), **capture.pipeline_notes(iterators, session)}
-
-        def write(staged: str) -> None:
-            stock_ops.write(checkpoint, staged, options, notes)
-
+    nodes, carriers = collect_nodes(checkpoint)
+    if stock_ops.is_needed(node.obj for node in nodes):
+        async_save = False
+        write, weights = _by_stock_ops(checkpoint, nodes, carriers, options, extras)
     else:
         async_save = async_save and not compat.in_preemption_save()
-        write = _capture(nodes, options, notes or {}, detach=async_save)  # type: ignore[assignment]
+        write, weights = _capture(nodes, carriers, options, extras, detach=async_save)
     callbacks = list(options.experimental_write_callbacks or ())
 
     def work() -> None:
-        commit.commit(prefix, write, update)
+        _require_finite(weights, prefix, extras.last_good)
+        size = commit.commit(prefix, write, extras.update)[1]
+        compat.record_write(compat.CHECKPOINT_LABEL, started, size)
         compat.run_write_callbacks(callbacks, prefix)
 
-    job = cluster.by_chief(f"save/{files.split(prefix)[1]}", work)
+    run = cluster.by_chief(f"save/{files.split(prefix)[1]}", work)
     if async_save:
-        vars(checkpoint)[_JOB] = started = background.Job(prefix, job)
-        started.start()
+        job = vars(checkpoint)[_JOB] = background.Job(prefix, run)
+        job.start()
     else:
-        job()
+        run()
     return prefix
 
 
 @garbage.paused()
-def walk(checkpoint: tf.train.Checkpoint) -> list[object_graph.Node]:
-    view = object_graph.View.of(checkpoint)
-    nodes = object_graph.walk(view.root, view.children_of)
-    object_graph.require_saveable(nodes)
-    return nodes
+def collect_nodes(
+    checkpoint: tf.train.Checkpoint,
+) -> tuple[list[object_graph.Node], list[carry.Carrier]]:
+    """The live objects, with the values of earlier restores that still wait for theirs."""
+    nodes, carriers = carry.walk(object_graph.View.of(checkpoint))
+    omissions.report(nodes)
+    return nodes, carriers
 
 
 def in_flight(checkpoint: tf.train.Checkpoint) -> background.Job | None:
@@ -77,7 +91,7 @@ def sync(checkpoint: tf.train.Checkpoint) -> None:
         job.finish()
 
 
-def session_or_raise() -> Any:
+def session_or_raise() -> tf.compat.v1.Session:
     session = compat.default_session()
     if session is None:
         raise RuntimeError(
@@ -87,60 +101,144 @@ def session_or_raise() -> Any:
     return session
 
 
+def evaluate(value: int | tf.Tensor | tf.Variable) -> Any:
+    """A number as it is, or the present value of a tensor or a variable."""
+    if tf.is_tensor(value) and not tf.executing_eagerly():
+        return session_or_raise().run(value)
+    return value.numpy() if hasattr(value, "numpy") else value
+
+
 def count_save(checkpoint: tf.train.Checkpoint, amount: int = 1) -> int:
     """Advances `save_counter`, and returns its new value."""
     if tf.executing_eagerly():
         checkpoint.save_counter.assign_add(amount)
         return int(checkpoint.save_counter.numpy())
     session = session_or_raise()
-    if checkpoint._save_counter is None:
+    if compat.existing_save_counter(checkpoint) is None:
         session.run(checkpoint.save_counter.initializer)
-    if checkpoint._save_assign_op is None:
-        vars(checkpoint)["_save_assign_op"] = checkpoint.save_counter.assign_add(1)
-    return int([session.run(checkpoint._save_assign_op) for _ in range(amount)][-1])
+    if _COUNT_OP not in vars(checkpoint):
+        vars(checkpoint)[_COUNT_OP] = checkpoint.save_counter.assign_add(1)
+    return int([session.run(vars(checkpoint)[_COUNT_OP]) for _ in range(amount)][-1])
+
+
+def _is_trainable(obj: object) -> bool:
+    return collect.is_variable(obj) and obj.trainable  # type: ignore[attr-defined]
+
+
+def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:
+    if found := finiteness.non_finite([tensor for _, tensor in weights]) if weights else []:
+        way_out = (
+            f"The last good checkpoint is {last_good}." if last_good else "None was saved yet."
+        )
+        raise errors.NonFiniteError(
+            f"{prefix} was not saved, because these weights hold NaN or infinity: "
+            f"{text.some((weights[n][0] for n in found), 10)}. {way_out}"
+        )
+
+
+def _name(node: object_graph.Node) -> str:
+    return object_graph.describe(object_graph.user_name(node.obj), node.path)
+
+
+def _by_stock_ops(
+    checkpoint: tf.train.Checkpoint,
+    nodes: Sequence[object_graph.Node],
+    carriers: Sequence[carry.Carrier],
+    options: tf.train.CheckpointOptions,
+    extras: Extras,
+) -> tuple[Callable[[str], None], Weights]:
+    for carrier in carriers:
+        carrier.warn_of_dropped(is_carrying=False)
+    session = None if tf.executing_eagerly() else session_or_raise()
+    iterators = [
+        stock_ops.iterator_saveable(n.obj, n.path + object_graph.ATTRIBUTES) for n in nodes
+    ]
+    numbered = object_graph.View.of(checkpoint).breadth_first_traversal()[0]  # In its own order.
+    records = {
+        **extras.records,
+        **capture.pipeline_records(iterators, session),
+        **identity.of(numbered).records(),
+    }
+    trained = [node for node in nodes if extras.require_finite and _is_trainable(node.obj)]
+    variables = [collect.unwrapped(node.obj) for node in trained]
+    values = session.run(variables) if session else map(compat.host_value, variables)
+    with compat.eager_mode():
+        weights = [(_name(n), tf.constant(v)) for n, v in zip(trained, values, strict=True)]
+
+    def write(staged: str) -> None:
+        stock_ops.write(checkpoint, staged, options, records)
+
+    return write, weights
 
 
 @garbage.paused()
 def _capture(
-    nodes: Sequence[object_graph.Node], options: Any, notes: dict[str, str], *, detach: bool
-) -> Callable[[str], None]:
-    values, owners = [], {}
+    nodes: list[object_graph.Node],
+    carriers: Sequence[carry.Carrier],
+    options: tf.train.CheckpointOptions,
+    extras: Extras,
+    *,
+    detach: bool,
+) -> tuple[Callable[[str], None], Weights]:
+    """Reads the live objects. All that can wait is left to the function that writes."""
+    recorded = identity.of([node.obj for node in nodes])
+    for carrier in carriers:
+        carrier.complete(nodes, recorded)
+        carrier.warn_of_dropped(is_carrying=True)
+    plain, variables, values, weights, owners = [], [], [], [], {}
     for node in nodes:
-        try:
-            saveables, node.attributes = collect.of_object(
-                node.obj, node.path + object_graph.ATTRIBUTES
-            )
-            if saveables:
-                captured = capture.capture(saveables, detach=detach)
-                values += captured
-                if options.experimental_sharding_callback:
-                    owners.update({value.key: node.obj for value in captured})
-        except (errors.CheckpointError, tf.errors.OpError, *_PYTHON_ERRORS) as error:
-            raise _with_path(node, error) from error
-        node.obj = None  # A background save must not keep the model alive.
+        variable = collect.unwrapped(node.obj)
+        if type(variable) in saveables.PLAIN_VARIABLES:
+            plain.append(node)
+            variables.append(variable)
+        elif captured := _capture_node(node, detach):
+            values += captured
+            owners.update(dict.fromkeys([value.key for value in captured], node.obj))
+            if extras.require_finite and _is_trainable(node.obj):
+                weights += [(_name(node), value.tensor) for value in captured]
+    tensors, names = capture.read_variables(variables), list(map(compat.shared_name, variables))
+    if extras.require_finite:
+        pairs = zip(plain, tensors, strict=True)
+        weights += [(_name(node), tensor) for node, tensor in pairs if node.obj.trainable]
 
-    def extras() -> list[writing.Value]:
-        return capture.strings({**notes, object_graph.KEY: object_graph.serialize(nodes)})
+    def all_values() -> list[writing.Value]:
+        keys = [node.path + object_graph.ATTRIBUTES + object_graph.VARIABLE_VALUE for node in plain]
+        for node, key, name in zip(plain, keys, names, strict=True):
+            node.attributes = [(object_graph.VARIABLE_VALUE, key, name)]
+        graph = {object_graph.KEY: object_graph.serialize(nodes)}
+        records = capture.strings({**extras.records, **recorded.records(), **graph})
+        return [*capture.variable_values(keys, tensors), *values, *records]
 
-    write = functools.partial(writing.write, io_device=options.experimental_io_device)
-    if options.experimental_sharding_callback:
-        shards = _user_shards(values + extras(), owners, options.experimental_sharding_callback)
-        return lambda prefix: write(prefix, shards)
-    return lambda prefix: write(prefix, writing.shards_of(values + extras()))
+    device = options.experimental_io_device
+    if callback := options.experimental_sharding_callback:
+        everything = all_values()
+        owners.update({node.attributes[0][1]: node.obj for node in plain})
+        shards = _user_shards(everything, owners, callback)
+        return functools.partial(writing.write, shards=shards, io_device=device), weights
+    for node in nodes:  # A background save must not keep the model alive.
+        node.obj = node.parent = None
+    return garbage.paused()(lambda prefix: extras.write(prefix, all_values(), device)), weights
 
 
-def _with_path(node: object_graph.Node, error: Exception) -> Exception:
-    message = f"Cannot save {node.path or 'the root'}: {error}"
-    if isinstance(error, errors.CheckpointError):
-        return type(error)(message)
-    is_stock = type(error) in _PYTHON_ERRORS or type(error).__base__ is tf.errors.OpError
-    return errors.CheckpointError(message)._with_tf_types(type(error)) if is_stock else error
+def _capture_node(node: object_graph.Node, detach: bool) -> list[writing.Value]:
+    try:
+        found, node.attributes = collect.of_object(node.obj, node.path + object_graph.ATTRIBUTES)
+        return capture.capture(found, detach=detach) if found else []
+    except (errors.CheckpointError, tf.errors.OpError, *_PYTHON_ERRORS) as error:
+        message = f"Cannot save {node.path or 'the root'}: {error}"
+        if isinstance(error, errors.CheckpointError):
+            raise type(error)(message) from error
+        if type(error) in _PYTHON_ERRORS or type(error).__base__ is tf.errors.OpError:
+            raise errors.CheckpointError(message)._with_tf_types(type(error)) from error
+        raise
 
 
 def _user_shards(
-    values: Sequence[writing.Value], owners: dict[str, Any], callback: Any
+    values: Sequence[writing.Value],
+    owners: Mapping[str, compat.Trackable],
+    callback: tf.train.experimental.ShardingCallback,
 ) -> list[writing.Shard]:
-    by_host: dict[str, list[Any]] = {}
+    by_host: dict[str, list[tf.train.experimental.ShardableTensor]] = {}
     for key, slice_spec, tensor, host in values:
         by_host.setdefault(host, []).append(
             tf.train.experimental.ShardableTensor(

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import builder as builder_lib
-from tf_ckpt_ext._src import collect, compat, garbage
-from tf_ckpt_ext._src import saver_retention as retention
+from tf_ckpt_ext._src import collect, compat, garbage, policies
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.restore import eager as eager_restore
-from tf_ckpt_ext._src.restore.ops import GraphRestore
-from tf_ckpt_ext._src.state import assignment, capture, checks
+from tf_ckpt_ext._src.restore import eager, match_names, ops
+from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.pending import PendingValues
+from tf_ckpt_ext._src.state import capture
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import (
     cluster,
     commit,
@@ -28,36 +30,64 @@ from tf_ckpt_ext._src.storage import (
     state_file,
     writing,
 )
+from tf_ckpt_ext._src.storage.bundle import Bundle
 
 _v1 = tf.compat.v1
 
 
 class Saver(tf.compat.v1.train.Saver):
-    """Saves and restores variables by name, as stock's Saver does, in a graph or eagerly.
+    """Saves and restores variables by name, as `tf.compat.v1.train.Saver` does.
 
-    A save is on disk when it returns and survives a kill. A restore is all or nothing. The
-    arguments are stock's, but `save_relative_paths` is on by default, and:
+    It works in a graph and eagerly. A save is on disk when it returns, and survives a kill at any
+    moment. A restore is all or nothing.
+
+    >>> weights = tf.Variable([1.0, 2.0])
+    >>> saver = tce.Saver({"weights": weights})
+    >>> path = saver.save(None, "runs/saver/model", global_step=10)
+    >>> _ = weights.assign([0.0, 0.0])
+    >>> saver.restore(None, path)
+    >>> weights.numpy().tolist()
+    [1.0, 2.0]
 
     Args:
+        var_list: A list of variables and saveables, or a dict from names to those, or to whole
+            modules and optimizers. In a graph, by default all that is saveable.
+        reshape: Whether a stored tensor may have another shape with as many elements.
+        sharded: Whether to write one file for each device, or eagerly several for large state.
+        max_to_keep: How many of the latest checkpoints to keep. None or 0 keeps all.
+        keep_checkpoint_every_n_hours: Also keeps one checkpoint for each such period, for good.
+        name: The name scope of the ops.
+        restore_sequentially: Whether a graph's restore ops run one after another.
+        saver_def: Describes ops that have been built already, as in an imported graph.
+        builder: A `SaverBuilder`, or a subclass of TensorFlow's `BaseSaverBuilder`.
+        defer_build: Whether the ops are built only when `build` is called.
+        allow_empty: Whether having nothing to save is allowed.
+        write_version: The file format, `SaverDef.V2` or `SaverDef.V1`.
+        pad_step_number: Whether the step in the files' names has eight digits.
+        save_relative_paths: Whether the state file has relative paths, so that it can be moved.
+        filename: The default value of a graph's file name tensor.
         adopt_existing: Counts the checkpoints that a directory's state file lists towards
             `max_to_keep`, so that the limit holds across restarts.
+
+    Raises:
+        ValueError: There is nothing to save, or two things have one name.
     """
 
-    _var_list: Any
-    _last_checkpoints: retention.Dated
+    _var_list: collect.VarList | None
+    _last_checkpoints: policies.Dated
     _next_checkpoint_time: float
 
     def __init__(
         self,
-        var_list: Any = None,
+        var_list: collect.VarList | None = None,
         reshape: bool = False,
         sharded: bool = False,
         max_to_keep: int | None = 5,
         keep_checkpoint_every_n_hours: float = 10000.0,
         name: str | None = None,
         restore_sequentially: bool = False,
-        saver_def: Any = None,
-        builder: Any = None,
+        saver_def: tf.compat.v1.train.SaverDef | None = None,
+        builder: compat.BaseSaverBuilder | None = None,
         defer_build: bool = False,
         allow_empty: bool = False,
         write_version: int = _v1.train.SaverDef.V2,
@@ -70,10 +100,9 @@ class Saver(tf.compat.v1.train.Saver):
         self._adopt_existing = adopt_existing
         self._adopted: set[str] = set()
         self._iterators: list[IteratorSaveable] = []  # These three are for a graph.
-        self._note_feeds: dict[str, tf.Tensor] = {}
-        self._graph_restore: GraphRestore | None = None
+        self._record_feeds: dict[str, tf.Tensor] = {}
+        self._restore_ops: ops.SaverOps | None = None
         self._collector = collect.Collector()
-        self._write_captured: Callable[[str], object] | None = None
         super().__init__(
             var_list,
             reshape,
@@ -93,10 +122,27 @@ class Saver(tf.compat.v1.train.Saver):
         )
 
     @staticmethod
-    def from_proto(saver_def: Any, import_scope: str | None = None) -> Saver:
+    def from_proto(
+        saver_def: tf.compat.v1.train.SaverDef, import_scope: str | None = None
+    ) -> Saver:
+        """Makes a Saver for ops that are in the default graph already.
+
+        Args:
+            saver_def: Names those ops.
+            import_scope: The name scope that they were imported into.
+
+        Returns:
+            The Saver.
+        """
         return Saver(saver_def=saver_def, name=import_scope)
 
     def build(self) -> None:
+        """Builds the save and restore ops of a Saver that was made with `defer_build`.
+
+        Raises:
+            ValueError: There is nothing to save.
+            RuntimeError: Eager execution is on, which needs no ops.
+        """
         if self._is_built or self.saver_def or tf.executing_eagerly():
             return super().build()
         var_list = self._var_list
@@ -107,8 +153,8 @@ class Saver(tf.compat.v1.train.Saver):
         self._iterators = [s for s in saveables if isinstance(s, IteratorSaveable)]
         for iterator in self._iterators:
             iterator._graph_ops()  # Now: the graph may be finalized later.
-            feed = self._note_feeds[iterator._note_key] = _v1.placeholder_with_default("", ())
-            saveables.append(builder_lib.Note(feed, iterator._note_key))
+            feed = self._record_feeds[iterator._record_key] = _v1.placeholder_with_default("", ())
+            saveables.append(builder_lib.Record(feed, iterator._record_key))
         self._var_list = saveables
         try:
             super().build()
@@ -117,9 +163,9 @@ class Saver(tf.compat.v1.train.Saver):
 
     def save(
         self,
-        sess: Any,
+        sess: tf.compat.v1.Session | None,
         save_path: files.Path,
-        global_step: Any = None,
+        global_step: int | tf.Tensor | tf.Variable | None = None,
         latest_filename: files.Path | None = None,
         meta_graph_suffix: str = "meta",
         write_meta_graph: bool = True,
@@ -127,37 +173,51 @@ class Saver(tf.compat.v1.train.Saver):
         strip_default_attrs: bool = False,
         save_debug_info: bool = False,
     ) -> str | None:
-        """Saves as stock does. When this returns, the checkpoint is on disk."""
-        save_path = os.fsdecode(save_path)
+        """Saves the variables. When this returns, the checkpoint is on disk.
+
+        Args:
+            sess: The session. None in eager mode.
+            save_path: The directory and the start of the files' names.
+            global_step: A number to append to `save_path`.
+            latest_filename: The name of the state file. By default "checkpoint".
+            meta_graph_suffix: The extension of the meta graph's file.
+            write_meta_graph: Whether to write the meta graph, in graph mode.
+            write_state: Whether to update the state file and prune old checkpoints.
+            strip_default_attrs: Whether the meta graph leaves out attributes at their defaults.
+            save_debug_info: Whether to write the graph's debug information beside it.
+
+        Returns:
+            The prefix to restore from, or None if the Saver is empty.
+
+        Raises:
+            TypeError: In graph mode, `sess` is not a session.
+            ValueError: `latest_filename` has a directory, or is the checkpoint's own name.
+            RuntimeError: The ops have not been built.
+        """
+        started, save_path = time.time(), os.fsdecode(save_path)
         state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
-        if tf.executing_eagerly():
-            self._capture()
-        elif self._iterators and isinstance(sess, compat.SessionInterface):
-            notes = capture.pipeline_notes(self._iterators, sess)
-            sess = _Feeding(sess, {self._note_feeds[key]: note for key, note in notes.items()})
-        # Stock's save names the files and writes the meta graph. It is sent to a staging folder.
-        stock_save = functools.partial(
-            super().save,
-            sess,
-            global_step=global_step,
-            latest_filename=state_name,
-            meta_graph_suffix=meta_graph_suffix,
-            write_meta_graph=write_meta_graph,
-            write_state=False,
-            strip_default_attrs=strip_default_attrs,
-            save_debug_info=save_debug_info,
-        )
+        self._require_valid_call(sess, save_path if global_step is None else None, state_name)
+        prefix = self._numbered(sess, save_path, global_step)
+        write_tensors = self._capture() if tf.executing_eagerly() else self._graph_writer(sess)
+
+        def write(staged: str) -> str | None:
+            written = None if self._is_empty else write_tensors(staged)
+            if write_meta_graph and not tf.executing_eagerly():
+                with sess.graph.as_default():  # type: ignore[union-attr]
+                    self.export_meta_graph(
+                        compat.meta_graph_filename(staged, meta_graph_suffix),
+                        strip_default_attrs=strip_default_attrs,
+                        save_debug_info=save_debug_info,
+                    )
+            return written
+
         if self._is_empty:
-            return (
-                stock_save(save_path) if write_meta_graph and not tf.executing_eagerly() else None
-            )
+            return write(prefix)
         update = functools.partial(self._retain, state_name, meta_graph_suffix)
-        work = functools.partial(
-            commit.commit, save_path, stock_save, update if write_state else None
-        )
+        work = functools.partial(commit.commit, prefix, write, update if write_state else None)
         try:
             with iterator_ops.pointing_to_replay("an iterator of this Saver"):
-                prefix = cluster.by_chief(f"saver/{files.split(save_path)[1]}", work)()[0]
+                prefix, size = cluster.by_chief(f"saver/{files.split(save_path)[1]}", work)()
         except (
             tf.errors.FailedPreconditionError,
             tf.errors.NotFoundError,
@@ -168,14 +228,43 @@ class Saver(tf.compat.v1.train.Saver):
             raise ValueError(
                 f"Parent directory of {save_path} doesn't exist, can't save."
             ) from error
-        finally:
-            self._write_captured = None
-        if tf.executing_eagerly() and self.saver_def:
+        compat.record_write(compat.SAVER_LABEL, started, size)
+        if tf.executing_eagerly():
             self.saver_def.filename_tensor_name = self.saver_def.save_tensor_name = prefix
         return prefix
 
+    def _require_valid_call(self, sess: object, plain_path: str | None, state_name: str) -> None:
+        """`plain_path` is the checkpoint's prefix, if no step is appended to it."""
+        if not tf.executing_eagerly() and not self._is_built:
+            raise RuntimeError("`build()` should be called before save if defer_build==True")
+        if os.path.dirname(state_name):
+            raise ValueError(f"'latest_filename' must not contain path components: {state_name}")
+        if plain_path and files.split(plain_path)[1] == state_name and not self._sharded:
+            raise ValueError(f"'latest_filename' collides with 'save_path': both are {plain_path}.")
+        if not tf.executing_eagerly() and not isinstance(sess, compat.SessionInterface):
+            raise TypeError(f"'sess' must be a Session; got {sess!r}.")
+
+    def _numbered(self, sess: tf.compat.v1.Session | None, save_path: str, step: object) -> str:
+        if step is None:
+            return save_path
+        number = step if isinstance(step, numbers.Integral) else _v1.train.global_step(sess, step)
+        return f"{save_path}-{int(number):0{8 if self._pad_step_number else 1}d}"
+
+    def _graph_writer(self, sess: tf.compat.v1.Session) -> Callable[[str], str | None]:
+        records = capture.pipeline_records(self._iterators, sess)
+        feeds = {self._record_feeds[key]: record for key, record in records.items()}
+
+        def write(prefix: str) -> str:
+            names = self.saver_def
+            written = sess.run(
+                names.save_tensor_name, {**feeds, names.filename_tensor_name: prefix}
+            )
+            return tf.compat.as_str(written)
+
+        return write
+
     @garbage.paused()
-    def _eager_saveables(self) -> list[Any]:
+    def _eager_saveables(self) -> collect.Saveables:
         if not self._var_list and not self._allow_empty:
             raise ValueError("No variables to save")
         saveables = self._collector.saveables(self._var_list or [])
@@ -185,45 +274,51 @@ class Saver(tf.compat.v1.train.Saver):
         return saveables
 
     @garbage.paused()
-    def _capture(self) -> None:
+    def _capture(self) -> Callable[[str], str | None]:
+        """Reads the variables, and returns a function that writes them."""
         saveables = self._eager_saveables()
-        if builder_lib.is_default(self._builder):
-            values = capture.capture(saveables)
-            shards, device = (
-                (writing.shards_of(values), None) if self._sharded else ([values], "CPU:0")
-            )
-            self._write_captured = functools.partial(writing.write, shards=shards, io_device=device)
-            return
-        notes = capture.strings(capture.pipeline_notes(saveables))
-        frozen = [builder_lib.Evaluated(saveable) for saveable in saveables]
-        frozen += [builder_lib.Note(note.tensor, note.key) for note in notes]
-        self._write_captured = lambda prefix: self._builder._build_internal(
-            frozen, name=self._name, filename=prefix, build_restore=False
-        )
-
-    def _build_eager(self, checkpoint_path: str, build_save: bool, build_restore: bool) -> None:
-        """Stock's save calls this to write, and then looks for the path in `saver_def`."""
-        assert self._write_captured
-        self._write_captured(checkpoint_path)
         self.saver_def = _v1.train.SaverDef(
-            save_tensor_name=checkpoint_path,
             max_to_keep=self._max_to_keep or 0,
             sharded=self._sharded,
             keep_checkpoint_every_n_hours=self._keep_checkpoint_every_n_hours,
             version=compat.write_version(self._builder),
         )
+        if builder_lib.is_default(self._builder):
+            values = capture.capture(saveables)
+            if self._sharded:
+                return functools.partial(writing.write_values, values=values)
+            return functools.partial(writing.write, shards=[values], io_device="CPU:0")
+        records = capture.strings(capture.pipeline_records(saveables))
+        frozen = [builder_lib.Evaluated(saveable) for saveable in saveables]
+        frozen += [builder_lib.Record(record.tensor, record.key) for record in records]
+
+        def write(prefix: str) -> None:
+            compat.build_saver_ops(
+                self._builder, frozen, name=self._name, filename=prefix, build_restore=False
+            )
+
+        return write
 
     def _retain(self, state_name: str, meta_suffix: str, prefix: str) -> commit.Update:
         directory, adopts = files.split(prefix)[0], self._adopt_existing
         state_path = files.canonical(files.join(directory, state_name))
         known = self._last_checkpoints
         if adopts and state_path not in self._adopted:
-            known = retention.adopt(known, directory, state_name)
-        kept, old, next_time = retention.add(
-            known, prefix, self.saver_def, self._next_checkpoint_time, catch_up=adopts
+            own = {files.canonical(path) for path, _ in known}
+            listed = files.inside(locate.catalog(directory, state_name).listed, directory)
+            known = _dated([path for path in listed if files.canonical(path) not in own]) + known
+        kept, old, next_time = policies.prune_for_saver(
+            [
+                *(pair for pair in known if not layout.is_same(pair[0], prefix)),
+                (prefix, time.time()),
+            ],
+            self.saver_def.max_to_keep,
+            self.saver_def.keep_checkpoint_every_n_hours,
+            self._next_checkpoint_time,
+            catch_up=adopts,
         )
-        doomed = [path for p in old for path in layout.paths(p)]
-        doomed += [compat.meta_graph_filename(p, meta_suffix) for p in old]
+        doomed = [path for paths in layout.checkpoint_files(old) for path in paths]
+        doomed += [compat.meta_graph_filename(path, meta_suffix) for path in old]
 
         def remember() -> None:
             self._adopted.add(state_path)
@@ -234,30 +329,56 @@ class Saver(tf.compat.v1.train.Saver):
         state = state_file.State([*(p for p, _ in kept[:-1] if layout.exists(p)), prefix])
         return commit.Update(state, doomed, state_name, self._save_relative_paths, remember)
 
-    def recover_last_checkpoints(self, checkpoint_paths: list[files.Path]) -> None:
-        self.set_last_checkpoints_with_time(
-            retention.dated(list(map(os.fsdecode, checkpoint_paths)))
-        )
+    def recover_last_checkpoints(self, checkpoint_paths: Sequence[files.Path]) -> None:
+        """Brings existing checkpoints under `max_to_keep`, with the times of their files.
+
+        Args:
+            checkpoint_paths: Their prefixes, oldest first. Those without files are left out.
+        """
+        self.set_last_checkpoints_with_time(_dated(list(map(os.fsdecode, checkpoint_paths))))
 
     def export_meta_graph(
-        self, filename: files.Path | None = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, filename: files.Path | None = None, *args: object, **kwargs: object
+    ) -> tf.compat.v1.MetaGraphDef:
+        """Describes the default graph and this Saver's ops.
+
+        Args:
+            filename: Where to write the meta graph, if anywhere.
+            *args: As for `tf.compat.v1.train.Saver.export_meta_graph`.
+            **kwargs: Likewise.
+
+        Returns:
+            The `MetaGraphDef`.
+        """
         return super().export_meta_graph(filename and os.fsdecode(filename), *args, **kwargs)
 
     def restore(
-        self, sess: Any, save_path: files.Path, *, on_pipeline_change: str = "error"
+        self,
+        sess: tf.compat.v1.Session | None,
+        save_path: files.Path,
+        *,
+        on_pipeline_change: str = "error",
+        memory_limit: int | None = None,
     ) -> None:
         """Restores everything, or raises before anything is assigned.
 
         Args:
             sess: The session. None in eager mode.
             save_path: A prefix, any file of the checkpoint, a state file or a directory.
-            on_pipeline_change: If an iterator's pipeline is not the saved one: "error" raises,
-                "restart" starts its data afresh, and "ignore" loads its position anyway.
+            on_pipeline_change: What to do if an iterator's pipeline is not the saved one. "error"
+                raises, "restart" starts its data afresh, and "ignore" loads its position anyway.
+            memory_limit: The most bytes to hold at a time. The files are then read twice: once to
+                check them and once to assign. It applies to an eager restore.
+
+        Raises:
+            CheckpointNotFoundError: There is no checkpoint at `save_path`.
+            CorruptCheckpointError: Its files are damaged.
+            MismatchError: It lacks a name, or has another shape or dtype under one.
+            PipelineChangedError: A saved position belongs to another input pipeline.
         """
-        checks.validate_policy(on_pipeline_change)
-        eager = tf.executing_eagerly()
-        saveables = self._eager_saveables() if eager and save_path is not None else []
+        started, is_eager = time.time(), tf.executing_eagerly()
+        options = RestoreOptions(True, on_pipeline_change, memory_limit, self._reshape)
+        saveables = self._eager_saveables() if is_eager and save_path is not None else []
         if self._is_empty:
             return
         if save_path is None:
@@ -265,67 +386,85 @@ class Saver(tf.compat.v1.train.Saver):
         named = self._var_list.items() if isinstance(self._var_list, Mapping) else ()
         wholes = [name for name, value in named if collect.is_composite(value)]
         try:
-            if eager:
-                prepare = functools.partial(
-                    eager_restore.prepare,
-                    saveables=saveables,
-                    reshape=self._reshape,
-                    on_pipeline_change=on_pipeline_change,
-                    wholes=wholes,
-                    custom_read=self._custom_read(saveables),
-                )
-                assignment.run(locate.read(save_path, prepare))
+            if is_eager:
+                prepare = functools.partial(self._prepare, saveables, options, wholes)
+                locate.read(save_path, prepare).run()
             else:
-                locate.read(
-                    save_path,
-                    lambda b: self._restorer(sess).run(sess, b, on_pipeline_change, wholes),
-                )
+                locate.read(save_path, lambda b: self._ops(sess).run(sess, b, options, wholes))
         except errors.CheckpointNotFoundError as error:
             phrase = f"The passed save_path is not a valid checkpoint: {os.fsdecode(save_path)}"
             raise error._with_tf_types(phrase=phrase) from None
+        compat.record_read(compat.SAVER_LABEL, started)
 
-    def _custom_read(self, saveables: list[Any]) -> Any:
-        if not builder_lib.reads_its_own_way(self._builder):
-            return None
-        stand_ins = [builder_lib.Evaluated(saveable, evaluate=False) for saveable in saveables]
-        return lambda prefix: self._builder.bulk_restore(
-            prefix, stand_ins, -1, self._restore_sequentially
-        )
+    def _prepare(
+        self,
+        saveables: collect.Saveables,
+        options: RestoreOptions,
+        wholes: list[str],
+        bundle: Bundle,
+    ) -> eager.Assignment:
+        entries, values = bundle.entries, PendingValues(bundle, options)
+        items = [plan_lib.item_for(s, entries, reshape=options.reshape) for s in saveables]
+        if builder_lib.reads_its_own_way(self._builder):
+            # It may rename or convert, so only what it returns can be checked.
+            plan = plan_lib.Plan(items)
+            stand_ins = [builder_lib.Evaluated(saveable, evaluate=False) for saveable in saveables]
+            with bundle.explaining():
+                tensors = self._builder.bulk_restore(
+                    tf.constant(bundle.kernel_prefix), stand_ins, -1, self._restore_sequentially
+                )
+            for request, tensor in zip(plan.requests, tensors, strict=True):
+                values.provide(request, tensor)
+        else:
+            plan = match_names.for_saver(items, bundle, wholes)
+        plan_lib.check(plan, entries, bundle.prefix)
+        return eager.Assignment(plan, values, options)
 
-    def _restorer(self, sess: Any) -> GraphRestore:
+    def _ops(self, sess: tf.compat.v1.Session | None) -> ops.SaverOps:
         if not self.saver_def:
             raise RuntimeError("`build()` should be called before restore if defer_build==True")
         graph = getattr(sess, "graph", None) or _v1.get_default_graph()
-        if self._graph_restore is None or self._graph_restore.graph is not graph:
-            self._graph_restore = GraphRestore(graph, self.saver_def, self._iterators)
-        return self._graph_restore
+        if self._restore_ops is None or self._restore_ops.graph is not graph:
+            self._restore_ops = ops.SaverOps(graph, self.saver_def, self._iterators)
+        return self._restore_ops
 
 
-class _Feeding(compat.SessionInterface):
-    """A session that adds some feeds to every run."""
-
-    def __init__(self, session: Any, feeds: dict[tf.Tensor, str]) -> None:
-        self._session, self._feeds = session, feeds
-
-    @property
-    def graph(self) -> tf.Graph:
-        return self._session.graph
-
-    def run(self, fetches: Any, feed_dict: Any = None) -> Any:
-        return self._session.run(fetches, {**self._feeds, **(feed_dict or {})})
+def _dated(prefixes: Sequence[str]) -> policies.Dated:
+    """Those that exist, with the times of their files."""
+    found = zip(prefixes, layout.checkpoint_files(prefixes), strict=True)
+    return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]
 
 
 def import_meta_graph(
-    meta_graph_or_file: Any,
+    meta_graph_or_file: tf.compat.v1.MetaGraphDef | files.Path,
     clear_devices: bool = False,
     import_scope: str | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Saver | None:
-    """Imports a meta graph as stock does, and returns our Saver for it.
+    """Imports a meta graph into the default graph, as `tf.compat.v1.train.import_meta_graph` does.
 
-    Takes a MetaGraphDef, its file, or any path that stands for its checkpoint.
+    >>> with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    ...     session.run(tf.Variable(3.0, name="v").initializer)
+    ...     path = tce.Saver().save(session, "runs/meta/model")
+    >>> with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    ...     tce.import_meta_graph(path).restore(session, path)
+    ...     print(session.run(tf.compat.v1.global_variables()[0]))
+    3.0
+
+    Args:
+        meta_graph_or_file: A `MetaGraphDef`, its file, or any path that stands for its checkpoint.
+        clear_devices: Whether to drop the devices that the ops were placed on.
+        import_scope: A name scope to import into.
+        **kwargs: As for `tf.compat.v1.train.import_meta_graph`.
+
+    Returns:
+        A `Saver` for the graph's variables, or None if it has none.
+
+    Raises:
+        CheckpointError: The file is missing or damaged, or uses ops that this TensorFlow lacks.
+        RuntimeError: Eager execution is on.
     """
-    if tf.executing_eagerly():  # For stock's refusal.
+    if tf.executing_eagerly():  # It raises.
         _v1.train.import_meta_graph(meta_graph_or_file)
     meta_graph = meta_graphs.read(meta_graph_or_file)
     stock = _v1.train.import_meta_graph(meta_graph, clear_devices, import_scope, **kwargs)

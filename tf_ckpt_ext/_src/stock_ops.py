@@ -1,53 +1,62 @@
-"""Saves and restores through stock's ops, on our completed object graph.
+"""Saves and restores through TensorFlow's own ops, on our completed object graph.
 
-That serves a session, a `tf.function`, and objects that have a registered saver.
+That serves a session, a `tf.function`, DTensors, and objects that have a registered saver.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.state import object_graph, saveables
+from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
-def is_needed(nodes: Sequence[object_graph.Node]) -> bool:
-    objects = (node.obj for node in nodes if type(node.obj) not in object_graph.LEAVES)
-    return not tf.executing_eagerly() or any(map(compat.registered_saver_name, objects))
+def is_needed(objects: Iterable[object]) -> bool:
+    others = [obj for obj in objects if type(obj) not in saveables.PLAIN_VARIABLES]
+    return not tf.executing_eagerly() or any(
+        compat.is_dtensor(collect.unwrapped(obj))
+        or (type(obj) not in object_graph.LEAVES and compat.registered_saver_name(obj))
+        for obj in others
+    )
 
 
-def iterator_saveable(obj: Any, stem: str) -> IteratorSaveable | None:
+def iterator_saveable(obj: object, stem: str) -> IteratorSaveable | None:
     if not isinstance(obj, iterator_ops.KINDS):
         return None
     return IteratorSaveable(obj, stem + (compat.legacy_saveable_name(obj) or ""))
 
 
 class _Saver(compat.TrackableSaver):
-    """Stock's saver, which also writes our notes."""
+    """TensorFlow's saver, which also writes our records."""
 
     def __init__(self, view: object_graph.View) -> None:
         super().__init__(view)
-        self.notes: dict[str, str] = {}
-        self._note_feeds: dict[str, tf.Tensor] = {}
+        self.records: Mapping[str, str | bytes] = {}
+        self._record_feeds: dict[str, tf.Tensor] = {}
 
-    def _gather_serialized_tensors(self, object_graph_tensor: Any = None) -> Any:
+    def forget_children(self) -> None:
+        self._graph_view.forget()
+
+    def _gather_serialized_tensors(
+        self, object_graph_tensor: tf.Tensor | None = None
+    ) -> tuple[object, ...]:
         tensors, feeds, *rest = super()._gather_serialized_tensors(object_graph_tensor)
         if object_graph_tensor is None:
-            tensors[None].update({key: tf.constant(note) for key, note in self.notes.items()})
+            tensors[None].update({key: tf.constant(record) for key, record in self.records.items()})
             return tensors, feeds, *rest
-        for key in self.notes.keys() - self._note_feeds.keys():
+        for key in self.records.keys() - self._record_feeds.keys():
             with tf.device("CPU:0"):
-                self._note_feeds[key] = tf.constant("")
+                self._record_feeds[key] = tf.constant("")
             self._last_save_object_graph = None  # The cached save op lacks it.
-        tensors[None].update(self._note_feeds)
-        feeds.update({self._note_feeds[key]: note for key, note in self.notes.items()})
+        tensors[None].update(self._record_feeds)
+        feeds.update({self._record_feeds[key]: record for key, record in self.records.items()})
         return tensors, feeds, *rest
 
 
@@ -59,33 +68,50 @@ def _saver(checkpoint: tf.train.Checkpoint) -> Iterator[_Saver]:
     try:
         yield attributes["_tf_ckpt_saver"]
     finally:
-        attributes["_tf_ckpt_saver"]._graph_view.forget()
+        attributes["_tf_ckpt_saver"].forget_children()
 
 
-def write(checkpoint: tf.train.Checkpoint, prefix: Any, options: Any, notes: dict[str, str]) -> Any:
+def write(
+    checkpoint: tf.train.Checkpoint,
+    prefix: str | tf.Tensor,
+    options: tf.train.CheckpointOptions | None,
+    records: Mapping[str, str | bytes],
+) -> str | tf.Tensor:
     with _saver(checkpoint) as saver, iterator_ops.pointing_to_replay("an iterator"):
-        saver.notes = notes
-        return saver.save(prefix, options=options)
+        saver.records = records
+        written = saver.save(prefix, options=options)
+    _wait()
+    return written
+
+
+def _wait() -> None:
+    """The ops of a DTensor, or of another task, may still be under way."""
+    if tf.executing_eagerly():
+        compat.context().sync_executors()
 
 
 def restore(
     checkpoint: tf.train.Checkpoint,
-    prefix: Any,
-    options: Any,
-    pairs: Sequence[tuple[int, Any]] = (),
-    skipped: Sequence[Any] = (),
-) -> Any:
-    """Stock's restore, then that of the `pairs` of node and object which it does not reach."""
-    for obj in skipped:  # Stock passes over what a later restore has set.
-        compat.initialize_tracking(obj)
-        obj._update_uid = math.inf
+    bundle: Bundle | None,
+    options: tf.train.CheckpointOptions | None,
+    pairs: Sequence[tuple[int, compat.Trackable]] = (),
+    skipped: Sequence[compat.Trackable] = (),
+) -> compat.LoadStatus:
+    """TensorFlow's restore, then that of the `pairs` of node and object which it does not reach."""
+    for obj in skipped:  # It passes over what a later restore has set.
+        compat.set_last_restore(obj, math.inf)
     with _saver(checkpoint) as saver:
         try:
-            status = saver.restore(prefix, options)
+            status = saver.restore(bundle and bundle.kernel_prefix, options)
         finally:
             for obj in skipped:
-                obj._update_uid = compat.uid()
+                compat.set_last_restore(obj, compat.uid())
+    if bundle is None:
+        return status
+    coordinator = compat.coordinator_of(status)
+    vars(coordinator)["tf_ckpt_ext_bundle"] = bundle  # It reads later, perhaps through an alias.
     for number, obj in pairs:
-        if number not in status._checkpoint.object_by_proto_id:
-            compat.CheckpointPosition(status._checkpoint, number).restore(obj)
+        if number not in coordinator.object_by_proto_id:
+            compat.CheckpointPosition(coordinator, number).restore(obj)
+    _wait()
     return status

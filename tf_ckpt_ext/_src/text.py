@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 
-def some(names: Iterable[str], shown: int = 3) -> str:
+def some(names: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
     """Returns "a, b, c and 5 more"."""
     names = list(names)
-    listed = ", ".join(names[:shown])
+    listed = separator.join(names[:shown])
     return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.cells import base, wrappers
 from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.state import seeds as seeds_lib
 
 
 @base.register
@@ -191,7 +192,7 @@ class _Seeds:
             self.variable = self.generator.state
         elif not self.in_session:
             self.variable = tf.Variable(
-                self._start, dtype=tf.int64, trainable=False, name=saveables.SEED_NAME
+                self._start, dtype=tf.int64, trainable=False, name=seeds_lib.NAME
             )
         else:
             # Not a global variable, as stock's wrapper has none: it initializes itself.
@@ -200,7 +201,7 @@ class _Seeds:
                 dtype=tf.int64,
                 trainable=False,
                 collections=[],
-                name=saveables.SEED_NAME,
+                name=seeds_lib.NAME,
             )
             tf.compat.v1.add_to_collection(
                 tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS, _SeedSaveable(self)

@@ -10,7 +10,7 @@ import sys
 import time
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import TextIO
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +21,7 @@ from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.storage import locate
 
 GOOD, BAD, MISUSE = 0, 1, 2
-Result = tuple[int, Any, list[str]]  # The exit code, the JSON, and the same in lines.
+Result = tuple[int, object, list[str]]  # The exit code, the JSON, and the same in lines.
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
             code, data, lines = command(arguments, progress)
         finally:
             progress.clear()
-    except (errors.CheckpointError, tf.errors.OpError, LookupError, OSError) as error:
+    except (errors.CheckpointError, tf.errors.OpError, OSError) as error:
         _emit(f"tf-ckpt: {error}".split("\n"), sys.stderr)
         if arguments.json:
             print(json.dumps({"error": str(error)}))
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     return code
 
 
-def _emit(lines: Sequence[str], stream: Any) -> None:
+def _emit(lines: Sequence[str], stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     for line in lines:
         print(
@@ -69,7 +69,7 @@ class _Progress:
     """A line on a terminal's stderr, once the work has taken a moment."""
 
     def __init__(self) -> None:
-        self._next = time.monotonic() + 0.5 if sys.stderr.isatty() else math.inf
+        self._next = time.monotonic() + 0.25 if sys.stderr.isatty() else math.inf
         self._shown = False
 
     def __call__(self, what: str, done: int, total: int) -> None:
@@ -83,7 +83,15 @@ class _Progress:
             print("\r\033[K", end="", file=sys.stderr, flush=True)
 
 
+def _refuse_snapshot(path: str) -> None:
+    if contents.is_snapshot(path):
+        raise errors.CheckpointError(
+            f"{path} is a dataset snapshot, not a checkpoint. `show` and `verify` take one."
+        )
+
+
 def _ls(arguments: argparse.Namespace, progress: _Progress) -> Result:
+    _refuse_snapshot(arguments.dir)
     rows = inspection.checkpoints(arguments.dir)
     cells = [
         [
@@ -91,7 +99,10 @@ def _ls(arguments: argparse.Namespace, progress: _Progress) -> Result:
             _number(row["step"]),
             time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"])) if row["time"] else "-",
             _size(row["size"]),
-            row["state"] + ", latest" * row["latest"],
+            row["state"]
+            + ", latest" * row["latest"]
+            + ", best" * row["best"]
+            + ", set aside" * bool(row["set_aside"]),
             " ".join(f"{name}={_number(value)}" for name, value in row["metrics"].items()),
         ]
         for row in rows
@@ -120,11 +131,11 @@ def _show(arguments: argparse.Namespace, progress: _Progress) -> Result:
     cells = [
         [row["name"], row["dtype"], str(row["shape"]), _size(row["size"])]
         + [_number(row[name]) for name in stats]
+        + [row.get("variable", "")]
         for row in rows
     ]
-    lines = _table(
-        ["NAME", "DTYPE", "SHAPE", ">SIZE", *(f">{name.upper()}" for name in stats)], cells
-    )
+    titles = ["NAME", "DTYPE", "SHAPE", ">SIZE", *(f">{name.upper()}" for name in stats)]
+    lines = _table([*titles, "VARIABLE" * any("variable" in row for row in rows)], cells)
     lines.append(f"{len(rows):,} tensors, {_size(sum(row['size'] for row in rows))}, in {prefix}")
     return GOOD, {"prefix": prefix, "tensors": rows}, lines
 
@@ -136,6 +147,8 @@ def _verify(arguments: argparse.Namespace, progress: _Progress) -> Result:
 
 
 def _diff(arguments: argparse.Namespace, progress: _Progress) -> Result:
+    _refuse_snapshot(arguments.a)
+    _refuse_snapshot(arguments.b)
     found = locate.read(
         arguments.a,
         lambda a: locate.read(arguments.b, lambda b: inspection.difference(a, b, progress)),
@@ -178,7 +191,7 @@ def _width(cell: str) -> int:
     )
 
 
-def _number(value: Any) -> str:
+def _number(value: object) -> str:
     return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
@@ -190,7 +203,7 @@ def _size(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
-def _finite(data: Any) -> Any:
+def _finite(data: object) -> object:
     """`data` in what strict JSON has: no NaN, infinity, bytes or complex number."""
     if isinstance(data, dict):
         return {key: _finite(value) for key, value in data.items()}

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src.compat import symbols
@@ -84,6 +85,7 @@ existing_save_counter = reader("_save_counter")
 _update_uid = reader("_update_uid")
 _set_update_uid = writer("_update_uid")
 TRACKING_PREFIX = "_self_"  # Of the attributes in which a trackable keeps its own books.
+DEPENDENCY_REGISTER = "_self_unconditional_dependency_names"
 SAVEABLE_METHODS = ("_gather_saveables_for_checkpoint",)
 TENSOR_METHODS = ("_serialize_to_tensors", "_restore_from_tensors")
 
@@ -103,13 +105,36 @@ _datasets = reader("_datasets")
 
 def last_restore(trackable: object) -> float:
     """The number of the last restore that set `trackable`, or -1. Later restores have higher."""
-    initialize_tracking(trackable)
-    return _update_uid(trackable)
+    number = getattr(trackable, "_self_update_uid", None)  # A tenth of the cost, if it is there.
+    if number is None:
+        initialize_tracking(trackable)
+        return _update_uid(trackable)
+    return number
 
 
 def set_last_restore(trackable: object, number: float) -> None:
     initialize_tracking(trackable)
     _set_update_uid(trackable, number)
+
+
+def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]:
+    """Reads variables of one device with one op, which TensorFlow's graph optimizer uses."""
+    attributes = ("N", len(handles), "dtypes", [dtype.as_datatype_enum] * len(handles))
+    return symbols.execute_op(
+        b"_ReadVariablesOp", len(handles), inputs=handles, attrs=attributes, ctx=symbols.context()
+    )
+
+
+def is_dtensor(obj: object) -> bool:
+    return isinstance(obj, tf.experimental.dtensor.DVariable)
+
+
+def host_value(variable: tf.Variable) -> np.ndarray:
+    """A variable's value. Of a DTensor, the parts that this process holds, one after another."""
+    if not is_dtensor(variable):
+        return variable.numpy()
+    parts = tf.experimental.dtensor.unpack(variable.read_value())
+    return np.concatenate([part.numpy() for part in parts], axis=None)
 
 
 def makes_slots(optimizer: object) -> bool:

@@ -14,6 +14,8 @@ LAYERS = (symbols.KerasLayer, tf.keras.layers.Layer)
 OPTIMIZED_WEIGHTS, OPTIMIZER_VARIABLES = "_trainable_variables", "_variables"
 # A Sequential model's edge to its functional model, and that one's to its layers.
 FUNCTIONAL, OPERATIONS = "_functional", "_operations"
+LEGACY_LAYER_EDGE = "layer_with_weights-"
+EXPORTED_VARIABLES = "_all_variables"  # An edge from the root of what `model.export` writes.
 # A layer's lists of all that it holds.
 VARIABLE_REGISTERS = ("_trainable_variables", "_non_trainable_variables")
 LAYER_REGISTERS, SEED_REGISTERS = ("_layers",), ("_seed_generators",)
@@ -31,6 +33,12 @@ optimizer_variables = attributes.reader(OPTIMIZER_VARIABLES)
 first_word_index = attributes.caller("_token_start_index")
 _optimized_weights = attributes.reader(OPTIMIZED_WEIGHTS)
 _legacy_key = attributes.caller("_var_key")
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether an attribute is one in which TensorFlow or Keras repeats what an object holds."""
+    is_known = name in REDUNDANT_ATTRIBUTES or name in ("_kwargs", "_attached_dependencies")
+    return is_known or name.startswith(attributes.TRACKING_PREFIX)
 
 
 def registered(owner: object, registers: Sequence[str]) -> list[object]:
@@ -61,6 +69,13 @@ def takes_training(cell: object) -> bool:
 
 def is_tf1_cell(cell: object) -> bool | None:
     return getattr(cell, "_is_tf_rnn_cell", None)
+
+
+def slot_count(optimizer: object) -> int:
+    """How many weights an optimizer keeps slots for by position."""
+    if isinstance(optimizer, symbols.KerasOptimizer):
+        return len(_optimized_weights(optimizer))
+    return len(vars(optimizer).get("_index_dict", ()))
 
 
 def slot_positions(optimizer: object, weights: Sequence[object]) -> list[int | None] | None:

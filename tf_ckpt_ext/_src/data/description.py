@@ -16,9 +16,17 @@ from absl import logging
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat, text
 from tf_ckpt_ext._src.data import graphs
-from tf_ckpt_ext._src.storage import threads
+from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.storage import metadata, threads
 
 Description = dict[str, Any]
+FORM: metadata.Form = {
+    "element_type": str,
+    "stages": metadata.Optional([(str, {str: str})]),
+    "cycles": metadata.Optional([str]),
+    "workers": int | None,
+    "file_sizes": str | None,
+}
 
 _IRRELEVANT = {
     *("num_parallel_calls", "buffer_output_elements", "prefetch_input_elements", "parallel_copy"),
@@ -66,19 +74,19 @@ def describe(graph: graphs.Graph | None) -> Description:
     return {"stages": stages, "cycles": cycles}
 
 
-def check(saved: Description, live: Description, on_change: str, name: str) -> bool:
+def check(saved: Description, live: Description, options: RestoreOptions, name: str) -> bool:
     """Returns whether the saved position applies, and False if the data is to start afresh."""
     fatal = _differences(saved, live, fatal=True)
     changes = list(dict.fromkeys(fatal + _differences(saved, live, fatal=False)))
-    if not changes or (on_change == "ignore" and not fatal):
+    if not changes or (options.on_pipeline_change == "ignore" and not fatal):
         return True
-    if on_change == "restart":
+    if options.on_pipeline_change == "restart":
         logging.warning("The pipeline of %s changed, so it starts afresh: %s", name, changes[0])
         return False
     error = changed(name, changes, can_ignore=not fatal)
     if saved["element_type"] != live["element_type"]:
         error = error._with_tf_types(tf.errors.InvalidArgumentError)
-    raise error
+    raise error._with_tf_types(tf.errors.NotFoundError)  # As for a state of another structure.
 
 
 def changed(name: str, changes: list[str], *, can_ignore: bool) -> errors.PipelineChangedError:

@@ -13,6 +13,7 @@ from absl import logging
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops, traits
 from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import metadata
 
 _known_traits: weakref.WeakKeyDictionary[Any, traits.Traits] = weakref.WeakKeyDictionary()
@@ -64,7 +65,9 @@ class IteratorSaveable(saveables.DataPosition):
     def _graph(self) -> tf.Tensor:
         return iterator_ops.open_graph(self._iterator, self._policy)
 
-    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
+    def restore(
+        self, restored_tensors: Sequence[tf.Tensor], restored_shapes: saveables.Shapes
+    ) -> tf.Operation | None:
         return iterator_ops.restore(self._iterator, *restored_tensors)
 
     def _graph_ops(self) -> tuple[tf.Tensor | None, tf.Operation | None]:
@@ -83,7 +86,7 @@ class IteratorSaveable(saveables.DataPosition):
                         )
         return _graph_ops[self._iterator]
 
-    def _traits(self, session: Any = None) -> traits.Traits:
+    def _traits(self, session: tf.compat.v1.Session | None = None) -> traits.Traits:
         if self._embeds or iterator_ops.has_embedded_dataset(self._iterator):
             return traits.Traits()
         dataset = compat.iterator_dataset(self._iterator)
@@ -98,19 +101,27 @@ class IteratorSaveable(saveables.DataPosition):
             traits.warn_if_inexact(found, self.name, bare=True)
         return _known_traits[key]
 
-    def _description(self, session: Any = None) -> description.Description:
+    def _description(self, session: tf.compat.v1.Session | None = None) -> description.Description:
         element_type = description.element_type(self._iterator.element_spec)
         return {**self._traits(session).description, "element_type": element_type}
 
-    def _note(self, session: Any = None) -> str:
+    def _record(self, session: tf.compat.v1.Session | None = None) -> str:
         return metadata.encode(**self._description(session))
 
-    def _applies(self, note: Any, on_change: str, session: Any = None) -> bool:
-        """Whether the saved position belongs to this pipeline. Raises as `on_change` says."""
-        return not note or description.check(note, self._description(session), on_change, self.name)
+    def _applies(
+        self,
+        records: saveables.Records,
+        options: RestoreOptions,
+        session: tf.compat.v1.Session | None = None,
+    ) -> bool:
+        """Whether the saved position belongs to this pipeline. Raises as `options` say."""
+        saved = records(self._record_key, description.FORM)
+        return not saved or description.check(saved, self._description(session), options, self.name)
 
-    def _prepare(self, tensors: Sequence[tf.Tensor], note: Any, on_change: str) -> saveables.Action:
-        if not self._applies(note, on_change):
+    def _prepare(
+        self, tensors: Sequence[tf.Tensor], records: saveables.Records, options: RestoreOptions
+    ) -> saveables.Action:
+        if not self._applies(records, options):
             return self._restart
         self._warn_of_lost_state(tensors[0])
 
@@ -120,7 +131,7 @@ class IteratorSaveable(saveables.DataPosition):
                 self.restore(tensors, None)
             except tf.errors.OpError as error:
                 put_back()
-                if on_change != "restart":
+                if options.on_pipeline_change != "restart":
                     raise misfit(self.name, error) from None
                 logging.warning("The state of %s does not fit, so it starts afresh.", self.name)
                 self._restart()

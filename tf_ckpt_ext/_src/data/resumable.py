@@ -16,6 +16,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Cursor, Place
 from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import cluster, metadata
 
 _MODES = ("auto", "state", "replay")
@@ -109,13 +110,16 @@ class ResumableDataset(compat.Trackable):
         )
         return [tf.constant(record), anchor.state if anchor else tf.constant("")]
 
-    def _prepare(self, tensors: Sequence[tf.Tensor], on_change: str, name: str) -> saveables.Action:
+    def _prepare(
+        self, tensors: Sequence[tf.Tensor], options: RestoreOptions, name: str
+    ) -> saveables.Action:
+        on_change = options.on_pipeline_change
         saved = metadata.decode(tensors[0].numpy(), name)
         pipeline = saved["pipeline"]
         if self._is_distributed and not cluster.is_chief():  # The file has the chief's shard.
             pipeline = {key: pipeline[key] for key in pipeline.keys() - {"stages", "cycles"}}
             saved["digests"], saved["initial"] = [], self._cursor.initial
-        if not description.check(pipeline, self._description, on_change, name):
+        if not description.check(pipeline, self._description, options, name):
             return self._restart
         usable = saved["anchor"] and self._traits.serializable
         anchor = Anchor(Place(*saved["anchor"]), tensors[1]) if usable else None
@@ -188,7 +192,7 @@ class ResumableDataset(compat.Trackable):
 
     def _restore_from_tensors(self, restored_tensors: Mapping[str, tf.Tensor]) -> None:
         tensors = [restored_tensors[field] for field in _FIELDS]
-        self._prepare(tensors, "error", "a ResumableDataset")()
+        self._prepare(tensors, RestoreOptions(), "a ResumableDataset")()
 
 
 class ResumableSaveable(saveables.DataPosition):
@@ -201,10 +205,14 @@ class ResumableSaveable(saveables.DataPosition):
             for n, field in enumerate(_FIELDS)
         ]
         super().__init__(data, specs, name)
-        self._needs_variables = data._traits.reads_variables or bool(data._traits.random_variables)
 
-    def _prepare(self, tensors: Sequence[tf.Tensor], note: Any, on_change: str) -> saveables.Action:
-        return self.op._prepare(tensors, on_change, self.name.removesuffix("/.ATTRIBUTES/"))
+    def _reads(self) -> Sequence[tf.Variable]:
+        return [*self.op._traits.read_variables, *self.op._traits.random_variables]
+
+    def _prepare(
+        self, tensors: Sequence[tf.Tensor], records: saveables.Records, options: RestoreOptions
+    ) -> saveables.Action:
+        return self.op._prepare(tensors, options, self.name.removesuffix("/.ATTRIBUTES/"))
 
     def _undo(self) -> saveables.Action:
         return self.op._undo()

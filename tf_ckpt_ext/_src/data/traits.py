@@ -42,7 +42,7 @@ class Traits:
     # Whether earlier epochs leave state that only reading them brings back.
     needs_history: bool = True
     random_variables: list[tf.Variable] = dataclasses.field(default_factory=list)
-    reads_variables: bool = False
+    read_variables: list[tf.Variable] = dataclasses.field(default_factory=list)
     inexact: list[str] = dataclasses.field(default_factory=list)
 
     def is_whole(self, state: tf.Tensor, *, fresh: bool) -> bool:
@@ -179,7 +179,7 @@ def _add_variables(traits: Traits, dataset: Any, graph: graphs.Graph) -> None:
             }
             for variable in function.variables:
                 if not writes or id(variable.handle) not in advanced:
-                    traits.reads_variables = True
+                    traits.read_variables.append(variable)
                 elif not any(variable is known for known in traits.random_variables):
                     traits.random_variables.append(variable)
     traits.needs_history |= writes
@@ -200,7 +200,7 @@ def rewound(dataset: Any, traits: Traits) -> Any:
     """`dataset` as it was before its first epoch, or None if that cannot be had."""
     if not traits.reshuffles:
         return dataset
-    if traits.reads_variables or not isinstance(dataset, tf.data.Dataset):
+    if traits.read_variables or not isinstance(dataset, tf.data.Dataset):
         return None  # A copy would go on with the variables' present values for good.
     try:
         graph = graphs.serialize(compat.variant(dataset), graphs.Policy.IGNORE)

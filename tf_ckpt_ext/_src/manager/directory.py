@@ -1,38 +1,45 @@
-"""What a manager knows of its directory, and how each save changes that."""
+"""What a manager knows of its directory, and how a save or a rollback changes that."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
-import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src.manager import retention
-from tf_ckpt_ext._src.storage import commit, files, layout, locate, metadata, state_file
+from tf_ckpt_ext._src import compat, policies
+from tf_ckpt_ext._src.policies import History, Ranking, Saved
+from tf_ckpt_ext._src.storage import commit, files, journal, layout, locate, metadata, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
-_DAMAGE = (errors.CorruptCheckpointError, errors.CheckpointNotFoundError)
+_RETENTION_KEY = metadata.PREFIX + "retention"
+_RETENTION_FORM: metadata.Form = {"rankings": [(str, str, int)], "keep_every_n_steps": int | None}
 
 
 class CheckpointDirectory:
-    def __init__(self, stem: str, policy: retention.Policy, score_of: Any) -> None:
-        """`stem` is a prefix without its number. `score_of`, if given, scores stored metrics."""
+    def __init__(self, stem: str, retention: policies.Retention) -> None:
+        """`stem` is a prefix without its number."""
         self._directory, self._series = files.split(stem)
-        self._policy, self._score_of = policy, score_of
+        self._retention = retention
         self._passed_over: set[str] = set()
+        self._unlisted_numbers: set[int] = set()
+        self._descriptions: dict[str, tuple[object, Saved]] = {}  # With their files' status.
         self.latest: str | None = None
-        self.history = retention.History([], 0)
-        self._unlisted_steps: set[int] = set()
+        self.history = History({}, 0)
+        self.on_disk: list[Saved] = []  # Listed or not, as of the last look.
         self.load()
+        state = state_file.read(self._directory)
+        if state and (lag := state.last_preserved - time.time()) > 0:
+            compat.tensorflow_logging.warning(
+                f"time.time() returned a value {lag:f} seconds behind the last preserved "
+                "checkpoint timestamp."
+            )
 
     def load(self) -> None:
         try:
-            self.latest = self.resume(lambda bundle: bundle.prefix)
+            self.resume(lambda bundle: bundle.prefix)
         except errors.CorruptCheckpointError:
             # Not None, which callers take for a fresh start: restoring this one says what is wrong.
             damaged = locate.candidates(self._directory, state_file.DEFAULT_NAME, self._series)
@@ -50,62 +57,170 @@ class CheckpointDirectory:
     def _read_history(self) -> None:
         state, now = state_file.read(self._directory), time.time()
         last_preserved = min(state.last_preserved, now) if state else now - 1
-        # As in stock, only what a manager has dated comes under retention.
-        dated = zip(state.prefixes, state.times, strict=False) if state else ()
-        kept = [
-            retention.Kept(prefix, min(saved_at, now), self._stored_score(prefix))
-            for prefix, saved_at in dated
-            if prefix not in self._passed_over and files.inside([prefix], self._directory)
-        ]
-        kept = [k for k in kept if k.time > last_preserved or not math.isnan(k.score)]
-        self.history = retention.History(kept, last_preserved)
+        # As in TensorFlow, only what a manager has dated comes under retention.
+        dated = dict(zip(state.prefixes, state.times, strict=False)) if state else {}
+        own = [p for p in files.inside(dated, self._directory) if p not in self._passed_over]
+        self.history = History({self._own(p): min(dated[p], now) for p in own}, last_preserved)
+        best = self._retention.best(self.look())
+        listed = {p: t for p, t in self.history.listed.items() if t > last_preserved or p in best}
+        self.history = History(listed, last_preserved)
         found = [] if state and state.is_whole else layout.scan(self._directory)
-        steps = [
-            layout.series(n)
-            for n in found
-            if files.join(self._directory, n) not in self._passed_over
+        numbers = [
+            layout.series(name) for name in found if self._own(name) not in self._passed_over
         ]
-        self._unlisted_steps = {
-            step for name, step in steps if name == self._series and step is not None
+        self._unlisted_numbers = {
+            number for series, number in numbers if series == self._series and number is not None
         }
 
-    def _stored_score(self, prefix: str) -> float:
-        if self._score_of:
-            with contextlib.suppress(*_DAMAGE), tf.init_scope():
-                return self._score_of(locate.read(prefix, metadata.metrics))
-        return math.nan
+    def _own(self, prefix: str) -> str:
+        """One spelling for a checkpoint of this directory."""
+        return files.join(self._directory, files.split(prefix)[1])
+
+    def _names(self, listing: layout.Listing) -> set[str]:
+        """The run's checkpoints, listed or not, without those that were damaged or rolled back."""
+        names = {
+            name
+            for name in listing.v2_names()
+            if layout.series(name)[0] == self._series
+            and layout.origin(name)[1] in (None, layout.BEST)
+        }
+        for record in journal.unfinished(self._directory).values():
+            names |= {record.name} if layout.series(record.name)[0] == self._series else set()
+            names -= record.set_aside.keys()
+        return names | {files.split(prefix)[1] for prefix in self.history.listed}
+
+    def look(self) -> list[Saved]:
+        """Finds what is on disk now. Only a checkpoint whose files have changed is read again."""
+        listing = layout.Listing(self._directory)
+        statuses = {
+            self._own(name): [files.status(path) for path in listing.paths(name)]
+            for name in sorted(self._names(listing))
+            if self._own(name) not in self._passed_over
+        }
+        known = {p: pair for p, pair in self._descriptions.items() if statuses.get(p) == pair[0]}
+        unknown = [prefix for prefix in statuses if prefix not in known]
+        for prefix, saved in zip(unknown, locate.read_each(unknown, describe), strict=True):
+            if isinstance(saved, Saved):
+                times = [status.modified_nanoseconds for status in statuses[prefix] if status]
+                known[prefix] = (
+                    statuses[prefix],
+                    saved._replace(written=max(times, default=0) / 1e9),
+                )
+        self._descriptions, self.on_disk = known, [saved for _, saved in known.values()]
+        return self.on_disk
 
     def numbers_to_skip(self, number: int) -> int:
         """Keeps a run that did not restore from overwriting what a lost state file had listed."""
-        return max(self._unlisted_steps) + 1 - number if number in self._unlisted_steps else 0
+        return max(self._unlisted_numbers) + 1 - number if number in self._unlisted_numbers else 0
 
-    def plan(self, prefix: str, score: float) -> commit.Update:
+    def describe_new(
+        self, prefix: str, metrics: Mapping[str, float]
+    ) -> tuple[Saved, dict[str, str]]:
+        """A checkpoint that is about to be saved, and the records that will say so in its file."""
+        rankings, every = self._retention.rankings(self.on_disk), self._retention.keep_every_n_steps
+        records = {metadata.METRICS: metadata.encode(metrics=metrics)} if metrics else {}
+        if metrics or rankings or every:
+            records[_RETENTION_KEY] = metadata.encode(rankings=rankings, keep_every_n_steps=every)
+        number = layout.series(files.split(prefix)[1])[1]
+        new = Saved(prefix, number, metrics=metrics, rankings=rankings, keep_every_n_steps=every)
+        return new, records
+
+    def plan_save(self, new: Saved, prefix: str) -> commit.Update:
         """Runs under the directory's lock, when the new checkpoint has been staged."""
-        # All of them: once they are off the list, a later run would not know to spare them.
-        while self._passed_over:
-            damaged = self._passed_over.pop()
-            if files.inside([damaged], self._directory) and layout.paths(damaged):
-                name = layout.Listing(self._directory).name_to_set_aside(
-                    files.split(damaged)[1], layout.DAMAGED
-                )
-                layout.rename(damaged, files.join(self._directory, name))
-                logging.warning("Moved the damaged %s to %s.", damaged, name)
+        self._set_aside_damaged()
+        on_disk, listing = list(self.look()), layout.Listing(self._directory)
         # Another writer, or the user, may have deleted some.
-        present = [entry for entry in self.history.kept if layout.exists(entry.prefix)]
-        history, doomed = self._policy.add(
-            self.history._replace(kept=present), retention.Kept(prefix, time.time(), score)
-        )
-        prefixes, times, _ = zip(*history.kept, strict=True)
+        listed = {p: t for p, t in self.history.listed.items() if layout.exists(p)}
+        old = next((saved for saved in on_disk if layout.is_same(saved.prefix, prefix)), None)
+        kept_as = None
+        if old:
+            on_disk.remove(old)
+            name = listing.name_to_set_aside(files.split(prefix)[1], layout.BEST)
+            moved = old._replace(prefix=self._own(name))
+            is_repeat = old.metrics == new.metrics
+            if not is_repeat and moved.prefix in self._retention.best([*on_disk, moved, new]):
+                kept_as, listed = name, {moved.prefix: listed.get(old.prefix, 0.0), **listed}
+                on_disk.append(moved)
+        listed = {p: t for p, t in listed.items() if not layout.is_same(p, prefix)}
+        history = self.history._replace(listed={**listed, prefix: time.time()})
+        history, doomed = self._retention.prune(history, [*on_disk, new])
 
         def remember() -> None:
             self.history, self.latest = history, prefix
+            self.on_disk = [saved for saved in [*on_disk, new] if saved.prefix not in doomed]
 
         return commit.Update(
-            state_file.State(prefixes, times, history.last_preserved),
-            [
-                path
-                for old in doomed
-                for path in layout.Listing(self._directory).checkpoint_files(files.split(old)[1])
-            ],
+            _state(history),
+            [path for p in doomed for path in listing.checkpoint_files(files.split(p)[1])],
             on_commit=remember,
+            keep_overwritten_as=kept_as,
         )
+
+    def _set_aside_damaged(self) -> None:
+        """All of them: once they are off the list, a later run would not know to spare them."""
+        while self._passed_over:
+            prefix = self._passed_over.pop()
+            listing, name = layout.Listing(self._directory), files.split(prefix)[1]
+            is_ours = files.inside([prefix], self._directory) and listing.checkpoint_files(name)
+            if is_ours and not _is_intact(prefix):  # It may only have been half copied.
+                aside = self._own(listing.name_to_set_aside(name, layout.DAMAGED))
+                layout.rename(prefix, aside)
+                logging.warning("Moved the damaged %s to %s.", prefix, aside)
+
+    def require_own(self, prefix: str) -> None:
+        if not files.inside([prefix], self._directory):
+            raise ValueError(
+                f"{prefix} is not in this manager's directory, {self._directory}. To go on from "
+                "another run's checkpoint, restore it and then save."
+            )
+
+    def roll_back(self, prefix: str) -> None:
+        """Makes `prefix` the latest checkpoint, and sets the later ones aside."""
+        commit.roll_back(self._directory, lambda: self._plan_rollback(self._own(prefix)))
+
+    def _plan_rollback(self, target: str) -> tuple[state_file.State, dict[str, str]]:
+        self._read_history()
+        state, listing = state_file.read(self._directory), layout.Listing(self._directory)
+        order = [
+            self._own(p) for p in files.inside(state.prefixes if state else (), self._directory)
+        ]
+        places = {prefix: place for place, prefix in enumerate(order)}
+
+        def number(prefix: str) -> int:
+            return layout.series(files.split(prefix)[1])[1] or 0
+
+        def is_later(prefix: str) -> bool:
+            if prefix in places and target in places:
+                return places[prefix] > places[target]
+            return number(prefix) > number(target)
+
+        everything = {*order, *map(self._own, self._names(listing))}
+        later = {prefix for prefix in everything if prefix != target and is_later(prefix)}
+        listed = {p: t for p, t in self.history.listed.items() if p not in later and p != target}
+        # Without a time, a checkpoint that had been kept for good still is.
+        listed[target] = self.history.listed.get(target, 0.0)
+        names = sorted(files.split(prefix)[1] for prefix in later)
+        new_names = {name: listing.name_to_set_aside(name, layout.ROLLED_BACK) for name in names}
+        return _state(self.history._replace(listed=listed)), new_names
+
+
+def _state(history: History) -> state_file.State:
+    return state_file.State([*history.listed], [*history.listed.values()], history.last_preserved)
+
+
+def describe(bundle: Bundle) -> Saved:
+    """What a checkpoint says about itself. The time of its writing is left to the caller."""
+    number = layout.series(files.split(bundle.prefix)[1])[1]
+    saved = Saved(bundle.prefix, number, metrics=metadata.metrics(bundle), rankings=None)
+    if record := metadata.read(bundle, _RETENTION_KEY, _RETENTION_FORM):
+        rankings = [Ranking(*row) for row in record["rankings"]]
+        return saved._replace(
+            rankings=rankings, keep_every_n_steps=record.get("keep_every_n_steps")
+        )
+    return saved
+
+
+def _is_intact(prefix: str) -> bool:
+    with contextlib.suppress(errors.CorruptCheckpointError, errors.CheckpointNotFoundError):
+        return not Bundle(prefix).find_damage()
+    return False

@@ -8,32 +8,63 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import SupportsFloat
 
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import collect, text
-from tf_ckpt_ext._src import save as saving
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import collect, compat, policies, save, text
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.manager import retention
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption
-from tf_ckpt_ext._src.restore import objects as restoring
-from tf_ckpt_ext._src.state import checks
-from tf_ckpt_ext._src.storage import cluster, files, locate, metadata
+from tf_ckpt_ext._src.restore import objects
+from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.storage import cluster, files, incremental, locate, writing
+from tf_ckpt_ext._src.storage.bundle import Bundle
+
+_IncrementalWriter = incremental.Writer  # The constructor has an argument of the module's name.
 
 
 class CheckpointManager(tf.train.CheckpointManager):
-    """Keeps a directory of checkpoints as stock does, and resumes from the last good one.
+    """Keeps a directory of checkpoints as `tf.train.CheckpointManager` does, and resumes safely.
 
-    The arguments are stock's, and:
+    >>> step = tf.Variable(0)
+    >>> manager = tce.CheckpointManager(tce.Checkpoint(step=step), "runs/manager", max_to_keep=2)
+    >>> manager.restore_or_initialize()
+    >>> while step < 3:
+    ...     _ = step.assign_add(1)
+    ...     path = manager.save()
+    >>> manager.rollback(manager.checkpoints[0])
+    >>> int(step)
+    2
 
     Args:
-        async_save: Captures the state in `save`, and writes it on another thread.
+        checkpoint: The `Checkpoint` to save and restore. A `tf.train.Checkpoint` works too.
+        directory: Where the checkpoints and their state file go.
+        max_to_keep: How many of the latest checkpoints to keep. None keeps all.
+        keep_checkpoint_every_n_hours: Also keeps one checkpoint for each such period, for good.
+        checkpoint_name: What the files' names start with.
+        step_counter: The variable that `checkpoint_interval` is counted in.
+        checkpoint_interval: Makes a save due after this many steps.
+        init_fn: Called by `restore_or_initialize` if there is no checkpoint.
+        last_checkpoint_step: The step from which the first interval is counted.
+        async_save: Whether `save` only captures the state, and leaves the writing to a thread.
         best_metric: The key in `save(metrics=...)` by which the best checkpoints are kept too.
         best_mode: "min" or "max": which end of that metric is best.
         keep_best: How many of the best to keep beside the latest `max_to_keep`.
+        strict: The default of `restore_or_initialize(strict=...)`, and what `rollback` uses.
+        save_every_seconds: Makes a save due this long after the manager's start, its restore or
+            its last save. With `checkpoint_interval`, whichever comes first.
+        keep_every_n_steps: Keeps for good the first checkpoint whose number is at or past each
+            multiple of this.
+        require_finite: Whether to refuse a save in which a trainable weight is NaN or infinite.
+        incremental: Whether to link unchanged tensors from the last checkpoint instead of writing
+            them again. Checkpoints that share a file also share any damage to it.
+
+    Raises:
+        ValueError: An argument is out of range.
     """
 
     def __init__(
@@ -43,24 +74,34 @@ class CheckpointManager(tf.train.CheckpointManager):
         max_to_keep: int | None,
         keep_checkpoint_every_n_hours: float | None = None,
         checkpoint_name: str = "ckpt",
-        step_counter: Any = None,
+        step_counter: tf.Variable | None = None,
         checkpoint_interval: int | None = None,
-        init_fn: Callable[[], Any] | None = None,
+        init_fn: Callable[[], object] | None = None,
         last_checkpoint_step: int | None = None,
         *,
         async_save: bool = False,
         best_metric: str | None = None,
         best_mode: str = "min",
         keep_best: int = 1,
+        strict: bool = True,
+        save_every_seconds: float | None = None,
+        keep_every_n_steps: int | None = None,
+        require_finite: bool = False,
+        incremental: bool = False,
     ) -> None:
         if best_mode not in ("min", "max"):
             raise ValueError(f'best_mode must be "min" or "max", not {best_mode!r}.')
         if keep_best < 1:
             raise ValueError(f"keep_best must be at least 1, not {keep_best}.")
-        # Stock checks the arguments. It gets no directory: a damaged state file would stop it.
+        if save_every_seconds is not None and not save_every_seconds > 0:
+            raise ValueError(f"save_every_seconds must be positive, not {save_every_seconds}.")
+        every = keep_every_n_steps
+        if every is not None and (every < 1 or every % 1):
+            raise ValueError(f"keep_every_n_steps must be a positive integer, not {every}.")
+        # The base class checks the rest. It gets no directory: a damaged state file would stop it.
         super().__init__(
             checkpoint,
-            os.devnull,
+            "ram://tf-ckpt-nowhere",
             max_to_keep,
             keep_checkpoint_every_n_hours,
             checkpoint_name,
@@ -71,174 +112,281 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._directory = os.fsdecode(directory)
         self._checkpoint_prefix = files.join(self._directory, checkpoint_name)
         self._last_checkpoint_step = last_checkpoint_step
-        self._async_save = async_save
-        self._best_metric, self._sign = best_metric, 1 if best_mode == "min" else -1
-        self._policy = retention.Policy(max_to_keep, keep_checkpoint_every_n_hours, keep_best)
-        self._folder = CheckpointDirectory(
-            self._checkpoint_prefix, self._policy, best_metric and self._score
+        is_helper = isinstance(checkpoint, compat.AsyncCheckpointHelper)
+        self._objects = checkpoint.checkpointer() if is_helper else checkpoint
+        self._strict, self._require_finite = strict, require_finite
+        self._async_save = async_save or is_helper
+        self._write_values = _IncrementalWriter().write if incremental else writing.write_values
+        self._schedule = policies.Schedule(checkpoint_interval, save_every_seconds)
+        self._ranking = (
+            policies.Ranking(best_metric, best_mode, int(keep_best)) if best_metric else None
         )
+        retention = policies.Retention(
+            max_to_keep, keep_checkpoint_every_n_hours, every and int(every), self._ranking
+        )
+        self._run_directory = CheckpointDirectory(self._checkpoint_prefix, retention)
         self._preemption = Preemption()
-        self._last_saved: retention.Kept | None = None
-        self._has_warned = isinstance(checkpoint, Checkpoint)
+        self._last_saved: policies.Saved | None = None
+        self._last_save_time = time.monotonic()
+        self._is_eager = tf.executing_eagerly()
+        self._has_warned = isinstance(self._objects, Checkpoint)
+        objects.listeners.add(self)
 
     @property
     def latest_checkpoint(self) -> str | None:
         """The newest checkpoint whose files are all there. Waits for a background save."""
-        return self._settled_folder().latest
+        return self._settled_directory().latest
+
+    @property
+    def _latest_checkpoint(self) -> str | None:
+        """The base class's attribute, which subclasses of it read and set."""
+        return self._run_directory.latest
+
+    @_latest_checkpoint.setter
+    def _latest_checkpoint(self, prefix: str | None) -> None:
+        if "_run_directory" in vars(self):
+            self._run_directory.latest = prefix
 
     @property
     def checkpoints(self) -> list[str]:
         """The checkpoints under retention, oldest first. Waits for a background save."""
-        return [entry.prefix for entry in self._settled_folder().history.kept]
+        return list(self._settled_directory().history.listed)
 
     @property
     def best_checkpoint(self) -> str | None:
-        """The checkpoint with the best `best_metric`. Waits for a background save."""
-        best = self._policy.best(self._settled_folder().history.kept)
+        """The checkpoint on disk now that has the best `best_metric`, whoever saved it."""
+        best = self._ranking.best(self._settled_directory().look()) if self._ranking else []
         return best[0].prefix if best else None
 
-    def _settled_folder(self) -> CheckpointDirectory:
-        if job := saving.in_flight(self._checkpoint):
+    def _settled_directory(self) -> CheckpointDirectory:
+        if job := save.in_flight(self._objects):
             job.wait()
         if not cluster.is_chief():
-            self._folder.load()
-        return self._folder
+            self._run_directory.load()
+        return self._run_directory
 
     def sync(self) -> None:
-        """Waits for a background save, and raises its error if it failed."""
+        """Waits for a background save.
+
+        Raises:
+            Exception: Whatever made that save fail, such as `NonFiniteError`. It is raised once.
+        """
+        if self._checkpoint is not self._objects:
+            self._checkpoint.sync()
         try:
-            saving.sync(self._checkpoint)
-        except BaseException:
-            self._last_checkpoint_step = self._last_saved = None  # So that it can be tried again.
+            save.sync(self._objects)
+        except Exception:  # The save is due again.
+            self._last_checkpoint_step = self._last_saved = None
+            self._last_save_time = -math.inf
             raise
 
     def save(
         self,
-        checkpoint_number: Any = None,
+        checkpoint_number: int | tf.Variable | tf.Tensor | None = None,
         check_interval: bool = True,
-        options: Any = None,
+        options: tf.train.CheckpointOptions | None = None,
         *,
-        metrics: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> str | None:
-        """Saves if the interval, a new best among `metrics` or a preemption calls for it.
+        """Saves if the interval, the clock, a new best or a preemption calls for it.
+
+        Args:
+            checkpoint_number: The number in the files' names. By default the `save_counter`.
+            check_interval: If False, saves without waiting for the interval or the clock. It still
+                does not save the same step of `step_counter` twice.
+            options: Given these, their `enable_async` decides instead of `async_save`.
+            metrics: Numbers to store with the checkpoint, by name.
 
         Returns:
             The new checkpoint's prefix, or None if it was not time to save.
+
+        Raises:
+            NonFiniteError: With `require_finite`, a trainable weight is NaN or infinite.
+            ValueError: There are `metrics`, and `best_metric` is not among them.
+            SystemExit: SIGTERM came inside `save_on_preemption`. The save is on disk.
         """
         numbers = {str(name): float(value) for name, value in (metrics or {}).items()}
-        if numbers and self._best_metric and self._best_metric not in numbers:
-            raise ValueError(f"metrics has {sorted(numbers)}, and not {self._best_metric!r}.")
-        score, preempted = self._score(numbers), self._preemption.requested
-        job = saving.in_flight(self._checkpoint)
+        if numbers and self._ranking and self._ranking.metric not in numbers:
+            raise ValueError(f"metrics has {sorted(numbers)}, and not {self._ranking.metric!r}.")
+        preempted, job = self._preemption.requested, save.in_flight(self._objects)
         if job and job.done and not preempted:
             self.sync()
-        step = None if self._checkpoint_interval is None else _integer(self._step_counter)
-        if not (preempted or self._is_due(step, check_interval) or self._is_best(score)):
+        step = self._step()
+        if not (
+            preempted or self._is_due(step, force=not check_interval) or self._is_best(numbers)
+        ):
             return None
         # The last chance to save is not given up for an earlier failure, which has been logged.
         with contextlib.suppress(Exception) if preempted else contextlib.nullcontext():
             self.sync()
         self._warn_of_stock_checkpoint()
-        number = saving.count_save(self._checkpoint)
+        directory, number = self._run_directory, save.count_save(self._objects)
         if checkpoint_number is not None:
-            number = _integer(checkpoint_number)
-        elif skip := self._folder.numbers_to_skip(number):
-            number = saving.count_save(self._checkpoint, skip)
-        prefix = saving.save(
-            self._checkpoint,
-            f"{self._checkpoint_prefix}-{number}",
-            options,
+            number = int(save.evaluate(checkpoint_number))
+        elif skip := directory.numbers_to_skip(number):
+            number = save.count_save(self._objects, skip)
+        new, records = directory.describe_new(f"{self._checkpoint_prefix}-{number}", numbers)
+        extras = save.Extras(
             async_save=self._async_save,
-            update=functools.partial(self._folder.plan, score=score),
-            notes={metadata.METRICS: metadata.encode(metrics=numbers)} if numbers else None,
+            update=functools.partial(directory.plan_save, new),
+            records=records,
+            write=self._write_values,
+            require_finite=self._require_finite,
+            last_good=directory.latest,
         )
-        self._last_checkpoint_step, self._last_saved = (
-            step,
-            retention.Kept(prefix, time.time(), score),
-        )
+        save.save(self._objects, new.prefix, options, extras)
+        self._last_checkpoint_step, self._last_saved = step, new
+        self._last_save_time = time.monotonic()
         if preempted:
             self.sync()
-            logging.warning("Preempted: saved %s, and exiting.", prefix)
+            logging.warning("Preempted: saved %s, and exiting.", new.prefix)
             self._preemption.exit()
-        return prefix
+        return new.prefix
 
-    def _score(self, metrics: Mapping[str, float]) -> float:
-        return self._sign * metrics.get(self._best_metric or "", math.nan)
+    def _step(self) -> int | None:
+        return None if self._schedule.steps is None else int(save.evaluate(self._step_counter))
 
-    def _is_due(self, step: int | None, check_interval: bool) -> bool:
+    def _is_due(self, step: int | None, *, force: bool = False) -> bool:
         last = self._last_checkpoint_step
-        if step is None or last is None:
-            return True
-        return step != last and (not check_interval or step >= last + self._checkpoint_interval)
+        steps = None if step is None or last is None else step - last
 
-    def _is_best(self, score: float) -> bool:
-        if math.isnan(score):
+        def seconds() -> float:
+            return min(time.monotonic() - self._last_save_time, 1e18)
+
+        # All workers go by the chief's clock.
+        is_timed = self._schedule.seconds not in (None, math.inf)
+        passed = cluster.by_chief("clock", seconds)() if is_timed else 0.0
+        return self._schedule.is_due(steps, passed, force=force)
+
+    def _wants_save(self) -> bool:
+        """Whether a `save` now would save, for a client that has state to gather first."""
+        return self._preemption.requested or self._is_due(self._step())
+
+    def _is_best(self, metrics: Mapping[str, float]) -> bool:
+        if self._ranking is None or math.isnan(self._ranking.score(metrics)):
             return False
         # Without waiting for the save in flight, unless all workers have to come to one answer.
-        folder = self._folder if cluster.workers() == 1 else self._settled_folder()
-        known = {entry.prefix: entry for entry in [*folder.history.kept, self._last_saved] if entry}
-        new = retention.Kept("", 0, score)
-        return new in self._policy.best([*known.values(), new])
+        directory = self._run_directory if cluster.workers() == 1 else self._settled_directory()
+        known = {saved.prefix: saved for saved in [*directory.on_disk, self._last_saved] if saved}
+        score = self._ranking.score
+        ahead = [saved for saved in known.values() if score(saved.metrics) <= score(metrics)]
+        return len(ahead) < self._ranking.keep
 
     def restore_or_initialize(
-        self, *, strict: bool = True, on_pipeline_change: str = "error"
+        self,
+        *,
+        strict: bool | None = None,
+        on_pipeline_change: str = "error",
+        memory_limit: int | None = None,
     ) -> str | None:
         """Restores the newest intact checkpoint, or calls `init_fn` if there is none at all.
 
-        Damaged checkpoints are passed over with a warning. Any other failure is raised, and so is
-        finding only damaged ones. The arguments are those of `Checkpoint.restore`.
+        Damaged checkpoints are passed over with a warning.
+
+        Args:
+            strict: As for `Checkpoint.restore`. By default, what the constructor was given.
+            on_pipeline_change: As for `Checkpoint.restore`.
+            memory_limit: As for `Checkpoint.restore`.
 
         Returns:
             The prefix that was restored, or None.
-        """
-        checks.validate_policy(on_pipeline_change)
-        prepared: list[Callable[[], Any]] = []
 
-        def prepare(bundle: Any) -> str:
-            prepared[:] = [
-                restoring.prepare(self._checkpoint, bundle, None, strict, on_pipeline_change)
-            ]
+        Raises:
+            CorruptCheckpointError: There are checkpoints, and all are damaged.
+            MismatchError: The newest intact one does not fit the objects.
+            PipelineChangedError: A position in it belongs to another input pipeline.
+        """
+        strict = self._strict if strict is None else strict
+        options = RestoreOptions(strict, on_pipeline_change, memory_limit)
+        prepared: list[Callable[[], compat.LoadStatus]] = []
+
+        def prepare(bundle: Bundle) -> str:
+            prepared[:] = [objects.prepare(self._objects, bundle, options)]
             return bundle.prefix
 
-        prefix = cluster.by_chief("restore", lambda: self._folder.resume(prepare))()
+        prefix = cluster.by_chief("restore", lambda: self._run_directory.resume(prepare))()
         if prefix is None:
             if self._init_fn is not None:
                 self._init_fn()
             return None
         if not prepared:  # The chief has picked it.
             locate.read(prefix, prepare)
-        status = restoring.finish_restore(self._checkpoint, prepared.pop()())
-        if not tf.executing_eagerly() and (session := tf.compat.v1.get_default_session()):
-            status.run_restore_ops(session)
-        if self._checkpoint_interval is not None:
-            self._last_checkpoint_step = _integer(self._step_counter)
+        self._finish_restore(prepared.pop())
         return prefix
 
+    def rollback(self, save_path: files.Path) -> None:
+        """Restores an earlier checkpoint, and makes it the run's latest on disk.
+
+        Later checkpoints are renamed to `NAME.rolled-back` and never deleted. A kill at any moment
+        leaves the run as it was before the rollback, or after it.
+
+        Args:
+            save_path: One of this directory's checkpoints.
+
+        Raises:
+            ValueError: `save_path` is None, or is not in this manager's directory.
+            CheckpointError: It cannot be restored. Nothing has changed, in memory or on disk.
+        """
+        if save_path is None:
+            raise ValueError("There is no checkpoint to roll back to: save_path is None.")
+        with contextlib.suppress(errors.NonFiniteError):  # It is what a rollback is the answer to.
+            self.sync()
+
+        def prepare(bundle: Bundle) -> tuple[str, Callable[[], compat.LoadStatus]]:
+            self._run_directory.require_own(bundle.prefix)
+            return bundle.prefix, objects.prepare(
+                self._objects, bundle, RestoreOptions(self._strict)
+            )
+
+        prefix, assign = locate.read(save_path, prepare)
+        self._finish_restore(assign)
+        cluster.by_chief("rollback", lambda: self._run_directory.roll_back(prefix))()
+        self._run_directory.load()
+
+    def _finish_restore(self, assign: Callable[[], compat.LoadStatus]) -> None:
+        status = assign()
+        objects.make_save_counter(self._objects, status)
+        if not tf.executing_eagerly() and (session := tf.compat.v1.get_default_session()):
+            status.run_restore_ops(session)
+        self._last_checkpoint_step, self._last_saved = self._step(), None
+        self._last_save_time = time.monotonic()
+
+    def _on_restore(self) -> None:
+        """If some restore has taken the step back, the interval starts again from there."""
+        last = self._last_checkpoint_step
+        if last is not None and self._is_eager and tf.executing_eagerly():
+            self._last_checkpoint_step = last if (step := self._step()) is None else min(last, step)
+
     def save_on_preemption(self) -> contextlib.AbstractContextManager[None]:
-        """Within this, SIGTERM makes the next `save` save, wait for the disk and exit with 143."""
+        """Makes SIGTERM wait for a checkpoint.
+
+        Inside the block, SIGTERM makes the next `save` save whatever the interval, wait for the
+        disk and raise `SystemExit(143)`.
+
+        Returns:
+            A context manager, to be entered on the main thread.
+
+        Raises:
+            RuntimeError: There are several workers, which would not stop at one step.
+        """
         return self._preemption.listening(self.sync)
 
     def _warn_of_stock_checkpoint(self) -> None:
         if self._has_warned:
             return
         self._has_warned = True
-        reached = {
-            id(obj) for obj in self._checkpoint._saver._graph_view.breadth_first_traversal()[0]
-        }
-        nodes = [
-            node for node in saving.walk(self._checkpoint) if "/.OPTIMIZER_SLOT/" not in node.path
+        reached = set(map(id, compat.graph_view(self._objects).breadth_first_traversal()[0]))
+        missed = [
+            node.path
+            for node in save.collect_nodes(self._objects)[0]
+            if object_graph.SLOT not in node.path
+            and id(node.obj) not in reached
+            and collect.has_state(node.obj)
         ]
-        missed = [n.path for n in nodes if id(n.obj) not in reached and collect.has_state(n.obj)]
         if missed:
             logging.warning(
-                "Stock tf.train.Checkpoint leaves out %d variables: %s. This manager saves and "
-                "restores them, but that object's own methods do not. Use tf_ckpt_ext.Checkpoint.",
+                "tf.train.Checkpoint leaves out %d variables: %s. This manager saves and restores "
+                "them, but that object's own methods do not. Use tf_ckpt_ext.Checkpoint.",
                 len(missed),
                 text.some(missed),
             )
-
-
-def _integer(value: Any) -> int:
-    if tf.is_tensor(value) and not tf.executing_eagerly():
-        value = saving.session_or_raise().run(value)
-    return int(value.numpy() if hasattr(value, "numpy") else value)

@@ -2,111 +2,144 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state import checks, children, object_graph
+from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.match_objects import Live, Match, Waiting
+from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.state import children, identity, object_graph
+from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
-if TYPE_CHECKING:
-    from tf_ckpt_ext._src.restore.coordinator import Restoration
+
+class Restore(Protocol):
+    """A restore that is told of new objects."""
+
+    graph: SavedGraph
+
+    def resume(self, number: int | None, obj: Live, path: str | None = None) -> None: ...
+
+    def check_slot(self, optimizer_number: int, number: int, slots: Live) -> None: ...
+
+
+def can_grow(owner: Live) -> bool:
+    """Whether an object may yet make the children that it lacks. Of a module nobody can tell."""
+    if isinstance(owner, compat.LAYERS):
+        return not owner.built
+    if identity.is_optimizer(owner):
+        return not compat.slot_count(owner)
+    return not isinstance(owner, tf.train.Checkpoint)
 
 
 class DeferredNode(compat.CheckpointPosition):
     """A saved node that waits in its parent. TensorFlow calls `restore` with the new child."""
 
     def __init__(
-        self, restoration: Restoration, number: int, home: Any = None, name: str = ""
+        self,
+        restore: Restore,
+        number: int,
+        home: dict[str, list[DeferredNode]] | None = None,
+        name: str = "",
+        optimizer_number: int | None = None,
     ) -> None:
-        super().__init__(restoration, number)
-        self._home, self._name = home, name
+        super().__init__(restore, number)
+        self._home, self._edge, self._optimizer_number = home, name, optimizer_number
 
-    def restore(self, trackable: Any, reader: Any = None) -> None:
+    def restore(self, trackable: Live, reader: object = None) -> None:
         try:
             self._resume(trackable)
         except BaseException:
             # Keras swallows what a trial build raises and builds again. That must fail too.
             if self._home is not None:
-                self._home.setdefault(self._name, []).append(self)
+                self._home.setdefault(self._edge, []).append(self)
             raise
 
-    def _resume(self, trackable: Any) -> None:
+    def _resume(self, trackable: Live) -> None:
+        if self._optimizer_number is not None:
+            self.checkpoint.check_slot(self._optimizer_number, self.proto_id, trackable)
         self.checkpoint.resume(self.proto_id, trackable)
 
     def is_simple_variable(self) -> bool:
-        attributes = self.object_proto.attributes
-        return super().is_simple_variable() and self.checkpoint.held.has(
-            attributes[0].checkpoint_key
-        )
+        keys = self.checkpoint.graph.keys(self.proto_id)
+        return super().is_simple_variable() and self.checkpoint.values.has(keys[0])
 
-    def value_tensors(self, shape_and_slices: Any = None) -> dict[str, tf.Tensor]:
-        slices, held = shape_and_slices or {}, self.checkpoint.held
+    def value_tensors(
+        self, shape_and_slices: Mapping[str, str] | None = None
+    ) -> dict[str, tf.Tensor]:
+        slices, values = shape_and_slices or {}, self.checkpoint.values
         with tf.init_scope():
             return {
-                a.name: tf.identity(held.get(a.checkpoint_key, slices.get(a.name, "")))
+                a.name: tf.identity(
+                    values.get(TensorRequest(a.checkpoint_key, slices.get(a.name, "")))
+                )
                 for a in self.object_proto.attributes
             }
 
     def value_shape(self) -> list[int]:
-        return list(
-            self.checkpoint.held.entries[self.object_proto.attributes[0].checkpoint_key].shape
-        )
+        key = self.checkpoint.graph.keys(self.proto_id)[0]
+        return list(self.checkpoint.values.entries[key].shape)
 
-    def __deepcopy__(self, memo: Any) -> DeferredNode:
+    def __deepcopy__(self, memo: object) -> DeferredNode:
         return self
 
 
 class _Surplus(DeferredNode):
     """Waits for the first variable of a Keras optimizer that the checkpoint has no value for."""
 
-    def _resume(self, trackable: Any) -> None:
-        message = f"The optimizer's {trackable.path} has no value: another optimizer was saved."
-        problem = checks.Problem(message, (AssertionError,))
-        checks.require_none([problem], self.checkpoint.held.prefix, PARTLY_RESTORED_MESSAGE)
+    def _resume(self, trackable: Live) -> None:
+        if self.checkpoint.restore_options.strict:
+            message = f"The optimizer's {trackable.path} has no value: another optimizer was saved."
+            plan = plan_lib.Plan(problems=[plan_lib.Problem(message, (AssertionError,))])
+            self.checkpoint.report([], plan, plan_lib.PARTLY_RESTORED_MESSAGE)
 
 
-PARTLY_RESTORED_MESSAGE = "The rest of that restore has taken place."
-
-
-def wait_for_child(
-    restoration: Restoration, parent: Any, name: str, number: int, kind: type = DeferredNode
-) -> None:
-    if type(parent) is children.StandIn:  # Its layer's build is waited for instead.
-        return
-    home = parent._deferred_dependencies
-    waiting = home.setdefault(name, [])
-    if not any(p.checkpoint is restoration and p.proto_id == number for p in waiting):
-        waiting.append(kind(restoration, number, home, name))
-
-
-def wait_for_builds(
-    restoration: Restoration, pairs: Sequence[tuple[int, Any]], live: Sequence[object_graph.Node]
-) -> None:
-    """Hooks the unbuilt layers among `pairs` and, for a strict restore, among `live`."""
-    layers: dict[int, tuple[Any, list[int], str]] = {}
+def wait(restore: Restore, found: Match, live: Sequence[object_graph.Node]) -> None:
+    """Waits for the children that `found` lacks, and for the unbuilt layers in it and in `live`."""
+    recorded = restore.graph.identity.optimizers
+    optimizers = {id(obj): number for number, obj in found.composites if number in recorded}
+    for waiting in found.waiting:
+        _wait_for_child(restore, waiting, DeferredNode, optimizers.get(id(waiting.owner)))
+    layers: dict[int, tuple[Live, list[int], str]] = {}
     for node in live:
         if type(node.obj) not in object_graph.LEAVES and children.is_unbuilt(node.obj):
             layers[id(node.obj)] = node.obj, [], node.path
-    for number, obj in pairs:
-        if type(obj) in object_graph.LEAVES:
-            continue
+    for number, obj in found.composites:
         if children.is_unbuilt(obj):
             layers.setdefault(id(obj), (obj, [], obj.name))[1].append(number)
-        elif restoration.strict and isinstance(obj, compat.KerasOptimizer) and not obj.built:
-            _expect_no_more(restoration, number, obj)
+        elif isinstance(obj, compat.KerasOptimizer) and not obj.built:
+            _expect_no_more(restore, number, obj)
     for layer, numbers, path in layers.values():
-        _BuildHook.on(layer).waiting.setdefault(restoration, (numbers, path))
+        _BuildHook.on(layer).waiting.setdefault(restore, (numbers, path))
 
 
-def _expect_no_more(restoration: Restoration, number: int, optimizer: Any) -> None:
-    nodes = restoration.object_graph_proto.nodes
-    sizes = {edge.local_name: len(nodes[edge.node_id].children) for edge in nodes[number].children}
-    if sizes.get(object_graph.BORROWED) and "_variables" in sizes:  # It was built when saved.
-        wait_for_child(
-            restoration, optimizer._variables, str(sizes["_variables"]), number, _Surplus
+def _wait_for_child(
+    restore: Restore, waiting: Waiting, kind: type[DeferredNode], optimizer_number: int | None
+) -> None:
+    owner, parent, name, number = waiting
+    if type(parent) is children.StandIn:
+        # Its layer's build is waited for instead. This only keeps the restore alive with the
+        # layer, for a save to say what it leaves out.
+        parent, name = owner, f"/{number}"
+        if type(parent) is children.StandIn:
+            return
+    home = compat.deferred_dependencies(parent)
+    nodes = home.setdefault(name, [])
+    if not any(node.checkpoint is restore and node.proto_id == number for node in nodes):
+        nodes.append(kind(restore, number, home, name, optimizer_number))
+
+
+def _expect_no_more(restore: Restore, number: int, optimizer: compat.KerasOptimizer) -> None:
+    graph = restore.graph
+    sizes = {name: len(graph.nodes[child].children) for name, child in graph.edges(number).items()}
+    if sizes.get(object_graph.BORROWED) and compat.OPTIMIZER_VARIABLES in sizes:  # It was built.
+        variables, name = (
+            compat.optimizer_variables(optimizer),
+            str(sizes[compat.OPTIMIZER_VARIABLES]),
         )
+        _wait_for_child(restore, Waiting(optimizer, variables, name, number), _Surplus, None)
 
 
 class _BuildHook:
@@ -115,29 +148,29 @@ class _BuildHook:
     TensorFlow's deferral misses the lists, seeds and unnamed weights that a build makes.
     """
 
-    def __init__(self, layer: Any, method: str) -> None:
+    def __init__(self, layer: tf.keras.layers.Layer, method: str) -> None:
         self._layer, self._method = layer, method
-        self.waiting: dict[Restoration, tuple[list[int], str]] = {}
+        self.waiting: dict[Restore, tuple[list[int], str]] = {}
 
     @classmethod
-    def on(cls, layer: Any) -> _BuildHook:
-        method = "_post_build" if hasattr(layer, "_post_build") else "build"  # Keras 3, or 2.
+    def on(cls, layer: tf.keras.layers.Layer) -> _BuildHook:
+        method = compat.after_build_method(layer)
         if not isinstance(vars(layer).get(method), cls):
             hook = cls(layer, method)
-            if method in vars(layer) or hasattr(getattr(layer, method), "_is_default"):
+            if method in vars(layer) or compat.is_default_method(getattr(layer, method)):
                 return hook  # Not ours to replace, or a build that Keras 2 never calls.
             vars(layer)[method] = hook
         return vars(layer)[method]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         layer = self._layer
         result = getattr(type(layer), self._method)(layer, *args, **kwargs)
         layer.built = True
         try:
-            for restoration, (numbers, path) in reversed(self.waiting.items()):
+            for restore, (numbers, path) in reversed(self.waiting.items()):
                 for number in numbers[:-1]:
-                    restoration.resume(number, layer)
-                restoration.resume(numbers[-1] if numbers else None, layer, path)
+                    restore.resume(number, layer)
+                restore.resume(numbers[-1] if numbers else None, layer, path)
         except BaseException:
             layer.built = False  # Keras swallows what a trial build raises, and builds again.
             raise

@@ -1,58 +1,124 @@
-"""A Saver's restore in eager mode: reads and checks, and leaves the assigning to its caller."""
+"""Carries out a plan eagerly: all of it, or none."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.restore import match_names as keys
-from tf_ckpt_ext._src.state import assignment, checks
-from tf_ckpt_ext._src.storage import index, metadata
-from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore.pending import PendingValues
+from tf_ckpt_ext._src.restore.plan import Item, Plan
+from tf_ckpt_ext._src.state import shapes
+from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.saveables import Action, CheckedSaveable, DataPosition
+from tf_ckpt_ext._src.storage import threads
+
+_MOST_INTERRUPTS = 20  # A saveable that raises one itself must not hold the program for ever.
 
 
-def prepare(
-    bundle: Bundle,
-    saveables: Sequence[Any],
-    *,
-    reshape: bool,
-    on_pipeline_change: str,
-    wholes: Iterable[str],
-    custom_read: Any,
-) -> list[assignment.Step]:
-    """`custom_read`, if not None, reads all the tensors from a prefix in a user's own way."""
-    wants = [checks.wants(saveable, reshape) for saveable in saveables]
-    wanted = list(itertools.chain.from_iterable(wants))
-    stored: dict[str, str | None] = {}
-    if custom_read:
-        # It may rename or convert, so only what it returns can be checked.
-        with bundle.explaining():
-            tensors = list(custom_read(tf.constant(bundle.kernel_prefix)))
-        found = [
-            checks.misfit(want._replace(slice_spec=""), index.Entry(t.dtype, tuple(t.shape), 0))
-            for want, t in zip(wanted, tensors, strict=True)
-            if not want.slice_spec
-        ]
-        checks.require_none(list(filter(None, found)), bundle.prefix)
-    else:
-        stored = keys.match(wanted, bundle, (own[0].key for own in wants if len(own) == 1), wholes)
-        tensors = bundle.read(
-            [
-                TensorRequest(key, want.slice_spec, host=want.host)
-                for want in wanted
-                if (key := stored.get(want.key, want.key)) is not None
-            ]
-        )
-    remaining = iter(tensors)
-    read_note = functools.partial(metadata.read, bundle)
-    return [
-        assignment.step(
-            saveable, [next(remaining) for _ in own], read_note, on_pipeline_change, reshape
-        )
-        for saveable, own in zip(saveables, wants, strict=True)
-        if not stored or all(stored.get(want.key, "") is not None for want in own)
-    ]
+class Assignment:
+    """Made from a checked plan, it reads the values and changes nothing until `run` is called."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        values: PendingValues,
+        options: RestoreOptions,
+        keys_for_later: Iterable[str] = (),
+    ) -> None:
+        self._values, self._options = values, options
+        values.prefetch(plan.requests, keys_for_later)
+        self._requests = plan.requests
+        self._items: list[Item] = []
+        self._actions: list[Action] = []
+        self._positions: list[tuple[DataPosition, Action]] = []
+        for item in plan.items:
+            if isinstance(item.target, CheckedSaveable):
+                action = item.target._prepare(self._tensors(item), values.record, options)
+                if isinstance(item.target, DataPosition):
+                    self._positions.append((item.target, action))
+                else:
+                    self._actions.append(action)
+            elif item.convert:  # Now, since a conversion may refuse.
+                self._actions.append(functools.partial(self._set, item, self._tensors(item)))
+            else:
+                self._items.append(item)
+
+    def _tensors(self, item: Item) -> Sequence[tf.Tensor]:
+        tensors = list(map(self._values.get, item.requests))
+        return item.convert(tensors) if item.convert else tensors
+
+    def _set(self, item: Item, tensors: Sequence[tf.Tensor]) -> None:
+        reshape = self._options.reshape
+        item.target.restore(tensors, shapes.for_reshape(item.target, tensors) if reshape else None)
+
+    def run(self, *then: Action) -> None:
+        """Assigns everything, and calls `then`. Ctrl-C either undoes all of it or waits for it."""
+        rest = self._restore_positions()
+        batches = [rest]
+        if limit := self._options.memory_limit:
+            batches = threads.batches(rest, [self._values.size_of(i.requests) for i in rest], limit)
+        steps = [functools.partial(self._assign_batch, batch[::-1]) for batch in batches]
+        hosts = {request.host for request in self._requests}
+        waits = [functools.partial(compat.wait_for_ops, host) for host in hosts]
+        _finish([*steps, *self._actions, *waits, self._release, *then])
+
+    def _restore_positions(self) -> list[Item]:
+        """Moves the pipelines, which can still fail. Returns the items that are left to assign."""
+        read = {id(variable) for position, _ in self._positions for variable in position._reads()}
+        first = [item for item in self._items if _is_input(item, read)] if read else []
+        undo: list[Action] = []
+        try:
+            for item in first:
+                old = [spec.tensor for spec in item.target.specs]
+                undo.append(functools.partial(item.target.restore, old, None))
+                self._set(item, self._tensors(item))
+            for position, action in self._positions:
+                undo.append(position._undo())
+                action()
+        except BaseException:
+            _finish(undo[::-1])
+            raise
+        done = set(map(id, first))
+        return [item for item in self._items if id(item) not in done]
+
+    def _assign_batch(self, stack: list[Item]) -> None:
+        """Takes items off `stack` as they are assigned, so that it can go on after Ctrl-C."""
+        requests = []
+        if self._options.memory_limit:
+            requests = [request for item in stack for request in item.requests]
+            self._values.load(requests)
+        while stack:
+            self._set(stack[-1], self._tensors(stack[-1]))
+            stack.pop()
+        self._values.release(requests)
+
+    def _release(self) -> None:
+        self._values.release(self._requests)
+        self._actions.clear()
+        self._positions.clear()
+
+
+def _is_input(item: Item, variables: set[int]) -> bool:
+    """Whether a pipeline that reads `variables`, by id, may depend on the item."""
+    is_table = isinstance(item.target.op, shapes.TABLES)
+    return is_table or any(id(variable) in variables for variable in shapes.variables(item.target))
+
+
+def _finish(actions: Sequence[Action]) -> None:
+    """Runs actions that are safe to repeat to their end, and only then passes on an interrupt."""
+    interrupts: list[BaseException] = []
+    done = 0
+    while done < len(actions):
+        try:
+            for action in actions[done:]:
+                action()
+                done += 1
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            interrupts.append(interrupt)
+            if len(interrupts) > _MOST_INTERRUPTS:
+                raise
+    if interrupts:
+        raise interrupts[0]

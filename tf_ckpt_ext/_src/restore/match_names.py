@@ -1,63 +1,88 @@
-"""Matches the keys that a Saver wants with those in a checkpoint."""
+"""Makes a plan by name: for a Saver, and for objects that are restored from a Saver's file."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state import checks, object_graph, saveables
+from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
+from tf_ckpt_ext._src.state import object_graph, saveables, seeds
+from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
-def match(
-    wanted: Sequence[checks.TensorRequest],
-    bundle: Bundle,
-    optional: Iterable[str],
-    wholes: Iterable[str] = (),
-) -> dict[str, str | None]:
-    """Checks `wanted` against `bundle`, and raises one error for all that does not fit.
+def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> Plan:
+    """Finds the stored key of each item, whose requests come with the Saver's own names.
 
     Args:
-        wanted: What the Saver needs.
-        bundle: The checkpoint.
-        optional: Keys that the restore could skip. Those of seeds may be absent.
+        items: What the Saver needs.
+        bundle: The checkpoint. In an object-based one, names are those of its variables.
         wholes: The names of objects that were to be saved whole.
-
-    Returns:
-        For each wanted key that is not stored as such: its key in an object-based checkpoint,
-        or None if it is an absent seed.
     """
-    absent = {want.key for want in wanted if want.key not in bundle.entries}
-    stored: dict[str, str | None] = {}
-    problems = []
-    if absent and (graph := bundle.text(object_graph.KEY)):
-        by_name: dict[str, list[str]] = {}
-        for node in compat.TrackableObjectGraph.FromString(graph).nodes:
-            for attribute in node.attributes:
-                by_name.setdefault(attribute.full_name, []).append(attribute.checkpoint_key)
-        for name in sorted(absent & by_name.keys()):
-            stored[name] = by_name[name][0]
-            if len(by_name[name]) > 1:  # Stock takes the last, right or wrong.
-                message = (
-                    f"{name} is the name of several variables in this object-based checkpoint."
-                )
-                problems.append(checks.missing(name, f"{message} Use its key: {by_name[name]}."))
-    seeds = [
-        key for key in optional if key in absent - stored.keys() and saveables.is_seed_key(key)
-    ]
-    stored.update(dict.fromkeys(seeds))
-    if stored:
-        wanted = [w._replace(key=stored.get(w.key) or w.key) for w in wanted if w.key not in seeds]
-    problems += checks.problems(wanted, bundle.entries)
+    plan = Plan(list(items))
+    absent = {request.key for request in plan.requests} - bundle.entries.keys()
+    if absent:
+        stored = _keys_by_variable_name(absent, bundle, plan)
+        absent -= stored.keys()
+        plan.items = []
+        for item in items:
+            names = [request.key for request in item.requests]
+            if len(names) == 1 and names[0] in absent and seeds.is_seed_key(names[0]):
+                plan.absent_seeds += names
+            else:
+                requests = [r._replace(key=stored.get(r.key, r.key)) for r in item.requests]
+                plan.items.append(item._replace(requests=requests))
     if stems := tuple(f"{name}/" for name in wholes):
-        for key in sorted(bundle.entries.keys() - {want.key for want in wanted}):
-            if (
-                key.startswith(stems)
-                and object_graph.ATTRIBUTES in key
-                and not saveables.is_seed_key(key)
-            ):
+        for key in sorted(bundle.entries.keys() - {request.key for request in plan.requests}):
+            is_value = key.startswith(stems) and object_graph.ATTRIBUTES in key
+            if is_value and not seeds.is_seed_key(key):
                 message = f"{key} has no variable to go into. Build the model or optimizer first."
-                problems.append(checks.Problem(message, (ValueError,)))
-    checks.require_none(problems, bundle.prefix)
-    checks.warn_of_absent_seeds(seeds, bundle.prefix)
-    return stored
+                plan.problems.append(Problem(message, (ValueError,)))
+    return plan
+
+
+def _keys_by_variable_name(names: set[str], bundle: Bundle, plan: Plan) -> dict[str, str]:
+    keys: dict[str, list[str]] = {}
+    for node in compat.TrackableObjectGraph.FromString(bundle.text(object_graph.KEY) or b"").nodes:
+        for attribute in node.attributes:
+            if attribute.full_name in names:
+                keys.setdefault(attribute.full_name, []).append(attribute.checkpoint_key)
+    for name in sorted(keys):
+        if len(keys[name]) > 1:  # TensorFlow takes the last, right or wrong.
+            message = f"{name} is the name of several variables in this object-based checkpoint."
+            plan.problems.append(plan_lib.missing(name, f"{message} Use its key: {keys[name]}."))
+    return {name: found[0] for name, found in keys.items()}
+
+
+def for_objects(
+    nodes: Sequence[object_graph.Node],
+    entries: Mapping[str, index.Entry],
+    coordinator: compat.NameBasedCoordinator,
+    *,
+    strict: bool,
+) -> Plan:
+    """Matches objects by their variables' names. Tells `coordinator` of those without a value."""
+    plan = Plan()
+    for node in nodes:
+        for saveable in _named_saveables(node.obj, coordinator):
+            item = plan_lib.item_for(saveable, entries, node.obj)
+            if all(request.key in entries for request in item.requests):
+                plan.items.append(item)
+            elif seeds.is_seed(node.obj, node.parent):
+                plan.absent_seeds += [node.path] if strict else []
+            else:
+                coordinator.unused_attributes.setdefault(node.obj, []).append(saveable.name)
+                if strict and saveable.name != object_graph.SAVE_COUNTER:
+                    plan.items.append(item)  # The check reports its missing key.
+    return plan
+
+
+def _named_saveables(
+    obj: compat.Trackable, coordinator: compat.NameBasedCoordinator
+) -> Sequence[compat.SaveableObject]:
+    if isinstance(obj, compat.KerasVariable):  # Named as our Saver names it.
+        return collect.of_named(obj, obj.path)
+    if type(obj) in saveables.PLAIN_VARIABLES:
+        return collect.of_var_list([obj])
+    return list(coordinator.globally_named_object_attributes(obj))

@@ -1,84 +1,115 @@
-"""Pairs the nodes of a saved object graph with live objects. Changes nothing."""
+"""Makes a plan by following equal edges through the saved and the live object graph."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.state import children, object_graph
+from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.plan import Plan
+from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.state import children, object_graph, plain_state, saveables
+from tf_ckpt_ext._src.storage import index
+
+Live: TypeAlias = compat.Trackable
+SaveablesOf = Callable[
+    [Live, str], tuple[Sequence[compat.SaveableObject], Sequence[object_graph.Attribute]]
+]
+
+
+class Waiting(NamedTuple):
+    """A saved child that the live parent does not have, or not yet."""
+
+    owner: Live  # The nearest object above it that is not a list or a dict.
+    parent: Live
+    name: str
+    number: int
 
 
 @dataclasses.dataclass
 class Match:
-    valued: dict[int, Any] = dataclasses.field(default_factory=dict)  # Nodes with values.
-    others: list[tuple[int, Any]] = dataclasses.field(default_factory=list)
-    # Saved children that the live parent does not have yet: parent, edge and node.
-    waiting: list[tuple[Any, str, int]] = dataclasses.field(default_factory=list)
+    """Saved nodes, by number, with their live objects."""
+
+    valued: dict[int, Live] = dataclasses.field(default_factory=dict)
+    others: list[tuple[int, Live]] = dataclasses.field(default_factory=list)
+    children: list[tuple[int, Mapping[str, Live]]] = dataclasses.field(default_factory=list)
+    waiting: list[Waiting] = dataclasses.field(default_factory=list)
     # Live objects that were reached by a node which another one has taken.
-    conflicts: list[tuple[int, Any]] = dataclasses.field(default_factory=list)
+    conflicts: list[tuple[int, Live]] = dataclasses.field(default_factory=list)
+    # Filled in with the plan: the objects that get all their values, by id, each with its node;
+    served: dict[int, int] = dataclasses.field(default_factory=dict)
+    # further nodes that lead to one of those; and the attributes of a node that nothing takes.
+    tied: list[tuple[int, Live]] = dataclasses.field(default_factory=list)
+    unused: dict[int, list[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def composites(self) -> list[tuple[int, Live]]:
+        valued = [pair for pair in self.valued.items() if type(pair[1]) not in object_graph.LEAVES]
+        return [pair for pair in self.others if type(pair[1]) not in object_graph.LEAVES] + valued
 
 
 def match(
-    graph: Any, number: int, obj: Any, view: object_graph.View, bound: Mapping[int, Any]
+    graph: SavedGraph, number: int, obj: Live, view: object_graph.View, bound: Mapping[int, Live]
 ) -> Match:
-    """Follows equal edges down from node `number` and `obj`. `bound` has the earlier pairs."""
+    """Pairs what is under `obj` with what is under a node. `bound` has the earlier pairs."""
     found = Match()
-    nodes = graph.nodes
-    queue = collections.deque([(number, obj)])
-    postponed: collections.deque[tuple[int, Any]] = collections.deque()
-    seen: dict[tuple[int, int], Any] = {}
+    queue = collections.deque([(number, obj, obj)])
+    postponed: collections.deque[tuple[int, Live, Live]] = collections.deque()
+    seen: dict[tuple[int, int], Live] = {}
     while queue or postponed:
-        number, obj = (queue or postponed).popleft()
+        number, obj, owner = (queue or postponed).popleft()
         if (number, id(obj)) in seen:
             continue
-        seen[number, id(obj)] = obj  # PendingValues, so that no other stand-in gets its id.
-        node = nodes[number]
-        if node.attributes:
-            owner = found.valued.get(number) if number in found.valued else bound.get(number)
-            if owner is None:
+        seen[number, id(obj)] = obj  # Held, so that no other stand-in gets its id.
+        if graph.nodes[number].attributes:
+            taker = found.valued.get(number, bound.get(number) if bound else None)
+            if taker is None:
                 found.valued[number] = obj
-            elif collect.unwrapped(owner) is not collect.unwrapped(obj):
+            elif collect.unwrapped(taker) is not collect.unwrapped(obj):
                 found.conflicts.append((number, obj))
         else:
             found.others.append((number, obj))
         if type(obj) in object_graph.LEAVES:
             continue
+        owner = owner if children.is_container(obj) else obj
         live = view.children_of(obj)
-        for edge in node.children:
-            name = edge.local_name
+        found.children.append((number, live))
+        for name, child_number in graph.edges(number).items():
             child = live.get(name)
+            if child is None:
+                child = _made_on_demand(obj, name, live)
             if child is not None:
-                (postponed if name == object_graph.BORROWED else queue).append(
-                    (edge.node_id, child)
-                )
+                is_borrowed = name == object_graph.BORROWED
+                (postponed if is_borrowed else queue).append((child_number, child, owner))
                 continue
             if name == "cell" and hasattr(type(obj), "call") and _is_cell(obj):
-                queue.append((edge.node_id, obj))  # Saved with a wrapper that is gone.
-            if _has_values(nodes[edge.node_id]):
-                found.waiting.append((obj, name, edge.node_id))
+                queue.append((child_number, obj, owner))  # Saved with a wrapper that is gone.
+            if graph.has_values(child_number):
+                found.waiting.append(Waiting(owner, obj, name, child_number))
         cell = children.wrapped_cell(obj)
         if isinstance(cell, compat.Trackable) and not collect.has_state(cell):
-            queue.append((number, cell))  # So that the cell's own build finds its values.
+            queue.append((number, cell, owner))  # So that the cell's own build finds its values.
     _add_slots(found, graph, bound)
     return found
 
 
-def _is_cell(obj: Any) -> bool:
+def _made_on_demand(obj: Live, name: str, live: Mapping[str, Live]) -> Live | None:
+    """Some objects make a child only when a restore asks for it."""
+    if children.is_container(obj) or children.wrapped_cell(obj) is not None:
+        return None
+    return compat.lookup_dependency(obj, name, live)
+
+
+def _is_cell(obj: Live) -> bool:
     return hasattr(type(obj), "state_size") or "state_size" in vars(obj)
 
 
-def _has_values(node: Any) -> bool:
-    if node.HasField("has_checkpoint_values"):
-        return node.has_checkpoint_values.value
-    return bool(node.children or node.attributes or node.slot_variables)
-
-
-def _add_slots(found: Match, graph: Any, bound: Mapping[int, Any]) -> None:
-    """Pairs the slots that optimizers from before Keras 3 have made already."""
-    for number, optimizer in [*found.others, *found.valued.items()]:
+def _add_slots(found: Match, graph: SavedGraph, bound: Mapping[int, Live]) -> None:
+    """Pairs the slots that are kept by variable, and that have been made already."""
+    for number, optimizer in found.composites:
         if hasattr(type(optimizer), "get_slot"):
             for slot in graph.nodes[number].slot_variables:
                 original = slot.original_variable_node_id
@@ -87,3 +118,56 @@ def _add_slots(found: Match, graph: Any, bound: Mapping[int, Any]) -> None:
                     live = object_graph.get_slot(optimizer, variable, slot.slot_name)
                     if live is not None:
                         found.valued[slot.slot_variable_node_id] = live
+
+
+def plan(
+    found: Match,
+    graph: SavedGraph,
+    entries: Mapping[str, index.Entry],
+    restore_number: int,
+    saveables_of: SaveablesOf = collect.of_object,
+) -> Plan:
+    """The plan for the objects in `found` that no later restore has set."""
+    result = Plan()
+    for number, obj in found.valued.items():
+        target = collect.unwrapped(obj)
+        if id(target) in found.served:
+            found.tied.append((number, obj))
+            continue
+        if compat.last_restore(obj) >= restore_number:
+            continue
+        attributes = graph.nodes[number].attributes
+        first = attributes[0].checkpoint_key
+        is_variable = type(target) in saveables.PLAIN_VARIABLES and len(attributes) == 1
+        if is_variable and first.endswith(object_graph.VARIABLE_VALUE):
+            present, is_served = [saveables.VariableSaveable(target, first)], True
+        elif isinstance(obj, plain_state.State) and saveables_of is collect.of_object:
+            present, is_served = [plain_state.StateSaveable(obj, first)], True
+        else:
+            stem = first.partition(object_graph.ATTRIBUTES)[0] + object_graph.ATTRIBUTES
+            present, is_served = _present(found, graph, number, *saveables_of(obj, stem))
+        result.items += [plan_lib.item_for(saveable, entries, obj) for saveable in present]
+        if is_served:
+            found.served[id(target)] = number
+    return result
+
+
+def _present(
+    found: Match,
+    graph: SavedGraph,
+    number: int,
+    own_saveables: Sequence[compat.SaveableObject],
+    own_attributes: Sequence[object_graph.Attribute],
+) -> tuple[list[compat.SaveableObject], bool]:
+    """The saveables that a node has values for, and whether those are all."""
+    keys = graph.keys(number)
+    present = [
+        saveable
+        for saveable in own_saveables
+        if any(key.startswith(saveable.name) or saveable.name.startswith(key) for key in keys)
+    ]
+    taken = tuple(key for _, key, _ in own_attributes)
+    attributes = graph.nodes[number].attributes
+    if unused := [a.name for a in attributes if not a.checkpoint_key.startswith(taken)]:
+        found.unused[number] = unused
+    return present, len(present) == len(own_saveables)

@@ -1,124 +1,104 @@
-"""Restores a checkpoint into the objects under a Checkpoint, by the route that suits it."""
+"""Restores a checkpoint into the objects under a Checkpoint."""
 
 from __future__ import annotations
 
+import time
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, compat, stock_ops
-from tf_ckpt_ext._src.restore.by_name import NameRestoration
-from tf_ckpt_ext._src.restore.coordinator import Restoration
-from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src import compat, stock_ops
+from tf_ckpt_ext._src.restore import ops
+from tf_ckpt_ext._src.restore.coordinator import NameRestore, ObjectRestore
+from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.state import object_graph, seeds
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
+class Listener(Protocol):
+    def _on_restore(self) -> None: ...
+
+
+listeners: weakref.WeakSet[Listener] = weakref.WeakSet()  # Told of every restore.
+
+
 def prepare(
-    checkpoint: tf.train.Checkpoint, bundle: Bundle, options: Any, strict: bool, on_change: str
-) -> Callable[[], Any]:
-    """Reads and checks, and changes nothing. Returns what assigns, and gives the status."""
-    options = options or tf.train.CheckpointOptions()
-    view = object_graph.View.of(checkpoint)
-    serialized = bundle.text(object_graph.KEY)
-    if serialized is None:
-        return _by_name(checkpoint, view, bundle, options, strict, on_change)
-    graph = compat.TrackableObjectGraph.FromString(serialized)
-    restoration = Restoration(view, bundle, graph, options, strict, on_change)
-    if not tf.executing_eagerly() or any(node.HasField("registered_saver") for node in graph.nodes):
-        return _by_stock(checkpoint, restoration, bundle, options)
-    apply = restoration.begin(bundle)
+    checkpoint: tf.train.Checkpoint, bundle: Bundle, options: RestoreOptions
+) -> Callable[[], compat.LoadStatus]:
+    """Reads and checks. Returns a function that assigns the values and gives the status."""
+    started, view, graph = time.time(), object_graph.View.of(checkpoint), SavedGraph.read(bundle)
+    if graph is None:
+        assign = _prepare_by_name(checkpoint, view, bundle, options)
+    else:
+        assign = _prepare_by_graph(checkpoint, ObjectRestore(view, bundle, graph, options), bundle)
 
-    def finish() -> Any:
-        apply()
-        return compat.CheckpointLoadStatus(restoration, None, _Seedless.of(checkpoint), options)
-
-    return finish
-
-
-def finish_restore(checkpoint: tf.train.Checkpoint, status: Any) -> Any:
-    """What `restore` does beyond `read`: it makes the save counter, which takes its value."""
-    counter = checkpoint.save_counter
-    if isinstance(status, compat.NameBasedSaverStatus):
-        status.add_to_optionally_restored(counter)
-    return status
-
-
-class _Seedless(object_graph.View):
-    """For assertions: they pass on stock's files, which have no seeds, as they do in stock."""
-
-    def children_of(self, obj: Any) -> dict[str, Any]:
-        found = super().children_of(obj).items()
-        return {name: child for name, child in found if not _is_keras_seed(child)}
-
-
-def _is_keras_seed(obj: Any) -> bool:
-    return collect.is_variable(obj) and collect.is_seed(obj) and "StateVar" not in obj.name
-
-
-def _by_name(
-    checkpoint: Any,
-    view: object_graph.View,
-    bundle: Bundle,
-    options: Any,
-    strict: bool,
-    on_change: str,
-) -> Callable[[], Any]:
-    nodes = object_graph.walk(view.root, view.children_of)
-    restoration = NameRestoration(bundle, strict, on_change)
-    if not tf.executing_eagerly():
-        restoration.check(nodes)
-        _require_intact(bundle)
-        return lambda: _keeping(
-            bundle, stock_ops.restore(checkpoint, bundle.kernel_prefix, options)
-        )
-    apply = restoration.begin(bundle, nodes, options.experimental_io_device)
-
-    def finish() -> Any:
-        apply()
-        return compat.NameBasedSaverStatus(restoration, _Seedless.of(checkpoint))
-
-    return finish
-
-
-def _by_stock(
-    checkpoint: Any, restoration: Restoration, bundle: Bundle, options: Any
-) -> Callable[[], Any]:
-    """Makes our checks, then leaves the assigning to stock's ops."""
-    session = compat.default_session()
-    restarting = []
-
-    def checked_saveables(obj: Any, stem: str) -> Any:
-        iterator = stock_ops.iterator_saveable(obj, stem)
-        if iterator and (session or tf.executing_eagerly()):
-            note = metadata.read(bundle, iterator._note_key)
-            if not iterator._applies(note, restoration.on_change, session):
-                restarting.append((obj, iterator))
-        is_plain = type(collect.unwrapped(obj)) in object_graph.LEAVES
-        return collect.of_object(obj, stem) if is_plain else ([], [])  # The rest would add ops.
-
-    plan, _ = restoration.plan_all(checked_saveables)
-    _require_intact(bundle)
-
-    def finish() -> Any:
-        pairs, skipped = list(plan.match.valued.items()), [obj for obj, _ in restarting]
-        status = stock_ops.restore(checkpoint, bundle.kernel_prefix, options, pairs, skipped)
-        for _, iterator in restarting:
-            if tf.executing_eagerly():
-                iterator._restart()
-            elif iterator._graph_ops()[1] is not None:
-                status._checkpoint.restore_ops.append(iterator._graph_ops()[1])
-        _keeping(bundle, status._checkpoint)
+    def finish() -> compat.LoadStatus:
+        status = assign()
+        compat.record_read(compat.CHECKPOINT_LABEL, started)
+        for listener in list(listeners):
+            listener._on_restore()
         return status
 
     return finish
 
 
-def _require_intact(bundle: Bundle) -> None:
-    bundle.require_intact()
+def make_save_counter(checkpoint: tf.train.Checkpoint, status: compat.LoadStatus) -> None:
+    """What `restore` does beyond `read`. The counter takes its value as it is made."""
+    counter = checkpoint.save_counter
+    if isinstance(status, compat.NameBasedSaverStatus):
+        status.add_to_optionally_restored(counter)
 
 
-def _keeping(bundle: Bundle, holder: Any) -> Any:
-    holder._tf_ckpt_bundle = bundle  # Stock reads later, through the bundle's alias if it has one.
-    return holder
+def _prepare_by_graph(
+    checkpoint: tf.train.Checkpoint, restore: ObjectRestore, bundle: Bundle
+) -> Callable[[], compat.LoadStatus]:
+    has_savers = any(node.HasField("registered_saver") for node in restore.graph.nodes)
+    if has_savers or not tf.executing_eagerly():
+        return ops.prepare_objects(checkpoint, restore, bundle)
+    found, plan = restore.plan(0, restore.graph_view.root)
+    if stock_ops.is_needed(found.valued.values()):
+        return ops.prepare_objects(checkpoint, restore, bundle)
+    assign = restore.prepare(found, plan)
+
+    def finish() -> compat.LoadStatus:
+        assign()
+        return compat.CheckpointLoadStatus(restore, None, _Seedless.of(checkpoint), restore.options)
+
+    return finish
+
+
+def _prepare_by_name(
+    checkpoint: tf.train.Checkpoint,
+    view: object_graph.View,
+    bundle: Bundle,
+    options: RestoreOptions,
+) -> Callable[[], compat.LoadStatus]:
+    nodes, restore = object_graph.walk(view.root, view.children_of), NameRestore(bundle, options)
+    if not tf.executing_eagerly():
+        restore.checked_plan(nodes)
+        bundle.require_intact()
+        return lambda: stock_ops.restore(checkpoint, bundle, options.tensorflow)
+    assign = restore.prepare(nodes)
+
+    def finish() -> compat.LoadStatus:
+        assign()
+        return compat.NameBasedSaverStatus(restore, _Seedless.of(checkpoint))
+
+    return finish
+
+
+class _Seedless(object_graph.View):
+    """For the status's assertions, which must pass on TensorFlow's files as they do there."""
+
+    def children_of(self, obj: object) -> dict[str, compat.Trackable]:
+        found = super().children_of(obj)
+        if isinstance(obj, tf.random.Generator):  # TensorFlow does save these.
+            return found
+        return {
+            name: child
+            for name, child in found.items()
+            if not (seeds.is_seed(child) and hasattr(child, "assign"))
+        }

@@ -1,65 +1,126 @@
-"""A Saver's restore in a session.
-
-What it needs is read off its ops, so an imported graph or a user's builder is checked like ours.
-"""
+"""Carries out a plan by running TensorFlow's own restore ops."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import collect, compat, stock_ops
 from tf_ckpt_ext._src.data import iterator_saveable
-from tf_ckpt_ext._src.restore import match_names as keys
-from tf_ckpt_ext._src.state import checks, tables
+from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.restore import match_names
+from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.coordinator import ObjectRestore
+from tf_ckpt_ext._src.state import object_graph, saveables, shapes
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import metadata
-from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+
+Feeds = dict[tf.Tensor, str | list[str]]
 
 
-class GraphRestore:
-    def __init__(self, graph: tf.Graph, saver_def: Any, iterators: Sequence[Any]) -> None:
+def prepare_objects(
+    checkpoint: tf.train.Checkpoint, restore: ObjectRestore, bundle: Bundle
+) -> Callable[[], compat.LoadStatus]:
+    """Checks a restore into objects. Returns a function that has TensorFlow carry it out."""
+    session, options = compat.default_session(), restore.restore_options
+    restarting: list[tuple[compat.Trackable, IteratorSaveable]] = []
+
+    def checked_saveables(
+        obj: compat.Trackable, stem: str
+    ) -> tuple[list[compat.SaveableObject], list[object_graph.Attribute]]:
+        iterator = stock_ops.iterator_saveable(obj, stem)
+        can_compare = iterator and (session or tf.executing_eagerly())
+        if iterator and can_compare and not iterator._applies(_records(bundle), options, session):
+            restarting.append((obj, iterator))
+        is_plain = type(collect.unwrapped(obj)) in object_graph.LEAVES
+        return collect.of_object(obj, stem) if is_plain else ([], [])  # The rest would add ops.
+
+    found, plan = restore.plan(0, restore.graph_view.root, checked_saveables)
+    restore.check_whole(found, plan)
+    bundle.require_intact()
+
+    def finish() -> compat.LoadStatus:
+        pairs, skipped = list(found.valued.items()), [obj for obj, _ in restarting]
+        status = stock_ops.restore(checkpoint, bundle, options.tensorflow, pairs, skipped)
+        for _, iterator in restarting:
+            if tf.executing_eagerly():
+                iterator._restart()
+            elif iterator._graph_ops()[1] is not None:
+                compat.coordinator_of(status).restore_ops.append(iterator._graph_ops()[1])
+        if tf.executing_eagerly():
+            restore.complete_layers(found)
+        return status
+
+    return finish
+
+
+def _records(bundle: Bundle) -> saveables.Records:
+    return lambda key, form: metadata.read(bundle, key, form)
+
+
+class SaverOps:
+    """A Saver's restore in a session.
+
+    Its plan is read off its ops, so an imported graph or a user's builder is checked like ours.
+    """
+
+    def __init__(
+        self,
+        graph: tf.Graph,
+        saver_def: tf.compat.v1.train.SaverDef,
+        iterators: Sequence[IteratorSaveable],
+    ) -> None:
         self.graph = graph
         self._filename = graph.as_graph_element(saver_def.filename_tensor_name)
         self._iterators = iterators
         restore = graph.as_graph_element(saver_def.restore_op_name)
-        self._assignments = list(_ungrouped(getattr(restore, "op", restore)))
-        self._sources = {op: _read_by(op) for op in self._assignments}
+        self._sources = {op: _read_by(op) for op in _ungrouped(getattr(restore, "op", restore))}
         self._reads = list({t.op: None for read in self._sources.values() for t in read})
-        self._wants: dict[tf.Tensor, checks.TensorRequest] = {}
+        self._items: dict[tf.Tensor, plan_lib.Item] = {}
         for read in self._reads:
             names, slices = map(_constant, read.inputs[1:])
             if read.inputs[0] is self._filename and names is not None and slices is not None:
                 for tensor, name, slice_spec in zip(read.outputs, names, slices, strict=True):
-                    self._wants[tensor] = checks.TensorRequest(
-                        name.decode(), slice_spec.decode(), tensor.dtype, *_destination(tensor)
-                    )
+                    fit = _destination(tensor)
+                    request = TensorRequest(name.decode(), slice_spec.decode(), tensor.dtype, *fit)
+                    self._items[tensor] = plan_lib.Item(read, [request], tensor)
 
-    def run(self, session: Any, bundle: Bundle, on_change: str, wholes: Iterable[str]) -> None:
-        alone = [want.key for tensor, want in self._wants.items() if len(tensor.op.outputs) == 1]
-        stored = keys.match(list(self._wants.values()), bundle, alone, wholes)
+    def run(
+        self,
+        session: tf.compat.v1.Session,
+        bundle: Bundle,
+        options: RestoreOptions,
+        wholes: Iterable[str],
+    ) -> None:
+        plan = match_names.for_saver(list(self._items.values()), bundle, wholes)
+        keys = {item.owner: item.requests[0].key for item in plan.items}
+        absent = self._items.keys() - keys.keys()
+        # A seed can be skipped only if an op of its own reads it.
+        plan.items += [self._items[tensor] for tensor in absent if len(tensor.op.outputs) > 1]
+        plan_lib.check(plan, bundle.entries, bundle.prefix)
         restarting = [
-            saveable
-            for saveable in self._iterators
-            if not saveable._applies(metadata.read(bundle, saveable._note_key), on_change, session)
+            s for s in self._iterators if not s._applies(_records(bundle), options, session)
         ]
-        absent = {key for key, found in stored.items() if found is None}
-        skipped = absent | {spec.name for saveable in restarting for spec in saveable.specs}
-
-        def uses(tensors: Iterable[tf.Tensor], names: set[str]) -> bool:
-            return any(t in self._wants and self._wants[t].key in names for t in tensors)
-
-        reads = [read for read in self._reads if not uses(read.outputs, absent)]
-        todo = [op for op in self._assignments if not uses(self._sources[op], skipped)]
-        feeds = {self._filename: bundle.kernel_prefix}
+        restarted = {spec.name for saveable in restarting for spec in saveable.specs}
+        skipped = absent | {tensor for tensor, key in keys.items() if key in restarted}
+        reads = [read for read in self._reads if absent.isdisjoint(read.outputs)]
+        todo = [op for op, sources in self._sources.items() if skipped.isdisjoint(sources)]
+        # Once the first op has assigned, a writer must not be able to stop the others.
+        if getattr(session, "sess_str", None) in ("", b""):
+            bundle.pin(copy=False)
+        feeds: Feeds = {self._filename: bundle.kernel_prefix}
         for read in reads:
-            if uses(read.outputs, set(stored)):
-                names = [self._wants[tensor].key for tensor in read.outputs]
-                feeds[read.inputs[1]] = [stored.get(name, name) for name in names]  # type: ignore[assignment]
+            planned = [tensor for tensor in read.outputs if tensor in keys]
+            if any(keys[tensor] != self._items[tensor].requests[0].key for tensor in planned):
+                feeds[read.inputs[1]] = [keys[tensor] for tensor in read.outputs]
         with bundle.explaining():
             if len(reads) > 1:  # One would assign while another has yet to find damage.
                 session.run(reads, feeds)
+            bundle.settle()
             if positions := [op for op in todo if op.type == "DeserializeIterator"]:
                 self._restore_positions(session, bundle, positions, feeds)
             if restarts := [s._graph_ops()[1] for s in restarting if s._graph_ops()[1] is not None]:
@@ -67,7 +128,11 @@ class GraphRestore:
             session.run([op for op in todo if op.type != "DeserializeIterator"], feeds)
 
     def _restore_positions(
-        self, session: Any, bundle: Bundle, positions: list[tf.Operation], feeds: Any
+        self,
+        session: tf.compat.v1.Session,
+        bundle: Bundle,
+        positions: list[tf.Operation],
+        feeds: Feeds,
     ) -> None:
         try:
             session.run(positions, feeds)
@@ -83,7 +148,7 @@ class GraphRestore:
             )._with_tf_types(type(error), phrase=error.message) from None
 
 
-def _constant(tensor: tf.Tensor) -> Any:
+def _constant(tensor: tf.Tensor) -> np.ndarray | None:
     """As `tf.get_static_value`, which would forbid feeding the tensor."""
     return tf.make_ndarray(tensor.op.get_attr("value")) if tensor.op.type == "Const" else None
 
@@ -121,5 +186,5 @@ def _destination(tensor: tf.Tensor, reshaped: bool = False) -> tuple[tf.TensorSh
         elif op.type == "AssignVariableOp" and op.inputs[0].op.type == "VarHandleOp":
             return tf.TensorShape(op.inputs[0].op.get_attr("shape")), reshaped
         elif op.type == "LookupTableImportV2":
-            return tables.shape_in_graph(op, tensor), False
+            return shapes.of_table_input(op, tensor), False
     return None, False

@@ -1,65 +1,112 @@
-"""A checkpoint's tensors, read at the call to restore and held until their variables exist."""
+"""A checkpoint's tensors, from when they are read until they are assigned."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.state import assignment, checks
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import index, metadata
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 
 class PendingValues:
-    """Once filled it never looks at the files again: they may be overwritten or pruned by then."""
+    """Values are read at the call to restore, since the files may be overwritten or pruned later.
 
-    def __init__(self, bundle: Bundle) -> None:
+    Under a memory limit the files are held open instead. A value that was let go is read again if
+    it is asked for, provided that the checkpoint is still the same.
+    """
+
+    def __init__(self, bundle: Bundle, options: RestoreOptions, *, reusable: bool = False) -> None:
+        """With `reusable`, a value is kept after it has been assigned."""
         self.prefix = bundle.prefix
         self.entries = bundle.entries
+        self.size_of = bundle.size_of
+        self._bundle, self._options, self._reusable = bundle, options, reusable
         self._tensors: dict[tuple[str, str], tf.Tensor] = {}
+        self._is_checked = False
 
-    def fill(
-        self,
-        bundle: Bundle,
-        wanted: Sequence[checks.TensorRequest],
-        later: Iterable[str],
-        io_device: str | None,
-    ) -> None:
-        """Reads `wanted`, and whole the keys in `later`."""
-        requests = [TensorRequest(want.key, want.slice_spec, host=want.host) for want in wanted]
-        now = {want.key for want in wanted}
-        requests += [TensorRequest(key) for key in later if key not in now and bundle.is_whole(key)]
-        tensors = bundle.read(requests, io_device)
-        self._tensors = {request[:2]: t for request, t in zip(requests, tensors, strict=True)}
+    def prefetch(self, requests: Sequence[TensorRequest], keys_for_later: Iterable[str]) -> None:
+        """Makes sure that `requests`, and the whole of each other key, can be had."""
+        if not self._options.memory_limit:
+            now = {request.key for request in requests}
+            later = [key for key in keys_for_later if key not in now and self.has(key)]
+            self.load([*requests, *map(TensorRequest, later)])
+        elif not self._is_checked and not self._tensors:
+            self._bundle.pin(copy=True)
+            self._bundle.require_intact(self._options.memory_limit)
+        self._is_checked = True
+
+    def provide(self, request: TensorRequest, tensor: tf.Tensor) -> None:
+        """Takes a value that the user's own builder has read, in place of the stored one."""
+        is_slice = bool(request.slice_spec)
+        shape = index.parse_slice(request.slice_spec)[0] if is_slice else tuple(tensor.shape)
+        self.entries[request.key] = index.Entry(tensor.dtype, shape, 0)
+        self._tensors[request[:2]] = tensor
+
+    def load(self, requests: Sequence[TensorRequest]) -> None:
+        held = self._tensors
+        absent = [r for r in requests if r[:2] not in held and (r.key, "") not in held]
+        if not absent:
+            return
+        device = self._options.tensorflow.experimental_io_device
+        if self._is_checked:
+            self._require_same_files(absent[0].key)
+        tensors = self._bundle.read(absent, device)
+        if self._is_checked:
+            self._require_same_files(absent[0].key)
+        held.update(zip([request[:2] for request in absent], tensors, strict=True))
+
+    def _require_same_files(self, key: str) -> None:
+        if not self._bundle.unchanged():
+            raise errors.CheckpointError(
+                f"Cannot restore {key}: after expect_partial() it was not kept in memory, and "
+                f"{self.prefix} has changed or been deleted since. Attach the object before the "
+                "restore, or restore again."
+            )
 
     def has(self, key: str) -> bool:
-        return (key, "") in self._tensors
+        return key in self.entries and self._bundle.is_whole(key)
 
-    def get(self, key: str, slice_spec: str = "") -> tf.Tensor:
-        tensor = self._tensors.get((key, slice_spec))
-        if tensor is None:
-            return self._tensors[key, ""][index.parse_slice(slice_spec)[1]]
-        return tensor
+    def get(self, request: TensorRequest) -> tf.Tensor:
+        tensor = self._tensors.get(request[:2])
+        if tensor is not None:
+            return tensor
+        if (request.key, "") in self._tensors:
+            return self._tensors[request.key, ""][index.parse_slice(request.slice_spec)[1]]
+        self.load([request])
+        return self._tensors[request[:2]]
 
-    def step(
-        self, saveable: Any, wants: Sequence[checks.TensorRequest], on_change: str
-    ) -> assignment.Step:
-        tensors = [self.get(want.key, want.slice_spec) for want in wants]
-        return assignment.step(saveable, tensors, self._note, on_change)
+    def text(self, key: str) -> bytes | None:
+        """A string entry, if there is one."""
+        entry = self.entries.get(key)
+        if entry is None or entry.dtype != tf.string or entry.shape:
+            return None
+        return self.get(TensorRequest(key)).numpy()
 
-    def release(self, wanted: Iterable[checks.TensorRequest]) -> None:
-        for want in wanted:
-            self._tensors.pop((want.key, want.slice_spec), None)
-            if want.slice_spec:
-                self._tensors.pop((want.key, ""), None)
+    def record(self, key: str, form: metadata.Form) -> dict[str, Any] | None:
+        data = self.text(key)
+        return metadata.decode(data, f"{key} in {self.prefix}", form) if data else None
 
-    def _note(self, key: str) -> Any:
-        data = self.get(key).numpy() if self.has(key) else None
-        return metadata.decode(data, f"{key} in {self.prefix}") if data else None
+    def release(self, requests: Iterable[TensorRequest]) -> None:
+        if self._reusable and not self._options.memory_limit:
+            return
+        for request in requests:
+            self._tensors.pop(request[:2], None)
+            if request.slice_spec:
+                self._tensors.pop((request.key, ""), None)
 
-    # With these, stock's restore coordinator takes this for a checkpoint reader.
+    def keep_only(self, keys: Container[str]) -> None:
+        self._tensors = {
+            name: tensor
+            for name, tensor in self._tensors.items()
+            if name[0] in keys or name[0].startswith(metadata.PREFIX)
+        }
+
+    # With these, TensorFlow's restore coordinator takes this for a checkpoint reader.
 
     def get_variable_to_dtype_map(self) -> dict[str, tf.DType]:
         return {}

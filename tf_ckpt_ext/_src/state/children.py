@@ -9,47 +9,67 @@ from __future__ import annotations
 import collections
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.state import moving_averages
 
 _KERAS = (compat.KerasLayer, compat.KerasOptimizer, compat.KerasMetric)
-HOLDERS = (compat.KerasMetric, compat.SeedGenerator)
+HOLDERS = (compat.KerasMetric, compat.SeedGenerator, tf.train.ExponentialMovingAverage)
 DISTRIBUTED = (compat.DistributedIterator, compat.DistributedDataset)
 # TensorFlow wraps a plain list, tuple or dict itself, unless its owner has opted out.
 _OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLDERS, *DISTRIBUTED)
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_STATELESS = {int, float, str, bytes, bool, type(None)}
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
+UNNAMED_VARIABLES, UNNAMED_LAYERS = "_unnamed_variables", "_unnamed_layers"
 _REGISTERS = {
-    "_unnamed_variables": ("_trainable_variables", "_non_trainable_variables"),
-    "_unnamed_layers": ("_layers",),
-    "_unnamed_seeds": ("_seed_generators",),
+    UNNAMED_VARIABLES: compat.VARIABLE_REGISTERS,
+    UNNAMED_LAYERS: compat.LAYER_REGISTERS,
+    "_unnamed_seeds": compat.SEED_REGISTERS,
 }
-_SKIPPED = {
-    *(name for names in _REGISTERS.values() for name in names),
-    *("_metrics", "_operations_by_depth", "_nodes_by_depth", "_nodes", "_inbound_nodes"),
-    *("_outbound_nodes", "_loss_tracker", "_compile_metrics", "_compile_loss"),  # fit resets these.
-}
+
+Children = dict[str, compat.Trackable]
+
+
+class StoredValue(NamedTuple):
+    """An attribute of an earlier checkpoint, on its way into the next one."""
+
+    name: str
+    full_name: str
+    tensors: Mapping[str, tf.Tensor]  # By what follows the attribute's key.
+    pipeline_record: bytes | None
 
 
 class StandIn(compat.Trackable):
-    """A node for something that TensorFlow does not track."""
+    """A node for something that TensorFlow does not track, or that does not exist yet."""
 
     _update_uid = math.inf  # Made anew for each walk, it counts as restored by every restore.
 
-    def __init__(self, children: dict[str, Any], original: Any = None, refusal: str = "") -> None:
+    def __init__(
+        self,
+        children: Children,
+        original: object = None,
+        refusal: str = "",
+        stored: Sequence[StoredValue] = (),
+    ) -> None:
         self.children = children
         self.original = original
         self.refusal = refusal  # Why it cannot be saved, if it cannot.
+        self.stored = stored
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def _trackable_children(self, *args: object, **kwargs: object) -> Children:
         return self.children
 
 
-def children(obj: Any) -> dict[str, Any]:
+def is_container(obj: object) -> bool:
+    return isinstance(obj, StandIn | compat.TrackableDataStructure | tuple | dict)
+
+
+def children(obj: compat.Trackable) -> Children:
     if type(obj) is StandIn:
         return obj.children
     if (cell := wrapped_cell(obj)) is not None:
@@ -64,55 +84,63 @@ def children(obj: Any) -> dict[str, Any]:
     if isinstance(obj, _KERAS):
         _complete_keras(obj, found)
     elif isinstance(obj, compat.TrackableDataStructure | tuple):
-        _complete(_items(obj), found, _OVERLOOKED)
+        if len(found) < len(obj):
+            _complete(_items(obj), found, _OVERLOOKED)
     elif isinstance(obj, tf.Module | tf.train.Checkpoint):
         _complete(vars(obj).items(), found, _OVERLOOKED)
     return found
 
 
-def wrapped_cell(obj: Any) -> Any:
+def wrapped_cell(obj: compat.Trackable) -> Any:
     """If `obj` is one of our RNN wrappers, which take their cell's place in the graph: the cell."""
     return obj.cell if hasattr(type(obj), "_children_over") else None
 
 
-def is_unbuilt(obj: Any) -> bool:
-    return isinstance(obj, compat.KerasLayer | tf.keras.layers.Layer) and not obj.built
+def is_unbuilt(obj: compat.Trackable) -> bool:
+    return isinstance(obj, compat.LAYERS) and not obj.built
 
 
-def _complete(items: Iterable[tuple[Any, Any]], found: dict[str, Any], kinds: Any) -> None:
+def _complete(
+    items: Iterable[tuple[object, object]], found: Children, kinds: tuple[type, ...]
+) -> None:
     for name, value in items:
-        if isinstance(value, kinds) and name not in _SKIPPED and str(name) not in found:
+        if (
+            isinstance(value, kinds)
+            and str(name) not in found
+            and not compat.is_bookkeeping(str(name))
+        ):
             node = node_for(value)
             if node is not None:
                 found[str(name)] = node
 
 
-def _complete_keras(obj: Any, found: dict[str, Any]) -> None:
-    attributes = vars(obj)
-    _complete(attributes.items(), found, (*_CONTAINERS, *_OVERLOOKED))
+def _complete_keras(obj: compat.Trackable, found: Children) -> None:
+    _complete(vars(obj).items(), found, (*_CONTAINERS, *_OVERLOOKED))
     if isinstance(obj, compat.KerasSequential):
-        if obj._functional is None:  # The path that its layers will have once it is built.
+        if (
+            compat.functional_model(obj) is None
+        ):  # The path that its layers will have once it is built.
             layers = {str(n): layer for n, layer in enumerate(obj.layers, start=1)}
-            found["_functional"] = StandIn({"_operations": StandIn(layers)})
+            found[compat.FUNCTIONAL] = StandIn({compat.OPERATIONS: StandIn(layers)})
         else:
-            found["_functional"] = obj._functional
+            found[compat.FUNCTIONAL] = compat.functional_model(obj)
     reached = set(_reached(found.values()))
     for edge, registers in _REGISTERS.items():
-        if edge == "_unnamed_layers" and "_functional" in found:
+        if edge == UNNAMED_LAYERS and compat.FUNCTIONAL in found:
             continue
-        members = [member for name in registers for member in attributes.get(name, ())]
-        if node := node_for([member for member in members if id(member) not in reached]):
+        held = compat.registered(obj, registers)
+        if node := node_for([member for member in held if id(member) not in reached]):
             found[edge] = node
 
 
-def _reached(nodes: Iterable[Any]) -> Iterator[int]:
+def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:
     for node in nodes:
         yield id(node.original if type(node) is StandIn else node)
         if type(node) is StandIn or isinstance(node, compat.TrackableDataStructure):
             yield from _reached(children(node).values())
 
 
-def node_for(value: Any, parents: tuple[int, ...] = ()) -> Any:
+def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | None:
     """The node for a value, or None if it has no state."""
     if isinstance(value, compat.Trackable):
         return value
@@ -124,6 +152,10 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> Any:
         return StandIn({}, value, refusal)
     if isinstance(value, compat.DistributedDataset):
         return StandIn({}, value)
+    if isinstance(value, tf.train.ExponentialMovingAverage):
+        return moving_averages.node_for(value)
+    if isinstance(value, _CONTAINERS) and _STATELESS.issuperset(map(type, members(value))):
+        return None  # At once, for a vocabulary of a million words.
     if id(value) in parents or not isinstance(value, (*_CONTAINERS, *HOLDERS)):
         return None
     nodes = {}
@@ -146,7 +178,11 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> Any:
     return StandIn(named, value)
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+def members(container: Iterable[object]) -> Iterable[object]:
+    return container.values() if isinstance(container, Mapping) else container
+
+
+def _items(value: Any) -> Iterable[tuple[object, object]]:
     if isinstance(value, compat.SeedGenerator):
         return [("state", value.state)]
     if isinstance(value, compat.KerasMetric):
@@ -158,6 +194,6 @@ def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(value) if isinstance(value, Iterable) else ()
 
 
-def _natural(name: Any) -> tuple[Any, ...]:
+def _natural(name: object) -> tuple[int | str, ...]:
     """Sorts dense, dense_9, dense_10 in the order in which they were made."""
     return tuple(int(p) if n % 2 else p for n, p in enumerate(re.split(r"(\d+)", str(name))))

@@ -8,13 +8,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from absl import logging
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat, garbage
@@ -23,34 +19,41 @@ from tf_ckpt_ext._src.state import saveables
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
-BORROWED = "_trainable_variables"  # An optimizer's edge to the weights of its model.
+SLOT = "/.OPTIMIZER_SLOT/"
+VARIABLE_VALUE = "VARIABLE_VALUE"
+SAVE_COUNTER = "save_counter"
+BORROWED = compat.OPTIMIZED_WEIGHTS  # An optimizer's edge to the weights of its model.
 LEAVES = {*saveables.PLAIN_VARIABLES, compat.KerasVariable}
-_reported: weakref.WeakSet[Any] = weakref.WeakSet()
+
+Attribute = tuple[str, str, str]  # Its name, its key and its variable's name.
+ChildrenOf = Callable[[compat.Trackable], children_lib.Children]
 
 
 class View(compat.ObjectGraphView):
-    """Stock's view of a root and what is attached to it, with the completed children."""
+    """TensorFlow's view of a root and what is attached to it, with the completed children."""
 
     @classmethod
     def of(cls, checkpoint: tf.train.Checkpoint) -> View:
-        stock = checkpoint._saver._graph_view
-        return cls(stock._root_ref, stock.attached_dependencies)
+        stock = compat.graph_view(checkpoint)
+        return cls(compat.root_reference(stock), stock.attached_dependencies)
 
-    def children_of(self, obj: Any) -> dict[str, Any]:
+    def children_of(self, obj: compat.Trackable) -> children_lib.Children:
         found = children_lib.children(obj)
         if self.attached_dependencies and obj is self.root:
             found.update(self.attached_dependencies)
         return found
 
-    def list_children(self, obj: Any, *args: Any, **kwargs: Any) -> list[Any]:
-        """For stock's code, which asks more than once and expects the same stand-ins."""
+    def list_children(
+        self, obj: compat.Trackable, *args: object, **kwargs: object
+    ) -> list[compat.TrackableReference]:
+        """For TensorFlow's code, which asks more than once and expects the same stand-ins."""
         known = self.__dict__.setdefault("_listed", {})
         if id(obj) not in known:
             found = self.children_of(obj).items()
             known[id(obj)] = obj, [compat.TrackableReference(*child) for child in found]
         return known[id(obj)][1]
 
-    def breadth_first_traversal(self) -> tuple[list[Any], Any]:
+    def breadth_first_traversal(self) -> tuple[list[compat.Trackable], object]:
         self.forget()
         return super().breadth_first_traversal()
 
@@ -59,20 +62,20 @@ class View(compat.ObjectGraphView):
 
 
 class Node:
-    __slots__ = ("attributes", "children", "obj", "path", "slots")
+    __slots__ = ("attributes", "children", "obj", "parent", "path", "slots")
 
-    def __init__(self, obj: Any, path: str) -> None:
-        self.obj = obj
+    def __init__(
+        self, obj: compat.Trackable, path: str, parent: compat.Trackable | None = None
+    ) -> None:
+        self.obj, self.parent = obj, parent
         self.path = path  # What its keys start with.
         self.children: Sequence[tuple[str, int]] = ()
-        self.slots: Sequence[tuple[str, int, int]] = ()  # Name, variable's node, slot's node.
-        self.attributes: Sequence[tuple[str, str, str]] = ()  # Name, key, variable's name.
+        self.slots: list[tuple[str, int, int]] | None = None  # Name, variable's node, own node.
+        self.attributes: Sequence[Attribute] = ()
 
 
-def walk(
-    root: Any, children: Callable[[Any], dict[str, Any]] = children_lib.children
-) -> list[Node]:
-    """Lists the objects under `root`, each under its shortest path as in stock."""
+def walk(root: compat.Trackable, children: ChildrenOf = children_lib.children) -> list[Node]:
+    """Lists the objects under `root`, each under its shortest path as in TensorFlow."""
     nodes = [Node(root, "")]
     ids = {id(root): 0}
     queue = collections.deque(nodes)
@@ -91,7 +94,9 @@ def walk(
         for name, child in found.items():
             if id(child) not in ids:
                 ids[id(child)] = len(nodes)
-                nodes.append(Node(child, stem + escape(name)))
+                nodes.append(
+                    Node(child, stem + (name if name.isalnum() else escape(name)), node.obj)
+                )
                 # A model's keys must not depend on whether its optimizer is saved beside it.
                 borrowed = name == BORROWED
                 if type(child) not in LEAVES:
@@ -103,28 +108,63 @@ def walk(
 
 def _add_slots(nodes: list[Node], ids: dict[int, int]) -> None:
     """Optimizers from before Keras 3 keep their state beside the graph, by variable."""
-    optimizers = [node for node in nodes if hasattr(type(node.obj), "get_slot_names")]
+    composites = (node for node in nodes if type(node.obj) not in LEAVES)
+    optimizers = [node for node in composites if hasattr(type(node.obj), "get_slot_names")]
     if not optimizers:
         return
-    variables = [(n, node) for n, node in enumerate(nodes) if isinstance(node.obj, tf.Variable)]
+    kinds = tf.Variable | compat.KerasVariable
+    variables = [(n, node.obj) for n, node in enumerate(nodes) if isinstance(node.obj, kinds)]
     for optimizer in optimizers:
-        slots = optimizer.slots = []
+        optimizer.slots = []
         for name in optimizer.obj.get_slot_names():
             for number, variable in variables:
-                slot = get_slot(optimizer.obj, variable.obj, name)
-                if slot is None:
-                    continue
-                if id(slot) not in ids:
-                    ids[id(slot)] = len(nodes)
-                    place = f"{optimizer.path}/{compat.escape(name)}"
-                    nodes.append(Node(slot, f"{variable.path}/.OPTIMIZER_SLOT/{place}"))
-                slots.append((name, number, ids[id(slot)]))
+                slot = get_slot(optimizer.obj, variable, name)
+                if slot is not None:
+                    ids[id(slot)] = add_slot(
+                        nodes, optimizer, name, number, slot, ids.get(id(slot))
+                    )
 
 
-def get_slot(optimizer: Any, variable: Any, name: str) -> Any:
+def add_slot(
+    nodes: list[Node],
+    optimizer: Node,
+    name: str,
+    variable: int,
+    slot: compat.Trackable,
+    number: int | None = None,
+) -> int:
+    """Gives `optimizer` a slot, and returns its node: a new one, unless `number` is given."""
+    if number is None:
+        number = len(nodes)
+        nodes.append(
+            Node(slot, f"{nodes[variable].path}{SLOT}{optimizer.path}/{compat.escape(name)}")
+        )
+    optimizer.slots = optimizer.slots or []
+    optimizer.slots.append((name, variable, number))
+    return number
+
+
+def get_slot(
+    optimizer: compat.Trackable, variable: compat.Trackable, name: str
+) -> tf.Variable | None:
+    if isinstance(variable, compat.KerasVariable):
+        variable = compat.backend_variable(variable)
     with contextlib.suppress(AttributeError, KeyError):
         return optimizer.get_slot(variable, name)
     return None
+
+
+def user_name(obj: object) -> str:
+    """The name by which the user knows a variable, if it has one."""
+    if isinstance(obj, compat.KerasVariable):
+        return obj.path
+    return obj.name.removesuffix(":0") if isinstance(obj, tf.Variable) else ""
+
+
+def describe(name: str, key: str) -> str:
+    """Such as "encoder/dense_2/kernel at model/_functional/_operations/3/_kernel"."""
+    is_informative = name not in ("", "Variable") and not key.startswith(name)
+    return f"{name} at {key}" if is_informative else key
 
 
 def refusal(node: Node, reason: str) -> errors.CheckpointError:
@@ -132,44 +172,21 @@ def refusal(node: Node, reason: str) -> errors.CheckpointError:
     return errors.CheckpointError(f"Cannot save {where}: {reason}")._with_tf_types(ValueError)
 
 
-def require_saveable(nodes: Sequence[Node]) -> None:
-    """Speaks up about what stock would leave out in silence."""
-    for node in nodes:
-        obj = node.obj
-        if type(obj) in LEAVES:
-            continue
-        if type(obj) is children_lib.StandIn:
-            if obj.refusal:
-                raise refusal(node, f"it {obj.refusal}.")
-            obj = obj.original
-        if (gap := _gap(obj)) and obj not in _reported:
-            _reported.add(obj)
-            logging.warning("%s %s.", node.path or "The root", gap)
-
-
-def _gap(obj: Any) -> str | None:
-    """What a run depends on in `obj`, and no checkpoint holds."""
-    if isinstance(obj, tf.data.Dataset | compat.DistributedDataset):
-        return (
-            "is a Dataset, which holds no position, so a restored run would start its data over. "
-            "Save the iterator, or loop over a ResumableDataset and save that"
-        )
-    if hasattr(type(obj), "adapt"):  # Keras keeps these outside its variables.
-        made = vars(obj)
-        words = "lookup_table" in made and made.get("_has_input_vocabulary") is False
-        bins = made.get("num_bins") and isinstance(made.get("summary"), np.ndarray)
-        if words or bins:
-            argument = "vocabulary" if words else "bin_boundaries"
-            return (
-                f"gets its {argument} from adapt(), and a checkpoint does not hold that. Pass "
-                f"{argument}= to the layer, or adapt to the same data in every run"
-            )
-    return None
+_last_serialized: tuple[list[object], bytes] = ([], b"")
 
 
 @garbage.paused()
 def serialize(nodes: Sequence[Node]) -> bytes:
     """The graph as TensorFlow stores it. Touches no live object, so any thread may call it."""
+    global _last_serialized  # Comparing with the last graph costs a tenth of writing it again.
+    structure: list[object] = [(node.children, node.attributes, node.slots) for node in nodes]
+    last = _last_serialized
+    if structure != last[0]:
+        last = _last_serialized = structure, _serialize(nodes)
+    return last[1]
+
+
+def _serialize(nodes: Sequence[Node]) -> bytes:
     parents = collections.defaultdict(list)
     for number, node in enumerate(nodes):
         for _, child in node.children:
@@ -188,7 +205,7 @@ def serialize(nodes: Sequence[Node]) -> bytes:
             proto.children.add(local_name=name, node_id=child)
         for name, key, full_name in node.attributes:
             proto.attributes.add(name=name, checkpoint_key=key, full_name=full_name)
-        for name, variable, slot in node.slots:
+        for name, variable, slot in node.slots or ():
             proto.slot_variables.add(
                 slot_name=name, original_variable_node_id=variable, slot_variable_node_id=slot
             )

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,16 +9,15 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import metadata
 
 Action = Callable[[], object]
+# Gives the checkpoint's record under a key, if it has one, after checking its form.
+Records = Callable[[str, metadata.Form], dict[str, Any] | None]
+Shapes = Sequence[tf.TensorShape | tf.Tensor] | None
 
 PLAIN_VARIABLES = (compat.ResourceVariable, compat.UnliftedVariable)
-SEED_NAME = "seed_generator_state"  # Keras's name for it, and our RNN wrappers'.
-_SEED_KEY = re.compile(
-    rf"{SEED_NAME}(_\d+)?$|(seed_generator/state|dropout_seed_\d+)/\.ATTRIBUTES/VARIABLE_VALUE$"
-)
-_COPY_WORTH_AVOIDING = 1 << 16  # Elements.
 
 
 class SaveSpec(compat.SaveSpec):
@@ -38,7 +34,7 @@ class SaveSpec(compat.SaveSpec):
 
     def __init__(
         self,
-        tensor: Any,
+        tensor: tf.Tensor | Callable[[], tf.Tensor | None],
         slice_spec: str,
         name: str,
         dtype: tf.DType | None = None,
@@ -67,101 +63,95 @@ class SaveableObject(compat.SaveableObject):
         return self._known_device
 
 
-def is_lazy(spec: Any) -> bool:
+def is_lazy(spec: compat.SaveSpec) -> bool:
     return callable(compat.spec_source(spec))
 
 
-def is_seed_key(key: str) -> bool:
-    """By the variable's name, or by the end of its path in a module that was saved whole."""
-    return "seed" in key and bool(_SEED_KEY.search(key))
-
-
 class VariableSaveable(SaveableObject):
-    """A resource variable or a Keras variable, at a fraction of the cost of stock's saveable."""
+    """A resource variable, at a fraction of the cost of TensorFlow's saveable."""
 
-    def __init__(self, variable: Any, name: str) -> None:
-        # A Keras variable made during a symbolic call has no value until that call ends.
-        self.is_waiting = type(variable) not in PLAIN_VARIABLES
-        self.specs = [_VariableSpec(variable, name, self.is_waiting)]
-        self.op = variable
-        self.name = name
+    def __init__(self, variable: tf.Variable, name: str) -> None:
+        self.op, self.name = variable, name
 
-    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> None:
-        (value,) = restored_tensors
+    @property
+    def specs(self) -> list[SaveSpec]:
+        """Made only on request: a save reads such variables in batches, without them."""
+        variable = self.op
+        return [SaveSpec(variable.read_value, "", self.name, variable.dtype, variable.device)]
+
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Shapes) -> None:
+        (value,), variable = restored_tensors, self.op
         if restored_shapes is not None:
             value = tf.reshape(value, restored_shapes[0])
-        variable = self.op
-        if self.is_waiting:
-            variable._initializer = lambda shape, dtype: value
-            return
-        if compat.shape_tuple(value) != compat.dims(
-            variable._shape
-        ):  # The kernel would change the shape.
+        if compat.shape_tuple(value) != compat.dims(variable.shape):  # The kernel would not object.
             variable.shape.assert_is_compatible_with(value.shape)
         compat.assign_variable(compat.handle(variable), value)
 
-    def _undo(self) -> Action:
-        return functools.partial(self.restore, [self.specs[0].tensor], None)
 
+class UninitializedSaveable(SaveableObject):
+    """A Keras variable that was made in a symbolic call, and has no value until that call ends."""
 
-class _VariableSpec(SaveSpec):
-    slice_spec = ""
+    def __init__(self, variable: compat.KerasVariable, name: str) -> None:
+        spec = SaveSpec(lambda: None, "", name, tf.as_dtype(variable.dtype))
+        super().__init__(variable, [spec], name)
 
-    def __init__(self, variable: Any, name: str, is_waiting: bool) -> None:
-        self._variable = variable
-        self.name = name
-        self.dtype = tf.as_dtype(variable.dtype) if is_waiting else variable._dtype
-        self.device = "" if is_waiting else compat.handle(variable).device
-
-    def _tensor(self) -> tf.Tensor:
-        """Reads without a copy: the value shares its buffer, and the next update copies first."""
-        variable = self._variable
-        dims = compat.dims(variable._shape)
-        if dims is None or None in dims or math.prod(dims) >= _COPY_WORTH_AVOIDING:
-            tf.raw_ops.DisableCopyOnRead(
-                resource=compat.handle(variable)
-            )  # Sparse updates turn it on.
-        return compat.read_variable(compat.handle(variable), self.dtype)
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Shapes) -> None:
+        compat.set_initializer(self.op, lambda shape, dtype: restored_tensors[0])
 
 
 class PythonStateSaveable(SaveableObject):
     """A `tf.train.experimental.PythonState`, in eager mode."""
 
-    def __init__(self, state: Any, name: str) -> None:
+    def __init__(self, state: tf.train.experimental.PythonState, name: str) -> None:
         def read() -> tf.Tensor:
             return tf.constant(state.serialize(), tf.string)
 
         super().__init__(state, [SaveSpec(read, "", name, tf.string)], name)
 
-    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> None:
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Shapes) -> None:
         self.op.deserialize(restored_tensors[0].numpy())
 
 
-class DataPosition(SaveableObject):
-    """The place reached in an input pipeline.
+class CheckedSaveable(SaveableObject):
+    """A saveable that can tell whether stored values suit it, before anything is assigned."""
 
-    Restoring one can fail after every check has passed, so positions go before the variables.
-    """
-
-    _needs_variables = False  # If so it goes after them, and a failure undoes them.
-
-    @property
-    def _note_key(self) -> str:
-        return f"{metadata.PREFIX}pipeline/{self.specs[0].name}"
-
-    def _note(self, session: Any = None) -> str | None:
-        """What to store under `_note_key`."""
-        return None
-
-    def _prepare(self, tensors: Sequence[tf.Tensor], note: Any, on_change: str) -> Action:
-        """Checks the saved pipeline against the live one, and returns what restores it."""
+    def _prepare(
+        self, tensors: Sequence[tf.Tensor], records: Records, options: RestoreOptions
+    ) -> Action:
+        """Raises if the values do not suit. Otherwise returns a function that restores them."""
         raise NotImplementedError
 
-    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
-        self._prepare(restored_tensors, None, "error")()
+    def restore(
+        self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Shapes
+    ) -> tf.Operation | None:
+        self._prepare(restored_tensors, lambda key, form: None, RestoreOptions())()
+        return None
+
+
+def pipeline_record_key(key: str) -> str:
+    return f"{metadata.PREFIX}pipeline/{key}"
+
+
+class DataPosition(CheckedSaveable):
+    """The place reached in an input pipeline.
+
+    Restoring one can fail after every check has passed, so positions are restored first.
+    """
+
+    @property
+    def _record_key(self) -> str:
+        return pipeline_record_key(self.specs[0].name)
+
+    def _record(self, session: tf.compat.v1.Session | None = None) -> str | None:
+        """What to store under `_record_key`."""
+        return None
+
+    def _reads(self) -> Sequence[tf.Variable]:
+        """The variables that must have their values before the prepared position is restored."""
+        return ()
 
     def _undo(self) -> Action:
-        """Returns what brings back the present position."""
+        """Returns a function that brings back the present position."""
         raise NotImplementedError
 
 

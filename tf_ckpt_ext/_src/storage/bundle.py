@@ -265,8 +265,8 @@ class Bundle:
             if not self._pinned_prefix:
                 Bundle(self.prefix)  # Raises if a file is missing or short.
             raise
+        self.require_unchanged()  # Last, since a writer may finish while we look.
         if problems:
-            self.require_unchanged()  # Last, since a writer may finish while we look.
             self._check_sizes()
             raise diagnosis.error(problems) from None
 

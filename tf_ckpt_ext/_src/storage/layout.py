@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Iterable
@@ -83,6 +84,9 @@ class Listing:
         )
         return found if has_data or any(map(is_table, found)) else []
 
+    def v2_names(self) -> list[str]:
+        return list(self._v2)
+
     def set_aside(self) -> dict[str, str]:
         """The checkpoints that have been set aside, each with the reason."""
         return {name: reason for name in self._v2 if (reason := origin(name)[1])}
@@ -95,6 +99,14 @@ class Listing:
 def paths(prefix: str) -> list[str]:
     directory, name = files.split(prefix)
     return Listing(directory).paths(name)
+
+
+def checkpoint_files(prefixes: Iterable[str]) -> list[list[str]]:
+    """`Listing.checkpoint_files` for each prefix."""
+    listing_of = functools.cache(Listing)
+    return [
+        listing_of(folder).checkpoint_files(name) for folder, name in map(files.split, prefixes)
+    ]
 
 
 def is_same(first: str, second: str) -> bool:

@@ -166,15 +166,15 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
 
 def read_each(
     prefixes: Sequence[str], use: Callable[[Bundle], _Result]
-) -> Iterator[_Result | errors.CheckpointError]:
+) -> Iterator[_Result | Exception]:
     """Applies `use` to each checkpoint, and lists a directory only once. Yields errors too."""
     directories = {files.split(prefix)[0] for prefix in prefixes}
     commits = {directory: journal.unfinished(directory) for directory in directories}
     for prefix in prefixes:
         try:
-            result: _Result | errors.CheckpointError
+            result: _Result | Exception
             result = _use(prefix, use, commits[files.split(prefix)[0]])
-        except errors.CheckpointError as error:
+        except (errors.CheckpointError, tf.errors.OpError) as error:
             result = error
         yield result
 

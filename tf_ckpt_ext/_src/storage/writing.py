@@ -36,40 +36,58 @@ def shards_of(values: Sequence[Value]) -> list[Shard]:
         by_host.setdefault(value.host, []).append(value)
     shards: list[Shard] = []
     for group in by_host.values():
-        sizes = [_size(value.tensor) for value in group]
+        sizes = [size_of(value.tensor) for value in group]
         parts = min(_MAX_SHARDS, max(1, sum(sizes) // _SHARD_BYTES))
         shards += threads.balance(group, sizes, parts)
     return shards
 
 
-def _size(tensor: tf.Tensor) -> int:
+def size_of(tensor: tf.Tensor) -> int:
     return math.prod(compat.shape_tuple(tensor)) * (tensor.dtype.size or 1)
+
+
+def write_values(prefix: str, values: Sequence[Value], io_device: str | None = None) -> None:
+    write(prefix, shards_of(values), io_device)
 
 
 def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) -> None:
     """Writes one data file for each shard, and their index."""
-    parts = [f"{prefix}.part{n}" for n in range(len(shards))] if len(shards) > 1 else [prefix]
+    if len(shards) == 1:
+        return write_parts([prefix], shards, io_device)
+    parts = [part_prefix(prefix, number) for number in range(len(shards))]
+    write_parts(parts, shards, io_device)
+    merge(parts, prefix, io_device)
+
+
+def part_prefix(prefix: str, number: int) -> str:
+    return f"{prefix}.part{number}"
+
+
+def write_parts(parts: Sequence[str], shards: Sequence[Shard], io_device: str | None) -> None:
+    """Writes each shard as a checkpoint of its own."""
     # Half the threads write while the others sync. Left alone, all would do each at the same time.
     turns = {shard[0].host: threading.Semaphore(threads.cores()) for shard in shards}
 
     def write_shard(number: int) -> None:
-        shard = shards[number]
-        host = shard[0].host
+        keys, slices, tensors, (host, *_) = zip(*shards[number], strict=True)
         with turns[host], compat.eager_mode(), tf.device(io_device or host):
             tf.raw_ops.SaveV2(
                 prefix=tf.constant(parts[number]),
-                tensor_names=tf.constant([value.key for value in shard]),
-                shape_and_slices=tf.constant([value.slice_spec for value in shard]),
-                tensors=[value.tensor for value in shard],
+                tensor_names=tf.constant(keys),
+                shape_and_slices=tf.constant(slices),
+                tensors=list(tensors),
             )
             compat.wait_for_ops(io_device or host)
         if len(shards) > 1:
             files.sync(layout.data_file(parts[number], 0, 1))
 
     threads.each(write_shard, range(len(shards)), 2 * threads.cores())
-    if len(shards) > 1:
-        with compat.eager_mode(), tf.device(io_device or "CPU:0"):
-            tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
-            )
-            compat.wait_for_ops(io_device or "")
+
+
+def merge(parts: Sequence[str], prefix: str, io_device: str | None) -> None:
+    """Makes one checkpoint of `parts`. Their data files are renamed, in this order."""
+    with compat.eager_mode(), tf.device(io_device or "CPU:0"):
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
+        )
+        compat.wait_for_ops(io_device or "")

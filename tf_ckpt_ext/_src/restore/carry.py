@@ -1,0 +1,130 @@
+"""Takes the values that a restore still holds for unbuilt objects into the next checkpoint."""
+
+from __future__ import annotations
+
+from absl import logging
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src.restore import coordinator, deferred
+from tf_ckpt_ext._src.state import children, identity, object_graph, saveables, vocabularies
+from tf_ckpt_ext._src.storage.bundle import TensorRequest
+
+
+class Carrier:
+    """Adds one restore's waiting nodes to a walk of the live objects."""
+
+    def __init__(
+        self, restore: coordinator.ObjectRestore, live_children: object_graph.ChildrenOf
+    ) -> None:
+        self._restore, self._graph, self._live_children = restore, restore.graph, live_children
+        self._objects = dict(restore.object_by_proto_id)  # By node, with those that stand in.
+        self._numbers = {id(obj): number for number, obj in self._objects.items()}
+        self._can_grow: dict[int, bool] = {}  # By id: what a container inherits from its owner.
+        self._left_behind: list[int] = []
+        self._unbuilt_optimizers: set[int] = set()
+
+    def children_of(self, obj: object) -> dict[str, compat.Trackable]:
+        found = self._live_children(obj)
+        number = self._numbers.get(id(obj))
+        if number is None:
+            return found
+        is_container = children.is_container(obj)
+        can_grow = self._can_grow.get(id(obj), False) if is_container else deferred.can_grow(obj)
+        if can_grow and identity.is_optimizer(obj):
+            self._unbuilt_optimizers.add(number)
+        found = dict(found)
+        for name, child_number in self._graph.edges(number).items():
+            if name not in found and self._graph.has_values(child_number):
+                if can_grow:
+                    found[name] = self._object_for(child_number)
+                elif not vocabularies.can_have(obj):
+                    self._left_behind.append(child_number)
+            if name in found:
+                self._numbers.setdefault(id(found[name]), child_number)
+                self._objects.setdefault(child_number, found[name])
+                self._can_grow.setdefault(id(found[name]), can_grow)
+        return found
+
+    def _object_for(self, number: int) -> compat.Trackable:
+        if number not in self._objects:
+            is_pending = number not in self._restore.matched_proto_ids
+            self._objects[number] = self._carried(number) if is_pending else children.StandIn({})
+        return self._objects[number]
+
+    def _carried(self, number: int) -> children.StandIn:
+        values, stored = self._restore.values, []
+        try:
+            for attribute in self._graph.nodes[number].attributes:
+                key = attribute.checkpoint_key
+                record = values.text(saveables.pipeline_record_key(key))
+                # Some saveables, such as a table, store several keys under one attribute.
+                keys = [key] if key in values.entries else self._keys_from(key)
+                tensors = {k[len(key) :]: values.get(TensorRequest(k)) for k in keys}
+                stored.append(
+                    children.StoredValue(attribute.name, attribute.full_name, tensors, record)
+                )
+        except errors.CheckpointError as error:
+            logging.warning("This save lacks %s. %s", self._graph.describe(number), error)
+            return children.StandIn({})
+        return children.StandIn({}, stored=stored)
+
+    def _keys_from(self, start: str) -> list[str]:
+        return [key for key in self._restore.values.entries if key.startswith(start)]
+
+    def complete(self, nodes: list[object_graph.Node], recorded: identity.Identity) -> None:
+        """Adds the slots that wait with their variables, and what was recorded of carried nodes."""
+        places = {id(node.obj): place for place, node in enumerate(nodes)}
+        moved = {n: places[id(obj)] for n, obj in self._objects.items() if id(obj) in places}
+        for number, place in list(moved.items()):
+            for slot in self._graph.nodes[number].slot_variables:
+                original = moved.get(slot.original_variable_node_id)
+                is_new = slot.slot_variable_node_id not in self._objects
+                if original is not None and is_new:
+                    value = self._object_for(slot.slot_variable_node_id)
+                    object_graph.add_slot(nodes, nodes[place], slot.slot_name, original, value)
+        saved = self._graph.identity
+        for number, place in moved.items():
+            is_carried = isinstance(nodes[place].obj, children.StandIn)
+            if is_carried and number in saved.layers:
+                recorded.layers[place] = saved.layers[number]
+            if number in saved.optimizers and (is_carried or number in self._unbuilt_optimizers):
+                weights = [moved.get(weight) for weight in saved.optimizers[number].weights]
+                recorded.optimizers[place] = saved.optimizers[number]._replace(weights=weights)
+            if is_carried and number in saved.vocabularies:
+                key = vocabularies.key_of(saved.vocabularies[number].digest)
+                recorded.vocabularies[place] = saved.vocabularies[number]
+                recorded.words[key] = self._restore.values.text(key) or b""
+
+    def warn_of_dropped(self, *, is_carrying: bool) -> None:
+        """Names what the save leaves behind, unless the program said that it expects that."""
+        restore, graph = self._restore, self._graph
+        carried = [n for n, obj in self._objects.items() if getattr(obj, "stored", None)]
+        left = [] if restore.expect_partial else self._left_behind
+        numbers = graph.below(left, {*restore.matched_proto_ids, *carried})
+        dropped = [
+            n for n in numbers + ([] if is_carrying else carried) if not graph.is_incidental(n)
+        ]
+        if carried and not dropped:  # TensorFlow would say at exit that they were never restored.
+            compat.RestoreCoordinator.expect_partial.fset(restore, True)
+        if dropped and not restore.has_reported_dropped:
+            restore.has_reported_dropped = True
+            logging.warning(
+                "This save leaves out values of %s that nothing has taken: %s. If that is meant, "
+                "call expect_partial() on the status of the restore.",
+                restore.values.prefix,
+                text.some(map(graph.describe, dropped), 6),
+            )
+
+
+def walk(view: object_graph.View) -> tuple[list[object_graph.Node], list[Carrier]]:
+    """Walks the live objects and what waits for them. A later restore's values come first."""
+    carriers: list[Carrier] = []
+    children_of = view.children_of
+    for restore in sorted(coordinator.unfinished, key=lambda restore: -restore.restore_uid):
+        if restore.is_finished():
+            coordinator.unfinished.discard(restore)
+        else:
+            carriers.append(Carrier(restore, children_of))
+            children_of = carriers[-1].children_of
+    return object_graph.walk(view.root, children_of), carriers

@@ -1,0 +1,186 @@
+"""The plan of a restore, which is plain data, and its check against the checkpoint's index."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src.state import capture, object_graph, plain_state, saveables, seeds, shapes
+from tf_ckpt_ext._src.storage import index
+from tf_ckpt_ext._src.storage.bundle import TensorRequest
+
+NOTHING_RESTORED_MESSAGE = "Nothing was restored."
+PARTLY_RESTORED_MESSAGE = "Other variables were already restored."
+_HINTS = 20  # Looking for near names is slow.
+_SYNONYMS = {
+    **dict.fromkeys(["weights", "weight", "w", "matrix"], "kernel"),
+    **dict.fromkeys(["biases", "b"], "bias"),
+}
+
+
+class Item(NamedTuple):
+    """One live target, and the stored tensors that it gets."""
+
+    target: compat.SaveableObject | tf.Operation  # In a session, the op that assigns.
+    requests: Sequence[TensorRequest]
+    owner: object = None  # The object whose name the user knows.
+    convert: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]] | None = None
+
+
+class Problem(NamedTuple):
+    """A mismatch, with the types and the words of the error that TensorFlow raises for it."""
+
+    message: str
+    stock_types: tuple[type, ...] = ()
+    stock_phrase: str = ""
+
+
+@dataclasses.dataclass
+class Plan:
+    items: list[Item] = dataclasses.field(default_factory=list)
+    problems: list[Problem] = dataclasses.field(default_factory=list)  # Found while matching.
+    absent_seeds: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def requests(self) -> list[TensorRequest]:
+        return [request for item in self.items for request in item.requests]
+
+
+def item_for(
+    saveable: compat.SaveableObject,
+    entries: Mapping[str, index.Entry],
+    owner: object = None,
+    *,
+    reshape: bool = False,
+) -> Item:
+    """The item that fills a saveable from the keys that it is named by."""
+    if type(saveable) is saveables.VariableSaveable:  # The same as below, for less.
+        variable = saveable.op
+        host = capture.host_of(compat.handle(variable).device)
+        requests = [TensorRequest(saveable.name, "", variable.dtype, variable.shape, reshape, host)]
+    elif isinstance(saveable, plain_state.StateSaveable):
+        first, *arrays = saveable.stored_keys(entries)
+        requests = [TensorRequest(first, "", tf.string), *map(TensorRequest, arrays)]
+    else:
+        requests = [
+            TensorRequest(
+                capture.as_text(spec.name),
+                capture.as_text(spec.slice_spec),
+                tf.as_dtype(spec.dtype).base_dtype,
+                shapes.of_spec(saveable, spec),
+                reshape and not isinstance(saveable.op, shapes.TABLES),
+                capture.host_of(spec.device or ""),
+            )
+            for spec in saveable.specs
+        ]
+    return Item(saveable, requests, owner)
+
+
+def check(
+    plan: Plan,
+    entries: Mapping[str, index.Entry],
+    prefix: str,
+    outcome: str = NOTHING_RESTORED_MESSAGE,
+) -> None:
+    """Raises one MismatchError that lists all that is wrong with `plan`."""
+    problems, unused = list(plan.problems), None
+    for item in plan.items:
+        for request in item.requests:
+            entry = entries.get(request.key)
+            if entry is None:
+                unused = unused or sorted(entries.keys() - {r.key for r in plan.requests})
+                near = _near(request.key, unused) if len(problems) < _HINTS else []
+                hint = f" Near names in the checkpoint: {', '.join(near)}." if near else ""
+                message = f"{request.key} is not in the checkpoint.{hint}"
+                problems.append(missing(request.key, message))
+            elif problem := _misfit(request, entry, item.owner):
+                problems.append(problem)
+    if problems:
+        raise mismatch(problems, f"{prefix} does not match the program. {outcome}", _advice(prefix))
+    seeds.warn_of_absent(plan.absent_seeds, prefix)
+
+
+def mismatch(problems: Sequence[Problem], opening: str, *closing: str) -> errors.MismatchError:
+    lines = [opening, *(f"  {text.printable(problem.message)}" for problem in problems), *closing]
+    first_of_kind = {p.stock_types: p.stock_phrase for p in reversed(problems)}
+    phrase = " ".join(filter(None, first_of_kind.values()))
+    types = [stock_type for kind in first_of_kind for stock_type in kind]
+    return errors.MismatchError("\n".join(lines))._with_tf_types(*types, phrase=phrase)
+
+
+def warn_of_no_match(prefix: str, reason: str) -> None:
+    logging.warning("No value of %s was restored. %s %s", prefix, reason, _advice(prefix))
+
+
+def _advice(prefix: str) -> str:
+    return f'To load the weights alone, or into a changed model: tce.warm_start(model, "{prefix}").'
+
+
+def missing(key: str, message: str) -> Problem:
+    phrase = (
+        "Restoring from checkpoint failed. This is most likely due to a Variable name or other "
+        f"graph key that is missing from the checkpoint. Key {key} not found in checkpoint"
+    )
+    return Problem(message, (tf.errors.NotFoundError,), phrase)
+
+
+def _misfit(request: TensorRequest, entry: index.Entry, owner: object) -> Problem | None:
+    def problem(what: str, *stock_types: type, phrase: str) -> Problem:
+        name = object_graph.describe(object_graph.user_name(owner), request.key)
+        return Problem(
+            f"{name} {what} in the program.",
+            (*stock_types, tf.errors.InvalidArgumentError),
+            "Restoring from checkpoint failed. This is most likely due to a mismatch between the "
+            f"current graph and the graph from the checkpoint. {phrase}",
+        )
+
+    dtype, shape = request.dtype, request.shape
+    if entry.dtype is not dtype and dtype is not None and entry.dtype != dtype:
+        return problem(
+            f"is {entry.dtype.name} in the checkpoint and {dtype.name}",
+            phrase="The expected dtype does not equal original dtype",
+        )
+    if request.slice_spec:
+        shape = index.parse_slice(request.slice_spec)[0]
+        fits = shape == entry.shape
+    elif entry.slices and sum(map(index.elements, entry.slices)) < math.prod(entry.shape):
+        return missing(request.key, f"The checkpoint has only some slices of {request.key}.")
+    elif shape is None:
+        return None
+    elif request.reshape:
+        fits = shape.num_elements() in (None, math.prod(entry.shape))
+    else:
+        fits = compat.dims(shape) == entry.shape or shape.is_compatible_with(entry.shape)
+    if fits:
+        return None
+    return problem(
+        f"has shape {entry.shape} in the checkpoint and {shape}",
+        ValueError,
+        phrase=f"Received incompatible tensor with shape {entry.shape} when attempting to restore "
+        f"variable with shape {shape}. Assign requires shapes of both tensors to match",
+    )
+
+
+def _near(key: str, keys: Sequence[str]) -> list[str]:
+    def parts(name: str) -> list[str]:
+        return [_SYNONYMS.get(part.lower(), part) for part in name.split("/")]
+
+    def same_but_for_scope(other: str) -> bool:
+        mine, theirs = parts(key), parts(other)
+        shared = min(len(mine), len(theirs))
+        return mine[-shared:] == theirs[-shared:]
+
+    same_leaf = [other for other in keys if parts(other)[-1] == parts(key)[-1]]
+    return (
+        [other for other in same_leaf if same_but_for_scope(other)][:3]
+        or difflib.get_close_matches(key, same_leaf[:1000], cutoff=0.3)
+        or difflib.get_close_matches(key, keys[:1000])
+    )

@@ -1,0 +1,81 @@
+"""The object graph of a checkpoint, with what we recorded about its nodes."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.state import identity, object_graph, seeds
+from tf_ckpt_ext._src.storage.bundle import Bundle
+
+
+class SavedGraph:
+    def __init__(self, proto: compat.TrackableObjectGraph, recorded: identity.Identity) -> None:
+        self.proto, self.nodes, self.identity = proto, proto.nodes, recorded
+
+    @classmethod
+    def read(cls, bundle: Bundle) -> SavedGraph | None:
+        """None for a name-based checkpoint."""
+        serialized = bundle.text(object_graph.KEY)
+        if serialized is None:
+            return None
+        return cls(compat.TrackableObjectGraph.FromString(serialized), identity.read(bundle))
+
+    def edges(self, number: int) -> dict[str, int]:
+        """Without TensorFlow's own register of a layer's children, which release 0.1 stored."""
+        found = {edge.local_name: edge.node_id for edge in self.nodes[number].children}
+        found.pop(compat.DEPENDENCY_REGISTER, None)
+        return found
+
+    def keys(self, number: int) -> list[str]:
+        return [attribute.checkpoint_key for attribute in self.nodes[number].attributes]
+
+    def has_values(self, number: int) -> bool:
+        """Whether there is a value at or below a node."""
+        node = self.nodes[number]
+        if node.HasField("has_checkpoint_values"):
+            return node.has_checkpoint_values.value
+        return bool(node.children or node.attributes or node.slot_variables)
+
+    def below(self, numbers: Iterable[int], without: Iterable[int] = ()) -> list[int]:
+        """The nodes with values at or below `numbers`, short of the nodes in `without`.
+
+        The weights of an optimizer's model are not below the optimizer. Its slots are.
+        """
+        queue = collections.deque(numbers)
+        seen, found = {*without}, []
+        while queue:
+            number = queue.popleft()
+            if number not in seen:
+                seen.add(number)
+                node = self.nodes[number]
+                found += [number] if node.attributes else []
+                queue += [e.node_id for e in node.children if e.local_name != object_graph.BORROWED]
+                queue += [slot.slot_variable_node_id for slot in node.slot_variables]
+        return found
+
+    def path(self, number: int) -> str:
+        """Of a node with values."""
+        return self.keys(number)[0].partition(object_graph.ATTRIBUTES)[0]
+
+    def describe(self, number: int) -> str:
+        """A node with values, as the user knows it and as the file does."""
+        return object_graph.describe(self.nodes[number].attributes[0].full_name, self.path(number))
+
+    def is_incidental(self, number: int) -> bool:
+        """A seed or the save counter, which nobody misses where nothing takes it."""
+        first = self.nodes[number].attributes[0]
+        is_seed = seeds.is_seed_key(first.checkpoint_key) or seeds.is_seed_key(first.full_name)
+        return is_seed or self.path(number) == object_graph.SAVE_COUNTER
+
+    @functools.cached_property
+    def origin(self) -> str | None:
+        """What wrote the file, if a Keras 3 model cannot match it."""
+        names = {edge.local_name for node in self.nodes for edge in node.children}
+        if compat.EXPORTED_VARIABLES in names:
+            return "It is from Keras's model.export(), which keeps the weights in one flat list."
+        if f"{compat.LEGACY_LAYER_EDGE}0" in names:
+            return "It was written by Keras 2, whose models have another layout."
+        return None

@@ -1,0 +1,123 @@
+"""Records what the objects in a checkpoint are, which TensorFlow's object graph does not say."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.state import object_graph, vocabularies
+from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage.bundle import Bundle
+
+KEY = metadata.PREFIX + "identity"
+_FORM: metadata.Form = {
+    "layers": [(int, str, str, bool)],
+    "optimizers": [(int, str, [str], [int | None])],
+    "vocabularies": [(int, str, int, str)],
+}
+_FRAMEWORK_MODULES = ("keras.", "tf_keras.", "tensorflow.")
+
+
+class Layer(NamedTuple):
+    class_name: str
+    name: str
+    is_named_by_user: bool
+
+
+class Optimizer(NamedTuple):
+    class_name: str
+    lineage: Sequence[str]  # The framework's own algorithms among its classes.
+    weights: Sequence[int | None]  # The node of the weight that each position's slots belong to.
+
+    def is_like(self, other: Optimizer) -> bool:
+        """A subclass is, and so is any pair of the user's own classes: they may be one, renamed."""
+        return bool(set(self.lineage) & set(other.lineage)) or not (self.lineage or other.lineage)
+
+
+class Vocabulary(NamedTuple):
+    kind: str
+    first_index: int
+    digest: str
+
+
+@dataclasses.dataclass
+class Identity:
+    """By node of the object graph. All three are empty for a file without the record."""
+
+    layers: dict[int, Layer] = dataclasses.field(default_factory=dict)
+    optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
+    vocabularies: dict[int, Vocabulary] = dataclasses.field(default_factory=dict)
+    words: dict[str, bytes] = dataclasses.field(default_factory=dict)  # To write, by key.
+
+    def records(self) -> dict[str, str | bytes]:
+        """The entries to add to a checkpoint, by key."""
+        if not self.layers and not self.optimizers:
+            return {}
+        rows = {name: [[n, *row] for n, row in getattr(self, name).items()] for name in _FORM}  # type: ignore[union-attr]
+        return {KEY: metadata.encode(**rows), **self.words}
+
+
+def read(bundle: Bundle) -> Identity:
+    rows = metadata.read(bundle, KEY, _FORM)
+    if rows is None:
+        return Identity()
+    return Identity(
+        {number: Layer(*row) for number, *row in rows["layers"]},
+        {number: Optimizer(*row) for number, *row in rows["optimizers"]},
+        {number: Vocabulary(*row) for number, *row in rows["vocabularies"]},
+    )
+
+
+def of(objects: Sequence[object]) -> Identity:
+    """The identity of live objects, which are listed in the order of their nodes."""
+    found = Identity()
+    for number, obj in enumerate(objects):
+        if type(obj) in object_graph.LEAVES:
+            continue
+        if isinstance(obj, compat.LAYERS):
+            found.layers[number] = of_layer(obj)
+            if vocabularies.can_have(obj) and tf.executing_eagerly():
+                _add_vocabulary(found, number, obj)
+        elif is_optimizer(obj):
+            places = compat.slot_positions(obj, objects) or []
+            nodes = {place: node for node, place in enumerate(places) if place is not None}
+            weights = [nodes.get(place) for place in range(max(nodes, default=-1) + 1)]
+            found.optimizers[number] = of_optimizer(obj)._replace(weights=weights)
+    return found
+
+
+def _add_vocabulary(found: Identity, number: int, layer: tf.keras.layers.Layer) -> None:
+    if vocabulary := vocabularies.of(layer):
+        kind, first_index, digest, data = vocabulary
+        found.vocabularies[number] = Vocabulary(kind, first_index, digest)
+        found.words[vocabularies.key_of(digest)] = data
+
+
+def of_layer(layer: tf.keras.layers.Layer) -> Layer:
+    return _layer(layer.__class__, layer.name)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _layer(cls: type, name: str) -> Layer:
+    """Keras names a layer after its class and a number, and Bidirectional adds a direction."""
+    stem = re.sub(r"^(forward_|backward_)|_\d+$", "", name).replace("_", "")
+    defaults = {"model", *(base.__name__.lower().replace("_", "") for base in cls.__mro__)}
+    return Layer(cls.__name__, name, stem not in defaults)
+
+
+def is_optimizer(obj: object) -> bool:
+    return isinstance(obj, compat.KerasOptimizer) or hasattr(type(obj), "apply_gradients")
+
+
+def of_optimizer(optimizer: object) -> Optimizer:
+    classes = [cls for cls in type(optimizer).__mro__ if hasattr(cls, "apply_gradients")]
+    names = [cls.__name__ for cls in classes if cls.__module__.startswith(_FRAMEWORK_MODULES)]
+    bases = re.compile(r"_?(Base|TF|Backend)?(LossScale)?Optimizer(V\d)?")
+    lineage = [name for name in names if name == "LossScaleOptimizer" or not bases.fullmatch(name)]
+    return Optimizer(type(optimizer).__name__, lineage, [])

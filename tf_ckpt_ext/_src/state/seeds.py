@@ -1,0 +1,39 @@
+"""The rule for random seed state: a checkpoint may lack it, at the price of a warning."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src.state.random_state import GlobalRandomState
+
+NAME = "seed_generator_state"  # What Keras and our RNN wrappers call the variable.
+_KEY = re.compile(
+    rf"(^|/){NAME}(_\d+)?$|(seed_generator/state|dropout_seed_\d+)/\.ATTRIBUTES/VARIABLE_VALUE$"
+)
+
+
+def is_seed(obj: object, parent: object = None) -> bool:
+    """Whether `obj` is the global generators, or the variable of a generator."""
+    if isinstance(obj, compat.KerasVariable | tf.Variable):
+        return isinstance(parent, tf.random.Generator) or is_seed_key(obj.name.removesuffix(":0"))
+    return isinstance(obj, GlobalRandomState)
+
+
+def is_seed_key(key: str) -> bool:
+    """For a file or an imported graph, where a variable's name or path is all that is known."""
+    return "seed" in key and bool(_KEY.search(key))
+
+
+def warn_of_absent(names: Iterable[str], prefix: str) -> None:
+    if listed := text.some(names):
+        logging.warning(
+            "%s has no random seed state for %s. That keeps its present value, so dropout and "
+            "the like will differ from the run that was saved.",
+            prefix,
+            listed,
+        )

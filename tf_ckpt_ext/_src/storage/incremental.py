@@ -1,0 +1,121 @@
+"""Writes only the tensors that have changed, and links the files of the others.
+
+Tensors that were the same in two saves in a row get data files of their own. A later save links
+such a file if all of its tensors are still the same, and merges its index with the new parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.storage import files, layout, threads, writing
+from tf_ckpt_ext._src.storage.writing import Value
+
+_WORTH_HASHING = 4 << 10  # Bytes. Writing a smaller tensor costs less.
+_LARGE = 256 << 10  # Bytes. A small tensor that changes should not take large ones with it.
+_MOST_LINKS = 64
+
+_Name = tuple[str, str]  # A key and a slice.
+_Content = tuple[tf.DType, tuple[int, ...], bytes]
+
+
+class _Part(NamedTuple):
+    """A data file of the last checkpoint."""
+
+    contents: dict[_Name, _Content]
+    path: str
+    status: files.Status | None  # When we wrote it.
+    index_bytes: bytes
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._contents: dict[_Name, _Content] = {}  # At the last save.
+        self._parts: list[_Part] = []
+        self._has_links = True
+
+    def write(self, prefix: str, values: Sequence[Value], io_device: str | None) -> None:
+        """Writes a checkpoint at `prefix`, which is in a staging folder of its directory."""
+        if self._has_links and not _can_link(files.split(prefix)[0]):
+            self._has_links = False
+            logging.warning(
+                "%s has no hard links, so incremental=True has no effect: every save writes "
+                "everything.",
+                files.split(files.split(prefix)[0])[0],
+            )
+        if not self._has_links:
+            return writing.write_values(prefix, values, io_device)
+        contents = _contents(values)
+        linked: list[_Part] = []
+        for part in self._parts[:_MOST_LINKS]:
+            target = writing.part_prefix(prefix, len(linked))
+            if part.contents.items() <= contents.items() and _link(part, target):
+                linked.append(part)
+        done = {name for part in linked for name in part.contents}
+        same = {name for name, content in contents.items() if self._contents.get(name) == content}
+        rest = [value for value in values if value[:2] not in done]
+        unchanged = [value for value in rest if value[:2] in same]
+        lasting = [
+            *writing.shards_of([v for v in unchanged if writing.size_of(v.tensor) >= _LARGE]),
+            *writing.shards_of([v for v in unchanged if writing.size_of(v.tensor) < _LARGE]),
+        ]
+        shards = [*lasting, *writing.shards_of([v for v in rest if v[:2] not in same])]
+        count = len(linked) + len(shards)
+        parts = [writing.part_prefix(prefix, number) for number in range(count)]
+        writing.write_parts(parts[len(linked) :], shards, io_device)
+        for shard, part_prefix in zip(lasting, parts[len(linked) :], strict=False):
+            status = files.status(layout.data_file(part_prefix, 0, 1))
+            held = {value[:2]: contents[value[:2]] for value in shard}
+            linked.append(_Part(held, "", status, files.read(part_prefix + ".index") or b""))
+        writing.merge(parts, prefix, io_device)
+        staging, name = files.split(prefix)
+        final = files.join(files.split(staging)[0], name)
+        self._parts = [
+            p._replace(path=layout.data_file(final, n, count)) for n, p in enumerate(linked)
+        ]
+        self._contents = contents
+
+
+def _can_link(staging: str) -> bool:
+    """Tries it in a folder of the staging folder, which a commit leaves behind."""
+    if files.on_disk(staging) is None:
+        return False
+    probe = files.join(staging, "link-probe", "file")
+    tf.io.gfile.makedirs(files.split(probe)[0])
+    with tf.io.gfile.GFile(probe, "wb") as file:
+        file.write(b"")
+    return files.link(probe, probe + "-link")
+
+
+def _link(part: _Part, part_prefix: str) -> bool:
+    """A file whose size or time has changed since we wrote it is not passed on."""
+    target = layout.data_file(part_prefix, 0, 1)
+    if files.status(part.path) != part.status or not files.link(part.path, target):
+        return False
+    with tf.io.gfile.GFile(part_prefix + ".index", "wb") as file:
+        file.write(part.index_bytes)
+    return True
+
+
+def _contents(values: Sequence[Value]) -> dict[_Name, _Content]:
+    """Identifies tensors by their bytes. `trainable=False` would prove nothing."""
+
+    def fingerprint(value: Value) -> _Content:
+        tensor = value.tensor
+        with compat.eager_mode(), tf.device(value.host):
+            digest = tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes()
+        return tensor.dtype, compat.shape_tuple(tensor), digest
+
+    hashed = [
+        value
+        for value in values
+        if value.tensor.dtype not in (tf.string, tf.variant)
+        and writing.size_of(value.tensor) >= _WORTH_HASHING
+    ]
+    found = threads.each(fingerprint, hashed, threads.cores())
+    return {value[:2]: content for value, content in zip(hashed, found, strict=True)}
