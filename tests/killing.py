@@ -2,6 +2,7 @@
 
     python -m tests.killing every DIR      stops a save at each of its file operations
     python -m tests.killing random DIR N   sends SIGKILL at N random moments
+    python -m tests.killing power DIR N    simulates N power cuts, which takes root
 
 Each process is forked from this one, which has imported TensorFlow and never run it.
 """
@@ -13,6 +14,7 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -56,22 +58,24 @@ class Program:
         writing._SHARD_BYTES = 2 * size
         self.kind, self.directory = kind, directory
         self.variables = {name: tf.Variable(tf.zeros([size])) for name in "ab"}
-        if kind == "manager":
-            self.manager = tce.CheckpointManager(tce.Checkpoint(**self.variables), directory, 1)
+        if kind != "overwrite":
+            checkpoint, links = tce.Checkpoint(**self.variables), kind == "incremental"
+            checkpoint.frozen = tf.Variable(tf.ones([2000]))
+            self.manager = tce.CheckpointManager(checkpoint, directory, 1, incremental=links)
         else:
             self.saver = tce.Saver(self.variables, sharded=True, max_to_keep=1, adopt_existing=True)
 
     def save(self, number):
         for variable in self.variables.values():
             variable.assign(tf.fill(variable.shape, float(number)))
-        if self.kind == "manager":
+        if self.kind != "overwrite":
             self.manager.save(number)
         else:
             self.saver.save(None, os.path.join(self.directory, "ckpt"))
 
     def restore(self):
         """The number that was saved last, or 0 if none was."""
-        if self.kind == "manager":
+        if self.kind != "overwrite":
             self.manager.restore_or_initialize()
         elif tce.latest_checkpoint(self.directory):
             self.saver.restore(None, os.path.join(self.directory, "ckpt"))
@@ -103,9 +107,18 @@ def without_posix():
 def interrupted_save(kind, directory, earlier, posix, nth, fault):
     if not posix:
         without_posix()
-    program, count = Program(kind, directory), itertools.count()
-    if earlier:
-        program.save(1)
+    program = Program(kind, directory)
+    for number in range(earlier):
+        program.save(number + 1)
+    count = inject(nth, fault)
+    with contextlib.suppress(OSError, tf.errors.OpError):
+        program.save(earlier + 1)
+    return FINISHED if next(count) <= nth else INTERRUPTED
+
+
+def inject(nth, fault):
+    """Makes a file operation fail. Returns the counter of operations."""
+    count = itertools.count()
 
     def faulty(operation):
         def run(*args, **kwargs):
@@ -120,15 +133,37 @@ def interrupted_save(kind, directory, earlier, posix, nth, fault):
     for owner, name in OPERATIONS:
         if hasattr(owner, name):
             setattr(owner, name, faulty(getattr(owner, name)))
-    with contextlib.suppress(OSError, tf.errors.OpError):
-        program.save(earlier + 1)
+    return count
+
+
+def rollback_manager(directory):
+    return tce.CheckpointManager(tce.Checkpoint(v=tf.Variable(0)), directory, 9)
+
+
+def interrupted_rollback(directory, nth):
+    manager = rollback_manager(directory)
+    for number in (1, 2, 3):
+        manager.checkpoint.v.assign(number), manager.save()
+    count = inject(nth, "kill")
+    manager.rollback(manager.checkpoints[0])
     return FINISHED if next(count) <= nth else INTERRUPTED
 
 
-def check(kind, directory, allowed, posix=True):
+def check_rollback(directory, allowed):
+    manager = rollback_manager(directory)
+    manager.restore_or_initialize()
+    number = int(manager.checkpoint.v)
+    assert number in allowed, (number, allowed)
+    manager.save()
+    names = [name[5:-6] for name in sorted(os.listdir(directory)) if name.endswith(".index")]
+    expected = ["1", "2", "2.rolled-back", "3.rolled-back"] if number == 1 else list("1234")
+    assert names == expected and tce.verify(directory).ok, names
+
+
+def check(kind, directory, allowed, posix=True, size=1000):
     if not posix:
         without_posix()
-    Program(kind, directory).check(allowed)
+    Program(kind, directory, size).check(allowed)
 
 
 def at_every_operation(directory):
@@ -138,6 +173,7 @@ def at_every_operation(directory):
         ("overwrite", 1, True, "full disk"),
         ("manager", 1, True, "kill"),
         ("manager", 0, True, "kill"),
+        ("incremental", 2, True, "kill"),
     ]
     for kind, earlier, posix, fault in cases:
         for nth in itertools.count():
@@ -149,6 +185,12 @@ def at_every_operation(directory):
                 break
         assert nth > 15
         print(f"{kind}, {fault}: survived at each of {nth} operations")
+    for nth in itertools.count():
+        shutil.rmtree(directory, ignore_errors=True)
+        code = wait(start(interrupted_rollback, directory, nth))
+        wait(start(check_rollback, directory, {1} if code == FINISHED else {1, 3}))
+        if code == FINISHED:
+            return print(f"rollback, kill: survived at each of {nth} operations")
 
 
 def keep_saving(kind, directory, reports):
@@ -180,8 +222,47 @@ def at_random(directory, kills):
     print(f"{kills} kills, none lost")
 
 
+@contextlib.contextmanager
+def mounted(image, folder):
+    os.makedirs(folder, exist_ok=True)
+    subprocess.run(["mount", "-o", "loop", image, folder], check=True, capture_output=True)
+    try:
+        yield os.path.join(folder, "run")
+    finally:
+        subprocess.run(["umount", folder], check=True)
+
+
+def power_cuts(directory, cuts):
+    """Copies a disk image under a writer that stands still: the copy lacks the page cache."""
+    rng, image, copy = random.Random(0), f"{directory}/image", f"{directory}/copy"
+    os.makedirs(directory, exist_ok=True)
+    for number in range(cuts):
+        kind = ("overwrite", "manager", "incremental")[number % 3]
+        with contextlib.ExitStack() as stack:
+            try:
+                subprocess.run(["mkfs.ext4", "-qF", image, "64M"], check=True, capture_output=True)
+                run = stack.enter_context(mounted(image, f"{directory}/live"))
+            except (OSError, subprocess.CalledProcessError):
+                return print("No power cuts: a disk image cannot be mounted here.")
+            reports = os.open(f"{directory}/saved", os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+            pid = start(keep_saving, kind, run, reports)
+            while int(os.pread(reports, 12, 0) or 0) < 3:
+                time.sleep(0.002)
+            time.sleep(rng.uniform(0, 0.1))
+            os.kill(pid, signal.SIGSTOP), os.waitpid(pid, os.WUNTRACED)
+            known = int(os.pread(reports, 12, 0))
+            shutil.copyfile(image, copy)
+            os.kill(pid, signal.SIGKILL), wait(pid), os.close(reports)
+        with mounted(copy, f"{directory}/after") as run:
+            wait(start(check, kind, run, {known, known + 1}, True, 200_000))
+    shutil.rmtree(directory)
+    print(f"{cuts} power cuts, none lost")
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "every":
         at_every_operation(sys.argv[2])
+    elif sys.argv[1] == "power":
+        power_cuts(sys.argv[2], int(sys.argv[3]))
     else:
         at_random(sys.argv[2], int(sys.argv[3]))

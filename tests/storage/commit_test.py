@@ -31,7 +31,7 @@ class CommitTest(util.TestCase):
     @unittest.skipUnless(hasattr(os, "fork"), "It forks.")
     def test_stopped_at_every_file_operation(self):
         output = util.python("-m", "tests.killing", "every", self.dir / "run").stdout
-        self.assertEqual(output.count("survived"), 5)
+        self.assertEqual(output.count("survived"), 7)
 
     @unittest.skipUnless(hasattr(os, "fork"), "It forks.")
     def test_random_kills(self):

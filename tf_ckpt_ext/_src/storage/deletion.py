@@ -54,7 +54,7 @@ def _is_checkpoint_file(path: str) -> bool:
         return True
     if name == layout.SNAPSHOT_ERROR:
         return _is_snapshot(directory)
-    return layout.is_table(path) or _is_meta_graph(path)
+    return not files.is_link(path) and (layout.is_table(path) or _is_meta_graph(path))
 
 
 def _is_meta_graph(path: str) -> bool:

@@ -131,7 +131,7 @@ def _digest(data: bytes) -> str:
 
 def staging_folders(directory: str) -> list[str]:
     names = (name for name in files.listing(directory) if name.startswith(layout.STAGING))
-    paths = (files.join(directory, name) for name in names if layout.is_staging_name(name))
+    paths = (files.join(directory, name) for name in names if layout.staging_writer(name))
     return [path for path in paths if not files.is_link(path) and files.is_directory(path)]
 
 

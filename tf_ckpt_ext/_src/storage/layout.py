@@ -82,7 +82,7 @@ class Listing:
         has_data = any(
             v2_prefix(path) is not None and not path.endswith(".index") for path in found
         )
-        return found if has_data or any(map(is_table, found)) else []
+        return found if has_data or any(is_table(p) and not files.is_link(p) for p in found) else []
 
     def v2_names(self) -> list[str]:
         return list(self._v2)

@@ -1,0 +1,343 @@
+"""A save harms nothing that it did not write, and trusts a file only as far as it is whole."""
+
+import collections
+import contextlib
+import itertools
+import json
+import os
+import random
+import shutil
+import sys
+import time
+import unittest
+import uuid
+from unittest import mock
+
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+from tests import util
+from tf_ckpt_ext._src.storage import files, locks, staging
+
+WRONG_TYPES = [None, 7, "x", [1], {"a": [None]}, True]
+
+
+def run(directory, keep=1, **options):
+    variable = tf.Variable(tf.zeros([1000]))
+    return variable, tce.CheckpointManager(tce.Checkpoint(v=variable), directory, keep, **options)
+
+
+def save_next(variable, manager):
+    variable.assign_add(tf.ones([1000]))
+    return manager.save()
+
+
+def tree(root):
+    paths = [path for path in root.rglob("*") if path.is_symlink() or path.is_file()]
+    return {p: os.readlink(p) if p.is_symlink() else p.read_bytes() for p in paths}
+
+
+@unittest.skipUnless(os.name == "posix", "It makes links.")
+class BystanderTest(util.TestCase):
+    @util.parameterized.parameters(range(6))
+    def test_whatever_else_is_there_stays(self, seed):
+        rng, folder, beside = random.Random(seed), self.dir / "run", self.dir / "beside"
+        tce.save_dataset(tf.data.Dataset.range(3), beside)
+        tce.Checkpoint(v=tf.Variable(1)).write(beside / "ckpt-1")
+        folder.mkdir()
+        names = [
+            "train.py",
+            "faiss.index",
+            "7",
+            "notes",
+            "tf-ckpt-staging-x",
+            "tf-ckpt-staging-a-1-b",
+        ]
+        for name in rng.sample(names, 5):
+            kind = rng.choice(["file", "link", "folder"][: 2 if name.endswith("-b") else 3])
+            if kind == "link":
+                (folder / name).symlink_to(rng.choice([beside, beside / "ckpt-1.index"]))
+            else:
+                path = folder / name / "inner" if kind == "folder" else folder / name
+                path.parent.mkdir(exist_ok=True), path.write_bytes(rng.randbytes(60))
+                os.utime(path, (0, 0))
+        before = tree(self.dir)
+        for _ in range(4):
+            listed = [*rng.sample([*names, "faiss", "../beside/ckpt-1"], 6), "ckpt-0"]
+            tce.Checkpoint(v=tf.Variable(tf.ones([1000]))).write(folder / "ckpt-0")
+            lines = [
+                f'all_model_checkpoint_paths: "{n}" all_model_checkpoint_timestamps: 5'
+                for n in listed
+            ]
+            (folder / "checkpoint").write_text(
+                "\n".join(['model_checkpoint_path: "ckpt-0"', *lines])
+            )
+            saver = tce.Saver({"v": tf.Variable(1)}, max_to_keep=1, adopt_existing=True)
+            rng.choice(
+                [
+                    lambda: run(folder)[1].save(),
+                    lambda saver=saver: saver.save(None, folder / "m"),
+                    lambda: tce.save_dataset(tf.data.Dataset.range(2), folder),
+                ]
+            )()
+            self.assertContainsSubset(before.items(), tree(self.dir).items())
+
+    def test_a_snapshot_saved_over_links_to_another(self):
+        tce.save_dataset(tf.data.Dataset.range(5), self.dir / "a")
+        (self.dir / "b").mkdir()
+        for path in (self.dir / "a").iterdir():
+            (self.dir / "b" / path.name).symlink_to(path)
+        tce.save_dataset(tf.data.Dataset.range(7), self.dir / "b")
+        self.assertEqual([len(list(tce.load_dataset(self.dir / name))) for name in "ab"], [5, 7])
+
+
+class JournalTest(util.TestCase):
+    def stopped_after_its_journal(self):
+        """Leaves ckpt-1, of ones, and a staged ckpt-2, of twos. Returns the journal."""
+        shutil.rmtree(self.dir)
+        variable, manager = run(self.dir)
+        save_next(variable, manager)
+        with (
+            mock.patch.object(staging, "carry_out", side_effect=OSError),
+            self.assertRaises(OSError),
+        ):
+            save_next(variable, manager)
+        return next(self.dir.glob("*/tf-ckpt-commit.json"))
+
+    def assertResumesAt(self, *allowed):
+        variable, manager = run(self.dir)
+        manager.restore_or_initialize()
+        self.assertIn(float(variable[0]), allowed)
+        self.assertTrue(tce.verify(save_next(variable, manager)).ok)
+
+    @util.parameterized.product(
+        pattern=["*.index", "*.data-*"],
+        damage=[os.remove, lambda path: os.truncate(path, 50), lambda path: util.flip(path, 9)],
+    )
+    def test_a_staged_file_that_is_damaged(self, pattern, damage):
+        damage(next(self.stopped_after_its_journal().parent.glob(pattern)))
+        self.assertResumesAt(1)
+
+    def test_a_later_release(self):
+        journal = self.stopped_after_its_journal()
+        self.assertResumesAt(2)
+        journal = self.stopped_after_its_journal()
+        journal.write_text(json.dumps({**json.loads(journal.read_text()), "version": 3}))
+        before = tree(self.dir)
+        with self.assertRaisesRegex(tce.errors.CheckpointError, "later release"):
+            tce.Checkpoint(v=tf.Variable(1)).save(self.prefix)
+        self.assertEqual(tree(self.dir), before)
+
+    def test_wrong_types_in_a_journal(self):
+        fields = json.loads(self.stopped_after_its_journal().read_text())
+        for field, value in itertools.product(fields, WRONG_TYPES):
+            journal = self.stopped_after_its_journal()
+            journal.write_text(json.dumps({**json.loads(journal.read_text()), field: value}))
+            with contextlib.suppress(tce.errors.CheckpointError):
+                self.assertResumesAt(1, 2)
+
+    def test_wrong_types_in_a_record(self):
+        def make():
+            model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])
+            numbers = tf.data.Dataset.range(3)
+            checkpoint = tce.Checkpoint(m=model, d=tce.ResumableDataset(numbers), i=iter(numbers))
+            checkpoint.r, checkpoint.s = tce.GlobalRandomState(), tce.State(a=1)
+            return tce.CheckpointManager(checkpoint, self.dir, 1, best_metric="loss")
+
+        manager, edits = make(), 0
+        prefix = manager.save(metrics={"loss": 1})
+        dtypes = tf.train.load_checkpoint(prefix).get_variable_to_dtype_map()
+        names = {
+            "prefix": prefix,
+            "tensor_names": list(dtypes),
+            "shape_and_slices": [""] * len(dtypes),
+        }
+        tensors = tf.raw_ops.RestoreV2(**names, dtypes=list(dtypes.values()))
+        for place, tensor in enumerate(tensors):
+            is_record = tensor.dtype == tf.string and tensor.numpy().startswith(b"{")
+            fields = json.loads(tensor.numpy()) if is_record else {}
+            for field, value in itertools.product(fields, WRONG_TYPES):
+                edited = tf.constant(json.dumps({**fields, field: value}))
+                tf.raw_ops.SaveV2(
+                    **names, tensors=[*tensors[:place], edited, *tensors[place + 1 :]]
+                )
+                with contextlib.suppress(tce.errors.CheckpointError):
+                    util.command("ls", self.dir), manager.best_checkpoint
+                    manager.restore_or_initialize()
+                edits += 1
+        self.assertGreater(edits, 150)
+
+    @unittest.skipUnless(os.name == "posix", "It makes sparse files.")
+    @util.parameterized.parameters(("ckpt-2.index", 1), ("checkpoint", 2))
+    def test_a_file_beyond_its_limit(self, name, expected):
+        variable, manager = run(self.dir, 2)
+        save_next(variable, manager), save_next(variable, manager)
+        os.truncate(self.dir / name, 8 << 30)
+        with self.warnings() as warnings:
+            self.assertResumesAt(expected)
+        self.assertIn("8,589,934,592 bytes", warnings[0])
+
+
+class ReadingTest(util.TestCase):
+    def setUp(self):
+        super().setUp()
+        variable, manager = run(self.dir, 9)
+        for _ in range(5):
+            save_next(variable, manager)
+        self.state = self.dir / "checkpoint"
+
+    def test_whatever_tensorflow_parses(self):
+        for text in [
+            'model_checkpoint_path: "ckpt-2"  # diverged\n',
+            '# model_checkpoint_path: "ckpt-4"\nmodel_checkpoint_path:\n  \'ckpt\' "-2"',
+            'all_model_checkpoint_paths: ["ckpt-1", "ckpt-2"], model_checkpoint_path: "\\x63kpt-2"',
+            'model_checkpoint_path: "ckpt-4" model_checkpoint_path: "ckpt-2"',
+        ]:
+            self.state.write_text(text)
+            with self.assertSilent():
+                self.assertEqual(tce.latest_checkpoint(self.dir), f"{self.prefix}-2")
+            self.assertEqual(tf.train.latest_checkpoint(self.dir), f"{self.prefix}-2")
+
+    def test_a_state_file_that_cannot_be_parsed(self):
+        self.state.write_text("model_checkpoint_path = ckpt-2")
+        with self.assertWarnsOnce('state file .* damaged.*Expected ":"'):
+            self.assertEqual(tce.latest_checkpoint(self.dir), f"{self.prefix}-5")
+
+    def test_a_fallback_follows_the_state_file(self):
+        listed = "".join(f'all_model_checkpoint_paths: "ckpt-{n}"\n' for n in (2, 1, 3))
+        self.state.write_text(f'model_checkpoint_path: "ckpt-3"\n{listed}')
+        util.data_file(f"{self.prefix}-3").unlink()
+        self.assertEqual(tce.latest_checkpoint(self.dir), f"{self.prefix}-1")
+
+    @util.parameterized.parameters("NotFound", "Internal", "Aborted", "InvalidArgument")
+    def test_only_damage_is_damage(self, kind):
+        error, read = getattr(tf.errors, f"{kind}Error"), tf.raw_ops.RestoreV2
+
+        def failing(**arguments):
+            if arguments["prefix"].numpy().endswith(b"-5"):
+                raise error(None, None, "Could not list the directory")
+            return read(**arguments)
+
+        manager = run(self.dir, 9)[1]
+        with (
+            mock.patch.object(tf.raw_ops, "RestoreV2", failing),
+            self.assertRaises(error) as caught,
+        ):
+            manager.restore_or_initialize()
+        self.assertNotIsInstance(caught.exception, tce.errors.CheckpointError)
+        manager.save()
+        self.assertEmpty(list(self.dir.glob("*damaged*")))
+
+
+class PlatformTest(util.TestCase):
+    def test_fresh_staging_folders_of_others_stay(self):
+        elsewhere = self.dir / f"tf-ckpt-staging-0123abcd-{os.getpid()}-a"
+        twin = self.dir / f"tf-ckpt-staging-{locks.host_id()}-{os.getpid()}-a"
+        elsewhere.mkdir(), twin.mkdir()
+        with mock.patch.object(locks, "fcntl", None):
+            run(self.dir)[1].save()
+        self.assertTrue(twin.exists())
+        run(self.dir)[1].save()
+        self.assertEqual([elsewhere.exists(), twin.exists()], [True, os.name != "posix"])
+
+    @unittest.skipUnless(sys.platform == "linux", "It adds what macOS has.")
+    def test_file_urls_are_synced_and_locked(self):
+        with (
+            mock.patch("fcntl.F_FULLFSYNC", 51, create=True),
+            mock.patch("fcntl.fcntl") as full_sync,
+            mock.patch("fcntl.flock") as lock,
+        ):
+            run(f"file://{self.dir}")[1].save()
+        self.assertEqual({call.args[1] for call in full_sync.call_args_list}, {51})
+        self.assertTrue(lock.called)
+
+    def test_names_that_differ_only_in_case(self):
+        saver = tce.Saver({"v": tf.Variable(1)}, max_to_keep=1)
+        saver.save(None, self.dir / "Model", 1)
+        self.assertTrue(tce.verify(saver.save(None, self.dir / "model", 1)).ok)
+        self.assertLen(self.names(), 3)
+
+    @unittest.skipUnless(os.name == "nt", "Only Windows refuses.")
+    def test_a_save_waits_for_a_reader(self):
+        manager = run(self.dir, async_save=True)[1]
+        manager.save(), manager.sync()
+        with open(self.dir / "checkpoint"):
+            manager.save()
+            time.sleep(2)
+        manager.sync()
+        self.assertEqual(tce.latest_checkpoint(self.dir), f"{self.prefix}-2")
+
+
+class ObjectStoreTest(util.TestCase):
+    @contextlib.contextmanager
+    def counted(self):
+        counts = collections.Counter()
+
+        def counting(name, operation, amount):
+            def run(*args, **kwargs):
+                result = operation(*args, **kwargs)
+                counts[name] += amount(args, result)
+                return result
+
+            return run
+
+        with contextlib.ExitStack() as stack:
+            for owner, name, amount in [
+                (tf.io.gfile, "copy", lambda args, _: files.size(args[1])),
+                (tf.io.gfile.GFile, "read", lambda args, data: len(data)),
+                (tf.io.gfile.GFile, "write", lambda args, _: len(args[1])),
+                (tf.raw_ops, "RestoreV2", lambda *_: 1),
+            ]:
+                stack.enter_context(
+                    mock.patch.object(owner, name, counting(name, getattr(owner, name), amount))
+                )
+            yield counts
+
+    def test_bytes_and_operations_beside_tensorflows(self):
+        variables = [tf.Variable(tf.ones([10_000])) for _ in range(100)]
+        found = {}
+        for package in (tf.train, tce):
+            manager = package.CheckpointManager(
+                package.Checkpoint(v=variables), f"ram://{uuid.uuid4()}", 1
+            )
+            with self.counted() as found[package]:
+                path = [manager.save(number) for number in (1, 2, 2)][-1]
+        self.assertEqual(found[tce]["copy"], found[tf.train]["copy"])
+        self.assertEqual(found[tce]["RestoreV2"], 0)
+        self.assertLess(found[tce]["read"] + found[tce]["write"], 0.03 * 3 * 4_000_000)
+        with self.counted() as counts:
+            self.assertTrue(tce.verify(path).ok)
+        self.assertEqual(counts["RestoreV2"], 1)
+
+    @util.parameterized.parameters(1, 2)
+    def test_a_failure_at_each_rename(self, second_number):
+        rename = tf.io.gfile.rename
+        for nth in itertools.count():
+            directory, calls = f"ram://{uuid.uuid4()}", itertools.count()
+            variable, manager = run(directory)
+            save_next(variable, manager), variable.assign(variable * 2)
+
+            def faulty(*args, nth=nth, calls=calls, **kwargs):
+                if next(calls) == nth:
+                    raise tf.errors.UnavailableError(None, None, "")
+                rename(*args, **kwargs)
+
+            with (
+                mock.patch.object(tf.io.gfile, "rename", faulty),
+                contextlib.suppress(tf.errors.OpError),
+            ):
+                manager.save(second_number)
+            latest = tf.train.get_checkpoint_state(directory).model_checkpoint_path
+            reader = tf.compat.v1.train.NewCheckpointReader(latest)  # TensorFlow finds a whole one.
+            self.assertTrue(reader.get_tensor("v/.ATTRIBUTES/VARIABLE_VALUE").all())
+            variable, manager = run(directory)
+            manager.restore_or_initialize()
+            self.assertEqual(variable[0], 2)
+            manager.save(3)
+            self.assertLen(files.listing(directory), 3)
+            if next(calls) <= nth:
+                return self.assertGreater(nth, 2)
+
+
+if __name__ == "__main__":
+    tf.test.main()
