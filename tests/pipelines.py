@@ -86,6 +86,31 @@ def captured():
     return numbers(2).flat_map(lambda _: inner)
 
 
+def keras_layer_then_shuffles():
+    layer = tf.keras.layers.Dropout(0.5, seed=1)
+    return floats().map(lambda x: layer(x, training=True)).shuffle(3, seed=2).batch(2).prefetch(2)
+
+
+def per_epoch_with_shared_state():
+    layer, rows = tf.keras.layers.Dropout(0.5, seed=1), floats()
+    return lambda epoch: rows.map(lambda x: layer(x, training=True)).prefetch(2)
+
+
+def per_epoch_with_one_shuffle():
+    dataset = shuffled().batch(2)
+    return lambda epoch: dataset
+
+
+def from_start(epoch, start):
+    return D.from_tensor_slices(np.random.default_rng(epoch).permutation(7)[start:])
+
+
+def parallel_augmentation(epoch):
+    seeds = D.random(seed=epoch).batch(2)
+    noisy = D.zip(numbers(4), seeds).map(lambda _, s: tf.random.stateless_normal([], s), AUTO)
+    return noisy.batch(2)
+
+
 GROUPS = {
     "Sources and files": {
         "range": lambda f: numbers(),
@@ -141,6 +166,8 @@ GROUPS = {
     },
     "Caches": {
         "cache_shuffle": lambda f: numbers().cache().shuffle(4, seed=1),
+        "file_cache": lambda f: numbers().cache(f"{f}/cache").shuffle(4, seed=1),
+        "snapshot": lambda f: numbers().snapshot(f"{f}/snapshot", shard_func=lambda x: x * 0),
         "shuffle_cache": lambda f: shuffled().cache(),
         "shuffle_cache_shuffle": lambda f: shuffled().cache().shuffle(3, seed=2).batch(4),
     },
@@ -178,10 +205,20 @@ GROUPS = {
         "seeded_map": lambda f: shuffled().map(lambda _: tf.random.uniform([], seed=1)).prefetch(2),
         "tf_generator": lambda f: with_generator(),
         "keras_layer": lambda f: with_keras_layer(),
+        "keras_layer_then_shuffles": lambda f: keras_layer_then_shuffles(),
         "variable": lambda f: with_variable(),
         "prefetch_to_device": lambda f: shuffled().apply(
             tf.data.experimental.prefetch_to_device("/cpu:0")
         ),
+    },
+    "A function of the epoch": {
+        "curriculum": lambda f: lambda epoch: shuffled(3 + epoch, seed=epoch + 1).batch(2),
+        "growing_files": lambda f: lambda epoch: records(f).take(2 + epoch),
+        "generator_per_epoch": lambda f: lambda epoch: generated(lambda: range(epoch, 5)),
+        "shared_state": lambda f: per_epoch_with_shared_state(),
+        "shared_shuffle": lambda f: per_epoch_with_one_shuffle(),
+        "from_start": lambda f: from_start,
+        "parallel_augmentation": lambda f: parallel_augmentation,
     },
 }
 PIPELINES = {name: make for group in GROUPS.values() for name, make in group.items()}
@@ -195,6 +232,9 @@ def plain(element):
 
 
 def epochs(data, count):
+    if callable(data):
+        arguments = [0] * (data is from_start)
+        return [list(map(plain, data(epoch, *arguments))) for epoch in range(count)]
     return [list(map(plain, data)) for _ in range(count)]
 
 
@@ -228,6 +268,18 @@ def check_everywhere(make, mode, folder):
     expected, saves = save_everywhere(make, mode, folder)
     for save in saves:
         assert_resumes(tce.ResumableDataset(make(), mode=mode), expected, *save)
+    for epoch, position, prefix in saves[1::4]:
+        # The resumed run saves again, is stopped some steps later, and is resumed once more.
+        data = tce.ResumableDataset(make(), mode=mode)
+        checkpoint = tce.Checkpoint(data=data)
+        checkpoint.read(prefix)
+        steps = len(list(itertools.islice(data, 1)))
+        again = data.epoch, data.position, checkpoint.write(f"{folder}/again")
+        assert again[:2] == ((epoch, position + 1) if steps else (epoch + 1, 0))
+        list(itertools.islice(data, 2))
+        del data, checkpoint
+        if again[0] < EPOCHS - 1:
+            assert_resumes(tce.ResumableDataset(make(), mode=mode), expected, *again)
     return len(saves)
 
 
@@ -244,6 +296,8 @@ def try_stock(name, folder):
     """The same test of `tf.train.Checkpoint` and an iterator for each epoch."""
     make = functools.partial(PIPELINES[name], folder)
     expected, dataset = epochs(make(), EPOCHS), make()
+    if callable(dataset):
+        return "refuses"
     for epoch in range(EPOCHS - 1):
         iterator = iter(dataset)
         for position in itertools.count():

@@ -43,7 +43,9 @@ class EverywhereTest(util.TestCase):
                 functools.partial(PIPELINES[name], self.dir), mode, self.dir
             )
         self.assertGreaterEqual(saves, 3)
-        self.assertEqual(warnings, [])
+        self.assertEqual(
+            [text for text in warnings if "replay its data from epoch 0" not in text], []
+        )
 
     @util.parameterized.parameters(range(16))
     def test_random_pipelines(self, seed):
@@ -85,6 +87,9 @@ class EverywhereTest(util.TestCase):
             "table",
             "keras_layer",
             "generator",
+            "keras_layer_then_shuffles",
+            "curriculum",
+            "from_start",
         ],
         mode=["auto", "replay"],
     )
@@ -151,7 +156,7 @@ class ResumableTest(util.TestCase):
         for _ in range(6):
             next(iter(saved))
             checkpoint.write(self.prefix)
-        anchor = saved._cursor.last_anchor
+        anchor = saved._reader.cursor.last_anchor
         self.assertTrue(anchor.place.position == 0 or anchor.place.position > 300)
         live = self.resume(saved, tce.ResumableDataset(shuffled(5).batch(2).repeat()))
         self.assertEqual(
@@ -262,9 +267,9 @@ class ResumableTest(util.TestCase):
             np.random.seed(1)
             return pipelines.generated(lambda: np.random.randint(99, size=9))
 
-        saved = advanced(make(), 3)
+        saved, live = advanced(make(), 3), advanced(make(), 0)
         with self.assertWarnsOnce("global generator"):
-            self.resume(saved, advanced(make(), 0))
+            self.resume(saved, live)
 
 
 if __name__ == "__main__":

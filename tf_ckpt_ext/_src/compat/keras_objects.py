@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -65,6 +67,39 @@ def takes_training(cell: object) -> bool:
         return known
     call: Callable[..., object] = getattr(cell, "call", cell)  # type: ignore[arg-type]
     return "training" in inspect.signature(call).parameters
+
+
+def layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
+    """The layers that a layer's input comes through in a functional model. Empty outside one."""
+    found, todo = [], list(attributes.reader("_inbound_nodes")(layer))
+    seen = set(map(id, todo))
+    while todo:
+        for node in todo.pop().parent_nodes:
+            if id(node) not in seen:
+                seen.add(id(node))
+                todo.append(node)
+                found.append(node.layer if symbols.LEGACY_KERAS else node.operation)
+    return found
+
+
+def build_optimizer(optimizer: tf.keras.optimizers.Optimizer, weights: list[tf.Variable]) -> None:
+    method = "build" if hasattr(optimizer, "build") else "_create_all_weights"
+    is_distributed = weights and hasattr(
+        getattr(weights[0], "_value", weights[0]), "distribute_strategy"
+    )
+    strategy = (
+        getattr(weights[0], "_value", weights[0]).distribute_strategy if is_distributed else None
+    )
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        attributes.caller(method)(optimizer, weights)
+
+
+def is_called_by_fit() -> bool:
+    """Whether Keras's own `fit` is among the callers."""
+    return any(
+        frame.f_code.co_name == "fit" and "keras.src" in frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def is_tf1_cell(cell: object) -> bool | None:

@@ -20,7 +20,7 @@ def unsupported(name: str) -> ImportError:
     )
 
 
-def _load(module: str, name: str) -> Any:
+def load(module: str, name: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
@@ -28,11 +28,11 @@ def _load(module: str, name: str) -> Any:
 
 
 def _python(path: str) -> Any:
-    return _load(*f"tensorflow.python.{path}".rsplit(".", 1))
+    return load(*f"tensorflow.python.{path}".rsplit(".", 1))
 
 
 def _core(path: str) -> Any:
-    return _load(*f"tensorflow.core.{path}".rsplit(".", 1))
+    return load(*f"tensorflow.core.{path}".rsplit(".", 1))
 
 
 # File formats
@@ -123,27 +123,28 @@ parse_element_spec = _python("data.ops.load_op._parse_element_spec")
 flat_structure = _python("data.util.structure.get_flat_tensor_specs")
 VariantDataset = _python("data.ops.dataset_ops._VariantDataset")
 DistributedDataset = _python("distribute.input_lib._IterableInput")
+ShardedDataset = _python("distribute.input_lib.DistributedDataset")
 DistributedIterator = _python("distribute.input_lib.DistributedIteratorBase")
 ShardedVariable = _python("distribute.sharded_variable.ShardedVariableMixin")
 
 # Keras
 DropoutCellMixin = (
-    _load(f"{_KERAS}.layers.rnn.dropout_rnn_cell_mixin", "DropoutRNNCellMixin")
+    load(f"{_KERAS}.layers.rnn.dropout_rnn_cell_mixin", "DropoutRNNCellMixin")
     if LEGACY_KERAS
-    else _load(f"{_KERAS}.layers.rnn.dropout_rnn_cell", "DropoutRNNCell")
+    else load(f"{_KERAS}.layers.rnn.dropout_rnn_cell", "DropoutRNNCell")
 )
 # Keras 3 can be in use beside legacy Keras, so these never depend on the switch.
-KerasLayer = _load("keras", "Layer")
-KerasCallback = _load("keras.callbacks", "Callback")
-KerasMetric = _load("keras", "Metric")
-KerasNormalization = _load("keras.layers", "Normalization")
-KerasOptimizer = _load("keras", "Optimizer")
-KerasSequential = _load("keras", "Sequential")
-KerasVariable = _load("keras", "Variable")
-in_safe_mode = _load(f"{_KERAS}.saving.serialization_lib", "in_safe_mode")
-SeedGenerator = _load("keras.random", "SeedGenerator")
-keras_global = _load("keras.src.backend.common.global_state", "get_global_attribute")
-set_keras_global = _load("keras.src.backend.common.global_state", "set_global_attribute")
+KerasLayer = load("keras", "Layer")
+KerasCallback = load("keras.callbacks", "Callback")
+KerasMetric = load("keras", "Metric")
+KerasNormalization = load("keras.layers", "Normalization")
+KerasOptimizer = load("keras", "Optimizer")
+KerasSequential = load("keras", "Sequential")
+KerasVariable = load("keras", "Variable")
+in_safe_mode = load(f"{_KERAS}.saving.serialization_lib", "in_safe_mode")
+SeedGenerator = load("keras.random", "SeedGenerator")
+keras_global = load("keras.src.backend.common.global_state", "get_global_attribute")
+set_keras_global = load("keras.src.backend.common.global_state", "set_global_attribute")
 
 
 def existing_global_generator() -> tf.random.Generator | None:

@@ -6,19 +6,24 @@ import collections
 import hashlib
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import interrupts
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops
 from tf_ckpt_ext._src.data import traits as traits_lib
+from tf_ckpt_ext._src.data.cache_locks import CacheLocks
 
 END = object()
-_DIGESTED = 3  # The last elements are kept by reference, and digested only at a save.
+DIGESTED = 3  # The last elements are kept by reference, and digested only at a save.
 _PROGRESS_SECONDS = 10.0
+
+Element = Any  # A nest of tensors.
+Values = Sequence[Any]  # Those of a pipeline's random variables, as nested lists.
 
 
 class Place(NamedTuple):
@@ -26,6 +31,7 @@ class Place(NamedTuple):
     position: int = 0
 
 
+_START = Place()
 _NOWHERE = Place(sys.maxsize)  # Past every target, so the next seek starts over.
 
 
@@ -36,41 +42,86 @@ class Anchor(NamedTuple):
     state: tf.Tensor
 
 
-class Cursor:
-    def __init__(self, dataset: Any, traits: traits_lib.Traits, *, anchored: bool) -> None:
-        self._source = self._dataset = dataset
-        self._traits = traits
-        self._anchored = anchored
-        self._iterator: Any = None
-        self._untouched = True
-        self._recent: collections.deque[Any] = collections.deque(maxlen=_DIGESTED)
-        self.last_anchor: Anchor | None = None
-        self.place = Place()
-        # What the pipeline's random variables held before epoch 0.
-        self.initial = [variable.numpy().tolist() for variable in traits.random_variables]
+class Bookmark(NamedTuple):
+    """A place, and all that it takes to return there."""
 
-    def next(self) -> Any:
-        """The next element, or END once for each epoch."""
-        if self._iterator is None:
-            self._open()
-        element = next(self._iterator, END)
+    place: Place
+    anchor: Anchor | None = None
+    initial: Values = ()  # The random variables before the first epoch,
+    epoch_start: Values | None = None  # and before this one. Release 0.1 did not store these.
+
+
+class Cursor:
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        traits: traits_lib.Traits,
+        *,
+        anchored: bool,
+        only: Place | None = None,
+    ) -> None:
+        """With `only`, the dataset is just one epoch of the run, from that place on."""
+        self.traits = traits
+        self.place = self._first = only or _START
+        self._source = self._dataset = dataset
+        self._anchored, self._is_one_epoch = anchored, only is not None
+        self._iterator: Iterator[Element] | None = None
+        self._cache_locks = CacheLocks(traits.cache_files)
+        self._untouched = True
+        self._fetched: list[Element] = []  # Read from the iterator, and not yet given out.
+        self._recent: collections.deque[Element] = collections.deque(maxlen=DIGESTED)
+        self.last_anchor: Anchor | None = None
+        self._initial = self._epoch_start = self.random_values()
+
+    def random_values(self) -> Values:
+        return [variable.numpy().tolist() for variable in self.traits.random_variables]
+
+    def set_random_values(self, values: Values) -> None:
+        if len(values) == len(self.traits.random_variables):
+            for variable, value in zip(self.traits.random_variables, values, strict=True):
+                variable.assign(value)
+
+    def next(self) -> Element:
+        """The next element, or END once for each epoch.
+
+        Ctrl-C would strike just after TensorFlow has given up an element, and lose it. So it is
+        held back until the element is safe, and the next call gives that.
+        """
+        while True:
+            with interrupts.deferred() as signals:
+                if not self._fetched:
+                    self._fetched.append(next(self._iterator or self._open(), END))
+                    self._cache_locks.claim()
+                if not signals:
+                    return self._count(self._fetched.pop())
+
+    def _count(self, element: Element) -> Element:
         epoch, position = self.place
-        if element is END:
-            self.place, self._iterator = Place(epoch + 1), None
-            if not self._traits.reshuffles:
-                self.last_anchor = None  # Every epoch starts alike.
-            elif self._anchored:
-                self._open()  # Now, so that it makes no difference whether a save comes first.
-        else:
+        if element is not END:
             self.place = Place(epoch, position + 1)
             self._recent.append(element)
-        return element
+            return element
+        self.place = Place(epoch + 1)
+        self._close()
+        if not self.traits.reshuffles:
+            self.last_anchor = None  # Every epoch starts alike.
+        elif self._anchored and not self._is_one_epoch:
+            self._open()  # Now, so that it makes no difference whether a save comes first.
+        return END
 
-    def _open(self) -> None:
-        self._untouched = False
+    def _open(self) -> Iterator[Element]:
+        self._untouched, self._epoch_start = False, self.random_values()
+        self._cache_locks.before_opening()
         self._iterator = iter(self._dataset)
-        if self._anchored and self._traits.reshuffles:
+        if self._anchored and self.traits.reshuffles:
             self._drop_anchor()
+        return self._iterator
+
+    def _close(self) -> None:
+        """The iterator's threads stop, and so no longer draw from the random variables."""
+        self._iterator = None
+        self._fetched.clear()
+        self._cache_locks.release()
 
     def _drop_anchor(self) -> None:
         try:
@@ -78,37 +129,44 @@ class Cursor:
         except tf.errors.OpError as error:
             logging.log_first_n(logging.WARNING, "A restore will replay the data: %s", 1, error)
             return
-        if self._traits.is_whole(state, fresh=self.place.position == 0):
+        if self.traits.is_whole(state, fresh=self.place.position == 0):
             self.last_anchor = Anchor(self.place, state)
 
-    def anchor(self) -> Anchor | None:
-        """The latest anchor: here if possible, else at an earlier save or an epoch's start."""
-        if self._anchored and self._iterator is None and self._traits.reshuffles:
-            self._open()
-        stale = self.last_anchor is None or self.last_anchor.place != self.place
-        if self._anchored and self._iterator is not None and stale:
-            self._drop_anchor()
-        return self.last_anchor
+    def bookmark(self, *, refresh: bool) -> Bookmark:
+        """With `refresh` its anchor is here if possible, and not at an earlier save or start."""
+        if refresh and self._anchored and not self._fetched:
+            if self._iterator is None and self.traits.reshuffles:
+                self._open()
+            is_stale = self.last_anchor is None or self.last_anchor.place != self.place
+            if self._iterator is not None and is_stale:
+                self._drop_anchor()
+        epoch_start = self.random_values() if self._iterator is None else self._epoch_start
+        return Bookmark(self.place, self.last_anchor, self._initial, epoch_start)
 
     def digests(self) -> list[str]:
         """Of the last elements that were read, oldest first."""
-        return [_digest(element) for element in self._recent]
+        return [digest(element) for element in self._recent]
 
-    def seek(self, target: Place, anchor: Anchor | None, initial: Sequence[Any]) -> None:
-        """Goes to `target`, or as far towards it as the data reaches."""
+    def seek(self, bookmark: Bookmark) -> None:
+        """Goes to a place, or as far towards it as the data reaches."""
+        target, anchor, initial, epoch_start = bookmark
+        has_variables = bool(self.traits.random_variables)
         if anchor is not None:
-            self._iterator = None  # Its threads must have stopped before the counters are set.
+            self._close()  # Its threads must have stopped before the counters are set.
             self._untouched, self.place = False, _NOWHERE
             self._iterator = iter(self._dataset)
             iterator_ops.restore(self._iterator, tf.io.parse_tensor(anchor.state, tf.variant))
             self.place, self.last_anchor = anchor.place, anchor
             self._recent.clear()
-        elif self.place > target or self._traits.random_variables:
+        elif self.place > target or has_variables:
             self._rewind(initial)
-        while not self._traits.needs_history and self.place.epoch < target.epoch:
-            self._skip_epoch()
+        if not self.traits.needs_history and (epoch_start is not None or not has_variables):
+            while self.place.epoch < target.epoch:
+                self._skip_epoch()
+            if has_variables:
+                self.set_random_values(epoch_start or ())
         reported = time.monotonic()
-        while self.place < target:
+        while self.place < target and not (self._is_one_epoch and self.place.epoch > target.epoch):
             self.next()
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
@@ -120,33 +178,41 @@ class Cursor:
 
     def _skip_epoch(self) -> None:
         """Opening a shuffle moves it on by an epoch, however little of it is read."""
-        if self._traits.reshuffles and self.place.position == 0:
+        traits = self.traits
+        if traits.reshuffles and self.place.position == 0 and not self._fetched:
             self._untouched = False
-            iterator = iter(self._dataset) if self._iterator is None else self._iterator
-            if self._traits.opens_lazily:
-                next(iterator, None)
-        self.place, self._iterator, self.last_anchor = Place(self.place.epoch + 1), None, None
+            if traits.shuffles and self._iterator is None and self._dataset is self._source:
+                traits_lib.advance(traits.shuffles)  # Far cheaper than opening the whole pipeline.
+            else:
+                iterator = self._iterator or iter(self._dataset)
+                if traits.opens_lazily:
+                    next(iterator, None)
+        self._close()
+        self.place, self.last_anchor = Place(self.place.epoch + 1), None
         self._recent.clear()
 
-    def _rewind(self, initial: Sequence[Any]) -> None:
-        self._iterator = None
-        if len(initial) == len(self.initial):
-            self.initial = list(initial)
-        for variable, value in zip(self._traits.random_variables, self.initial, strict=True):
-            variable.assign(value)
+    def _rewind(self, initial: Values) -> None:
+        self._close()
+        if len(initial) == len(self._initial):
+            self._initial = list(initial)
+        self.set_random_values(self._initial)
         if not self._untouched:
-            dataset = traits_lib.rewound(self._source, self._traits)
+            dataset = traits_lib.rewound(self._source, self.traits)
             if dataset is None:
-                raise errors.CheckpointError(
-                    "This ResumableDataset has been read from, and its shuffles cannot be wound "
-                    "back. Build the dataset again, and restore into that."
-                )
+                raise cannot_rewind()
             self._dataset = dataset
-        self.place, self.last_anchor, self._untouched = Place(), None, True
+        self.place, self.last_anchor, self._untouched = self._first, None, True
         self._recent.clear()
 
 
-def _digest(element: Any) -> str:
+def cannot_rewind() -> errors.CheckpointError:
+    return errors.CheckpointError(
+        "This ResumableDataset has been read from, and its shuffles cannot be wound back. Build "
+        "the dataset again, and restore into that."
+    )
+
+
+def digest(element: Element) -> str:
     parts = tf.nest.flatten(element, expand_composites=True)
     tensors = [part for part in parts if tf.is_tensor(part) and part.dtype.is_numpy_compatible]
     digests = [description.array_digest(tensor.numpy()) for tensor in tensors]

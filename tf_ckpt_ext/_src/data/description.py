@@ -7,6 +7,7 @@ from process to process, and tuning such as `num_parallel_calls`.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from absl import logging
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat, text
-from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.data import file_sizes, graphs
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import metadata, threads
 
@@ -39,10 +40,10 @@ _IRRELEVANT = {
 _SHOWN = 6  # Longer constants are given by their digest.
 
 
-def element_type(spec: Any) -> str:
+def element_type(spec: object) -> str:
     """Such as "(int64, ragged string)". Shapes are left to the stages that decide them."""
 
-    def name(leaf: Any) -> str:
+    def name(leaf: tf.TypeSpec) -> str:
         kind = type(leaf).__name__.removesuffix("Spec").removesuffix("Tensor").lower()
         return f"{kind} {getattr(getattr(leaf, 'dtype', None), 'name', '')}".strip()
 
@@ -61,7 +62,11 @@ def describe(graph: graphs.Graph | None) -> Description:
         for argument, reference in _inputs(node):
             source = graph.source(reference)
             if source is not None and not graphs.is_stage(source):
-                shown = _constant(source) if source.op == "Const" else "a variable, table or list"
+                shown = (
+                    _constant(source, graph)
+                    if source.op == "Const"
+                    else "a variable, table or list"
+                )
                 values.setdefault(argument, []).append(shown)
         arguments = {name: ", ".join(shown) for name, shown in values.items()}
         stages.append([graphs.stage_name(node), {**arguments, **digests.attributes(node)}])
@@ -74,10 +79,23 @@ def describe(graph: graphs.Graph | None) -> Description:
     return {"stages": stages, "cycles": cycles}
 
 
-def check(saved: Description, live: Description, options: RestoreOptions, name: str) -> bool:
-    """Returns whether the saved position applies, and False if the data is to start afresh."""
+def check(
+    saved: Description, live: Description, paths: Sequence[str], options: RestoreOptions, name: str
+) -> bool:
+    """Returns whether the saved position applies, and False if the data is to start afresh.
+
+    `paths` are the files that the live pipeline names.
+    """
     fatal = _differences(saved, live, fatal=True)
     changes = list(dict.fromkeys(fatal + _differences(saved, live, fatal=False)))
+    if saved.get("file_sizes") and not changes and options.on_pipeline_change != "ignore":
+        changes, grown = file_sizes.compare(saved["file_sizes"], paths)
+        if grown and not changes:
+            logging.warning(
+                "Files of %s have grown, so it resumes exactly only if they were appended to: %s.",
+                name,
+                text.some(grown, 3, "; "),
+            )
     if not changes or (options.on_pipeline_change == "ignore" and not fatal):
         return True
     if options.on_pipeline_change == "restart":
@@ -103,7 +121,8 @@ def _differences(saved: Description, live: Description, *, fatal: bool) -> list[
     """`fatal` ones are those under which a position means nothing, or would crash TensorFlow."""
 
     def both(key: str) -> tuple[Any, Any]:
-        return (saved[key], live[key]) if key in saved and key in live else ((), ())
+        pair = saved.get(key), live.get(key)
+        return ((), ()) if None in pair else pair
 
     if fatal:
         pairs = [
@@ -133,22 +152,22 @@ def _inputs(node: graphs.Node) -> list[tuple[str, str]]:
     return [pair for pair in graphs.inputs(node) if pair[0] not in _IRRELEVANT | tuning]
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def _constant(node: graphs.Node) -> str:
+def _constant(node: graphs.Node, graph: graphs.Graph) -> str:
     proto = node.attr["value"].tensor
     if proto.dtype in (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum):
         opaque = [value.SerializeToString(deterministic=True) for value in proto.variant_val]
         return f"{tf.as_dtype(proto.dtype).name} {_digest(opaque)}"
-    value = graphs.value_of(node)
+    value = graph.value(node)
     if value.size <= _SHOWN and len(shown := _shown(value.tolist())) < 1000:
         return shown
     return f"{tf.as_dtype(proto.dtype).name}{list(value.shape)} with digest {array_digest(value)}"
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_shown, value))}]"
     return repr(value.decode(errors="surrogateescape") if isinstance(value, bytes) else value)
@@ -180,7 +199,9 @@ class _Digests:
             kind = value.WhichOneof("value")
             implied = key.startswith(("_", "T")) or kind == "func" or value.list.func
             if not implied and key not in _IRRELEVANT and value != defaults.get(key):
-                found[key] = _constant(node) if key == "value" else _attribute(value, kind)
+                found[key] = (
+                    _constant(node, self._graph) if key == "value" else _attribute(value, kind)
+                )
         if callees := self._graph.callees(node):
             found["function"] = ", ".join(map(self._function, callees))
         return found
@@ -222,7 +243,7 @@ class _Digests:
         return digest_of(reference)
 
 
-def _attribute(value: Any, kind: str) -> str:
+def _attribute(value: tf.compat.v1.AttrValue, kind: str) -> str:
     if kind in ("b", "i", "f", "s", "type"):
         return _shown(getattr(value, kind))
     return _digest(value.SerializeToString(deterministic=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,9 +15,10 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import index
 
 Policy: TypeAlias = tf.data.experimental.ExternalStatePolicy
-Node = Any  # A NodeDef.
+Node: TypeAlias = tf.compat.v1.NodeDef
 
-_MAX_EMBEDDED_BYTES = 1_900_000_000  # A graph is a protocol buffer, and those end at 2 GiB.
+MAX_EMBEDDED_BYTES = 1_900_000_000  # A graph is a protocol buffer, and those end at 2 GiB.
+_WORTH_LEAVING_OUT = 16 << 20
 
 
 def serialize(variant: tf.Tensor, policy: Policy) -> tf.Tensor:
@@ -38,7 +39,7 @@ def instantiate(graph: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.DatasetFromGraph(graph_def=graph)
 
 
-def python_stages(dataset: Any) -> Iterator[Any]:
+def python_stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """The Dataset objects that make up `dataset`."""
     todo = [dataset]
     while todo:
@@ -48,15 +49,50 @@ def python_stages(dataset: Any) -> Iterator[Any]:
         todo += compat.dataset_inputs(stage)
 
 
-def of(dataset: Any, policy: Policy = Policy.IGNORE) -> Graph | None:
+def in_memory_bytes(dataset: tf.data.Dataset) -> int:
+    tensors = [t for stage in python_stages(dataset) for t in compat.in_memory_tensors(stage)]
+    return sum(t.shape.num_elements() * t.dtype.size for t in tensors)
+
+
+def of(dataset: tf.data.Dataset, policy: Policy = Policy.IGNORE) -> Graph | None:
     """The graph of an eager dataset, or None if it has none under `policy`."""
-    in_memory = [t for stage in python_stages(dataset) for t in compat.in_memory_tensors(stage)]
-    if sum(t.shape.num_elements() * t.dtype.size for t in in_memory) > _MAX_EMBEDDED_BYTES:
+    size, sources = in_memory_bytes(dataset), list[Sequence[tf.Tensor]]()
+    variant = _without_data(dataset, sources) if size > _WORTH_LEAVING_OUT else None
+    if variant is None and size > MAX_EMBEDDED_BYTES:
         return None
     try:
-        return parse(serialize(compat.variant(dataset), policy).numpy())
+        graph = parse(
+            serialize(compat.variant(dataset) if variant is None else variant, policy).numpy()
+        )
     except tf.errors.OpError:
         return None
+    if graph and variant is not None:
+        slices = [node for node, _ in graph.stages if node.op == "TensorSliceDataset"]
+        for node, tensors in zip(slices, sources, strict=True):
+            constants = [graph.nodes[reference].name for _, reference in inputs(node)]
+            graph.left_out.update(zip(constants, tensors, strict=True))
+    return graph
+
+
+def _without_data(dataset: tf.data.Dataset, sources: list[Sequence[tf.Tensor]]) -> tf.Tensor | None:
+    """The same pipeline over only the first row of its tensors, which are added to `sources`.
+
+    To serialize in-memory data, TensorFlow takes three times its size in memory.
+    """
+    stage = compat.without_v1_adapter(dataset)
+    if compat.is_tensor_slices(stage):
+        sources.append(compat.in_memory_tensors(stage))
+        first_rows = tuple(tensor[:1] for tensor in sources[-1])
+        return compat.variant(tf.data.Dataset.from_tensor_slices(first_rows))
+    variants = [_without_data(source, sources) for source in compat.dataset_inputs(stage)]
+    takes_datasets = any(
+        captured.dtype == tf.variant
+        for wrapper in compat.dataset_functions(stage)
+        for captured in wrapper.function.captured_inputs
+    )
+    if not variants or takes_datasets or any(variant is None for variant in variants):
+        return None
+    return compat.rebuild_stage(stage, variants)
 
 
 def parse(data: bytes) -> Graph | None:
@@ -67,10 +103,10 @@ def parse(data: bytes) -> Graph | None:
 class Scope:
     """The nodes of a graph, or of one of its functions."""
 
-    def __init__(self, nodes: Any) -> None:
+    def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes = {node.name: node for node in nodes}
 
-    def source(self, reference: str) -> Node | None:
+    def source(self, reference: str) -> Node:
         """The node behind an input. None for a function's argument."""
         return self.nodes.get(reference.split(":")[0])
 
@@ -84,8 +120,9 @@ class Scope:
 
 
 class Graph(Scope):
-    def __init__(self, proto: Any) -> None:
+    def __init__(self, proto: tf.compat.v1.GraphDef) -> None:
         super().__init__(proto.node)
+        self.left_out: dict[str, tf.Tensor] = {}  # The true values of constants, by name.
         self.functions = {function.signature.name: function for function in proto.library.function}
 
     @functools.cached_property
@@ -104,6 +141,11 @@ class Graph(Scope):
                 onward = (*downstream, via) if is_stage(node) else downstream
                 todo.append((self.source(reference), onward))
         return found[::-1]
+
+    def value(self, constant: Node) -> np.ndarray:
+        is_own = constant is self.nodes.get(name := constant.name)
+        tensor = self.left_out.get(name) if is_own else None
+        return value_of(constant) if tensor is None else np.asarray(compat.numpy_view(tensor))
 
     def called_by(self, node: Node) -> Iterator[tuple[Node, Scope]]:
         """Every node in the functions that `node` calls, at any depth."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -22,14 +21,26 @@ _NEEDS_SESSION_STATE = {
 }
 _OWN_INITIALIZER = "tf_ckpt_ext_reopen"
 # For iterators that embed their dataset: a variable with the graph of the one now open.
-_open_graphs: weakref.WeakKeyDictionary[Any, tf.Variable] = weakref.WeakKeyDictionary()
+_open_graphs: weakref.WeakKeyDictionary[tf.data.Iterator, tf.Variable] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[tf.Operation] = weakref.WeakSet()
 
 
-def serialize_iterator(iterator: Any, *, embed_dataset: bool = False) -> tf.Tensor:
+def serialize_iterator(iterator: tf.data.Iterator, *, embed_dataset: bool = False) -> tf.Tensor:
     """Returns an iterator's position as a scalar string, such as `tf.io.write_file` takes.
 
-    With `embed_dataset`, the string holds the dataset's graph too.
+    >>> iterator = iter(tf.data.Dataset.range(5))
+    >>> tce.serialize_iterator(iterator).dtype
+    tf.string
+
+    Args:
+        iterator: An eager, one-shot, initializable or `from_structure` iterator.
+        embed_dataset: Whether the string holds the dataset's graph too.
+
+    Returns:
+        A scalar string tensor for `deserialize_iterator`.
+
+    Raises:
+        CheckpointError: TensorFlow cannot serialize the pipeline.
     """
     iterator = unwrap(iterator)
     policy = policy_for(iterator)
@@ -43,11 +54,22 @@ def serialize_iterator(iterator: Any, *, embed_dataset: bool = False) -> tf.Tens
     return tf.io.serialize_tensor(tf.stack(parts))
 
 
-def deserialize_iterator(iterator: Any, state: Any, *, embed_dataset: bool = False) -> Any:
+def deserialize_iterator(
+    iterator: tf.data.Iterator, state: tf.Tensor | bytes, *, embed_dataset: bool = False
+) -> tf.Operation | None:
     """Moves an iterator to the position in a string from `serialize_iterator`.
 
-    With `embed_dataset`, the iterator goes on with the dataset in the string. That is code, so
-    pass it only for a string that you trust.
+    >>> iterator = iter(tf.data.Dataset.range(5))
+    >>> state, first = tce.serialize_iterator(iterator), next(iterator)
+    >>> tce.deserialize_iterator(iterator, state)
+    >>> int(next(iterator))
+    0
+
+    Args:
+        iterator: The iterator to move.
+        state: The string.
+        embed_dataset: Whether the iterator goes on with the dataset in the string. That is code,
+            so pass this only for a string that you trust.
 
     Returns:
         In a graph, the op to run.
@@ -78,7 +100,7 @@ def deserialize_iterator(iterator: Any, state: Any, *, embed_dataset: bool = Fal
         return restore(iterator, position, graph if embed_dataset else None)
 
 
-def _require(condition: tf.Tensor, message: Any) -> Any:
+def _require(condition: tf.Tensor, message: str | tf.Tensor) -> tf.Operation | None:
     if tf.executing_eagerly() and not condition:
         raise tf.errors.InvalidArgumentError(
             None, None, tf.compat.as_str(tf.constant(message).numpy())
@@ -86,7 +108,7 @@ def _require(condition: tf.Tensor, message: Any) -> Any:
     return tf.debugging.Assert(condition, [message])
 
 
-def unwrap(iterator: Any) -> Any:
+def unwrap(iterator: tf.data.Iterator) -> tf.data.Iterator:
     if isinstance(iterator, compat.NumpyIterator):
         return compat.inner_iterator(iterator)
     if not isinstance(iterator, KINDS):
@@ -97,7 +119,7 @@ def unwrap(iterator: Any) -> Any:
     return iterator
 
 
-def policy_for(iterator: Any) -> graphs.Policy:
+def policy_for(iterator: tf.data.Iterator) -> graphs.Policy:
     dataset = compat.iterator_dataset(iterator)
     return graphs.Policy.FAIL if dataset is None else traits.policy_of(dataset)
 
@@ -117,7 +139,7 @@ def pointing_to_replay(name: str) -> Iterator[None]:
         )._with_tf_types(type(error), phrase=error.message) from None
 
 
-def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
+def state(iterator: tf.data.Iterator, policy: graphs.Policy) -> tf.Tensor:
     resource = compat.iterator_resource(iterator)
     with compat.colocate_with(resource):
         return tf.raw_ops.SerializeIterator(
@@ -125,7 +147,9 @@ def state(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
         )
 
 
-def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) -> Any:
+def restore(
+    iterator: tf.data.Iterator, position: tf.Tensor, graph: tf.Tensor | None = None
+) -> tf.Operation | None:
     """Moves `iterator` to `position`, in the dataset `graph` if there is one."""
     resource = compat.iterator_resource(iterator)
     with compat.colocate_with(resource):
@@ -141,20 +165,20 @@ def restore(iterator: Any, position: tf.Tensor, graph: tf.Tensor | None = None) 
             return tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=position)
 
 
-def reopen(iterator: Any, dataset: tf.Tensor) -> Any:
+def reopen(iterator: tf.data.Iterator, dataset: tf.Tensor) -> tf.Operation | None:
     resource = compat.iterator_resource(iterator)
     with compat.colocate_with(resource):
         return tf.raw_ops.MakeIterator(dataset=dataset, iterator=resource, name=_OWN_INITIALIZER)
 
 
-def _initializers(iterator: Any) -> list[tf.Operation]:
+def _initializers(iterator: tf.data.Iterator) -> list[tf.Operation]:
     if isinstance(iterator, compat.OwnedIterator):
         return []
     users = compat.iterator_resource(iterator).consumers()
     return [op for op in users if op.type == "MakeIterator" and _OWN_INITIALIZER not in op.name]
 
 
-def graph_dataset(iterator: Any) -> tf.Tensor | None:
+def graph_dataset(iterator: tf.data.Iterator) -> tf.Tensor | None:
     """The dataset of a TF1 iterator, if it has just one and that needs no feed or variable."""
     source = compat.iterator_resource(iterator).op
     if source.type == "OneShotIterator":
@@ -174,11 +198,11 @@ def graph_dataset(iterator: Any) -> tf.Tensor | None:
     return initializers[0].inputs[0]
 
 
-def has_embedded_dataset(iterator: Any) -> bool:
+def has_embedded_dataset(iterator: tf.data.Iterator) -> bool:
     return iterator in _open_graphs
 
 
-def _graph_variable(iterator: Any) -> tf.Variable:
+def _graph_variable(iterator: tf.data.Iterator) -> tf.Variable:
     """Uninitialized until a restore, or an initializer that we watch, opens a dataset."""
     if iterator not in _open_graphs:
         with tf.init_scope():
@@ -188,7 +212,7 @@ def _graph_variable(iterator: Any) -> tf.Variable:
     return _open_graphs[iterator]
 
 
-def open_graph(iterator: Any, policy: graphs.Policy) -> tf.Tensor:
+def open_graph(iterator: tf.data.Iterator, policy: graphs.Policy) -> tf.Tensor:
     """The graph of the dataset that `iterator` is reading, which may be a restored one."""
     variable = _graph_variable(iterator)
     for initializer in _initializers(iterator):

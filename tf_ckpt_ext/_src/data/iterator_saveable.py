@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from absl import logging
@@ -16,12 +15,22 @@ from tf_ckpt_ext._src.state import saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import metadata
 
-_known_traits: weakref.WeakKeyDictionary[Any, traits.Traits] = weakref.WeakKeyDictionary()
-_graph_ops: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_SNAPSHOT_WRITER = b"SnapshotWriter"  # In the keys of an iterator's state.
+_known_traits: weakref.WeakKeyDictionary[object, traits.Traits] = weakref.WeakKeyDictionary()
+_graph_ops: weakref.WeakKeyDictionary[object, tuple[tf.Tensor | None, tf.Operation | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class IteratorSaveable(saveables.DataPosition):
-    """Saves an iterator's position, as it is at each save, under the same key as stock.
+    """Saves an iterator's position, as it is at each save, under the key that TensorFlow uses.
+
+    >>> iterator = iter(tf.data.Dataset.range(5))
+    >>> saver = tce.Saver([tce.IteratorSaveable(iterator, "numbers")])
+    >>> first, path, second = next(iterator), saver.save(None, "runs/numbers"), next(iterator)
+    >>> saver.restore(None, path)
+    >>> int(next(iterator))
+    1
 
     Args:
         iterator: An eager, one-shot, initializable or `from_structure` iterator.
@@ -31,13 +40,17 @@ class IteratorSaveable(saveables.DataPosition):
             iterator. By default an eager dataset's own option, and else "fail".
         embed_dataset: Saves the dataset's graph too, and on restore goes on with that dataset.
             A graph is code: pass this when restoring only for a checkpoint that you trust.
+
+    Raises:
+        TypeError: `iterator` is not a tf.data iterator.
+        ValueError: `external_state_policy` is unknown.
     """
 
     def __init__(
         self,
-        iterator: Any,
+        iterator: tf.data.Iterator,
         name: str | None = None,
-        external_state_policy: Any = None,
+        external_state_policy: str | graphs.Policy | None = None,
         *,
         embed_dataset: bool = False,
     ) -> None:
@@ -68,6 +81,15 @@ class IteratorSaveable(saveables.DataPosition):
     def restore(
         self, restored_tensors: Sequence[tf.Tensor], restored_shapes: saveables.Shapes
     ) -> tf.Operation | None:
+        """Moves the iterator to a saved position, without comparing pipelines.
+
+        Args:
+            restored_tensors: The state and, with `embed_dataset`, the dataset's graph.
+            restored_shapes: Not used.
+
+        Returns:
+            In a graph, the op to run.
+        """
         return iterator_ops.restore(self._iterator, *restored_tensors)
 
     def _graph_ops(self) -> tuple[tf.Tensor | None, tf.Operation | None]:
@@ -93,12 +115,18 @@ class IteratorSaveable(saveables.DataPosition):
         key = self._iterator if dataset is None else dataset  # Each epoch has a new iterator.
         if key not in _known_traits:
             found = traits.Traits() if dataset is None else traits.of(dataset)
-            if (serialized := self._graph_ops()[0]) is not None:
+            if session and (serialized := self._graph_ops()[0]) is not None:
                 with contextlib.suppress(tf.errors.OpError):
                     if graph := graphs.parse(session.run(serialized)):
                         found = traits.of_graph(graph, False, self._policy)
             _known_traits[key] = found
             traits.warn_if_inexact(found, self.name, bare=True)
+            if found.has_snapshot:
+                logging.warning(
+                    "%s has a snapshot stage, and cannot be resumed from a position at which that "
+                    "is still being written. Loop over a ResumableDataset, which can.",
+                    self.name,
+                )
         return _known_traits[key]
 
     def _description(self, session: tf.compat.v1.Session | None = None) -> description.Description:
@@ -116,13 +144,22 @@ class IteratorSaveable(saveables.DataPosition):
     ) -> bool:
         """Whether the saved position belongs to this pipeline. Raises as `options` say."""
         saved = records(self._record_key, description.FORM)
-        return not saved or description.check(saved, self._description(session), options, self.name)
+        live, paths = self._description(session), self._traits(session).files
+        return not saved or description.check(saved, live, paths, options, self.name)
 
     def _prepare(
         self, tensors: Sequence[tf.Tensor], records: saveables.Records, options: RestoreOptions
     ) -> saveables.Action:
         if not self._applies(records, options):
             return self._restart
+        if (
+            self._traits().has_snapshot
+            and _SNAPSHOT_WRITER in tf.io.serialize_tensor(tensors[0]).numpy()
+        ):
+            if options.on_pipeline_change == "restart":
+                return self._restart
+            change = "it was saved while it wrote a snapshot, which going on would damage"
+            raise description.changed(self.name, [change], can_ignore=False)
         self._warn_of_lost_state(tensors[0])
 
         def resume() -> None:
@@ -179,7 +216,7 @@ def misfit(name: str, error: tf.errors.OpError) -> Exception:
     return refusal._with_tf_types(stock_type, phrase=error.message)
 
 
-def _as_policy(policy: Any) -> graphs.Policy | None:
+def _as_policy(policy: str | graphs.Policy | None) -> graphs.Policy | None:
     if policy is None or isinstance(policy, graphs.Policy):
         return policy
     if policy not in ("fail", "warn", "ignore"):

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from typing import Any
+import weakref
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, graphs
+from tf_ckpt_ext._src.data import description, file_sizes, graphs
 
 # A serialized iterator has this key once for each shuffle or random source that it still holds.
 _SEED_COUNTER = b"epoch_num_random_samples"
 _SEEDED = re.compile(r"Shuffle\w*Dataset|RandomDataset")
 _WRITES_VARIABLE = re.compile(r"Assign\w*VariableOp|ResourceScatter|Rng|Stateful(?!Partitioned)")
 _PYTHON = {"PyFunc", "EagerPyFunc"}
-_UNSERIALIZABLE = {"generator", "sql", "data_service"}
+_UNSERIALIZABLE = {"generator", "sql", "data_service", "snapshot"}
+_READS_FILES = re.compile(r"(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset(V\d)?|ReadFile")
 # Stages that open their input exactly once for each time that they are opened.
 _OPEN_INPUT_ONCE = {
     *("assert_cardinality", "batch", "filter", "flat_map", "group_by_window", "ignore_errors"),
     *("interleave", "map", "map_and_batch", "options", "padded_batch", "prefetch", "rebatch"),
     *("scan", "shard", "shuffle", "skip", "take", "take_while", "unbatch", "window", "zip"),
 }
+
+
+# TensorFlow prepares a dataset once, at its first iterator.
+_bare_shuffles: weakref.WeakKeyDictionary[tf.data.Dataset, tf.Tensor] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -43,6 +49,11 @@ class Traits:
     needs_history: bool = True
     random_variables: list[tf.Variable] = dataclasses.field(default_factory=list)
     read_variables: list[tf.Variable] = dataclasses.field(default_factory=list)
+    # The stages that reshuffle, if each is opened once for each epoch and all can be reached.
+    shuffles: list[tf.data.Dataset] = dataclasses.field(default_factory=list)
+    files: list[str] = dataclasses.field(default_factory=list)  # Those that it names.
+    cache_files: list[str] = dataclasses.field(default_factory=list)
+    has_snapshot: bool = False
     inexact: list[str] = dataclasses.field(default_factory=list)
 
     def is_whole(self, state: tf.Tensor, *, fresh: bool) -> bool:
@@ -54,16 +65,16 @@ class Traits:
         return found and (fresh or not self.markers_recur)
 
 
-def policy_of(dataset: Any) -> graphs.Policy:
+def policy_of(dataset: tf.data.Dataset) -> graphs.Policy:
     return compat.dataset_options(dataset).experimental_external_state_policy or graphs.Policy.FAIL
 
 
-def copies_to_device(dataset: Any) -> bool:
+def copies_to_device(dataset: tf.data.Dataset) -> bool:
     stages = graphs.python_stages(dataset)
     return any(isinstance(stage, compat.CopyToDeviceDataset) for stage in stages)
 
 
-def of(dataset: Any) -> Traits:
+def of(dataset: tf.data.Dataset) -> Traits:
     """The traits of an eager dataset."""
     for depth, stage in enumerate(graphs.python_stages(dataset)):
         if isinstance(stage, compat.CopyToDeviceDataset):  # It has no graph; its input has.
@@ -81,6 +92,9 @@ def of(dataset: Any) -> Traits:
         return Traits()
     traits = of_graph(graph, compat.dataset_options(dataset).deterministic is False, policy)
     traits.serializable &= stateless
+    shuffles = [stage for stage in graphs.python_stages(dataset) if compat.reshuffles(stage)]
+    if len(shuffles) == sum(_reshuffles(stage) for stage, _ in graph.stages):
+        traits.shuffles = shuffles
     if policy == graphs.Policy.FAIL:
         _add_variables(traits, dataset, graph)
     return traits
@@ -92,7 +106,7 @@ def of_graph(graph: graphs.Graph, sloppy: bool, policy: graphs.Policy) -> Traits
     for stage, downstream in graph.stages:
         inner = list(graph.called_by(stage))
         counters += bool(_SEEDED.search(stage.op))
-        if any(stage.attr[key].b for key in stage.attr if key.endswith("_each_iteration")):
+        if _reshuffles(stage):
             repeats = "Repeat" in stage.op or "repeat" in downstream
             traits.reshuffles = True
             traits.opens_lazily |= "shuffle" in downstream
@@ -106,6 +120,11 @@ def of_graph(graph: graphs.Graph, sloppy: bool, policy: graphs.Policy) -> Traits
             traits.markers_recur |= node is not stage and bool(_SEEDED.search(node.op))
             if graphs.is_stage(node) and _cannot_serialize(node, scope):
                 traits.serializable = False
+                traits.has_snapshot |= graphs.stage_name(node) == "snapshot"
+                if graphs.stage_name(node) == "cache" and (
+                    name := scope.constant(node, "filename")
+                ):
+                    traits.cache_files.append(tf.compat.as_str(name.item()))
             if "DirectedInterleave" in node.op and not node.attr["stop_on_empty_dataset"].b:
                 # Restored without one of its inputs, it waits for that one's end for ever.
                 is_simple = node is stage and "function" not in downstream and not traits.markers
@@ -117,17 +136,38 @@ def of_graph(graph: graphs.Graph, sloppy: bool, policy: graphs.Policy) -> Traits
     if traits.reshuffles:
         traits.markers[_SEED_COUNTER] = counters
     traits.inexact = list(dict.fromkeys(traits.inexact))
+    traits.files = file_sizes.sample(list(_file_names(graph)))
+    if traits.files:
+        traits.description["file_sizes"] = file_sizes.record(traits.files)
     return traits
 
 
+def _reshuffles(stage: graphs.Node) -> bool:
+    return any(stage.attr[key].b for key in stage.attr if key.endswith("_each_iteration"))
+
+
+def _file_names(graph: graphs.Graph) -> Iterator[bytes]:
+    """The strings that a pipeline's sources hold, if it reads files at all."""
+    nodes = [
+        node for stage, _ in graph.stages for node, _ in [(stage, graph), *graph.called_by(stage)]
+    ]
+    for stage, _ in graph.stages if any(_READS_FILES.fullmatch(node.op) for node in nodes) else ():
+        for argument, reference in graphs.inputs(stage):
+            source = graph.source(reference)
+            is_constant = argument in ("components", "filenames") and source.op == "Const"
+            if is_constant and source.attr["dtype"].type == tf.string.as_datatype_enum:
+                yield from graph.value(source).ravel().tolist()
+
+
 def _cannot_serialize(node: graphs.Node, scope: graphs.Scope) -> bool:
-    # Serializing a file cache that is being written changes its files, and only once works.
+    # Serializing a file cache or a snapshot that is being written changes its files, and
+    # restoring one brings back a writer whose files have moved on.
     name = graphs.stage_name(node)
     on_disk = name == "cache" and scope.constant(node, "filename") != b""
     return bool(on_disk) or name in _UNSERIALIZABLE
 
 
-def _is_random(node: graphs.Node) -> bool:
+def is_stateful_random(node: graphs.Node) -> bool:
     op = compat.op_def(node.op)
     return op is not None and op.is_stateful and any(attr.name == "seed2" for attr in op.attr)
 
@@ -136,7 +176,7 @@ def _inexact(
     node: graphs.Node, scope: graphs.Scope, graph: graphs.Graph, stage: str, sloppy: bool
 ) -> list[str]:
     """Why `node` gives another stream each time, if it does."""
-    if _is_random(node) and not any(
+    if is_stateful_random(node) and not any(
         node.attr[key].i for key in ("seed", "seed2") if key in node.attr
     ):
         return [f"{stage} calls {node.op} without a seed: pass seed=, or use a stateless op"]
@@ -155,15 +195,18 @@ def _inexact(
         choice = node.attr["deterministic"].s if "deterministic" in node.attr else b"default"
         if choice == b"false" or (sloppy and choice != b"true"):
             found.append(f"{name} runs with deterministic=False: leave that at its default")
-        if any(_is_random(n) or _WRITES_VARIABLE.match(n.op) for n, _ in graph.called_by(node)):
+        if any(
+            is_stateful_random(n) or _WRITES_VARIABLE.match(n.op) for n, _ in graph.called_by(node)
+        ):
             found.append(
                 f"{name} draws stateful random numbers in parallel calls: drop num_parallel_calls, "
-                "or use tf.random.stateless_* ops with seeds from Dataset.random"
+                "or give each element a seed of its own, as under 'Parallel augmentation' in "
+                "docs/data.md"
             )
     return found
 
 
-def _add_variables(traits: Traits, dataset: Any, graph: graphs.Graph) -> None:
+def _add_variables(traits: Traits, dataset: tf.data.Dataset, graph: graphs.Graph) -> None:
     """Sorts the variables that the pipeline captures into those it advances and those it reads."""
     writes = any(
         _WRITES_VARIABLE.match(node.op)
@@ -182,7 +225,8 @@ def _add_variables(traits: Traits, dataset: Any, graph: graphs.Graph) -> None:
                     traits.read_variables.append(variable)
                 elif not any(variable is known for known in traits.random_variables):
                     traits.random_variables.append(variable)
-    traits.needs_history |= writes
+    # The variables that it advances are saved at the start of each epoch.
+    traits.needs_history |= writes and not traits.random_variables
 
 
 def warn_if_inexact(traits: Traits, name: str, *, bare: bool = False) -> None:
@@ -196,12 +240,25 @@ def warn_if_inexact(traits: Traits, name: str, *, bare: bool = False) -> None:
         logging.warning("%s cannot resume exactly. %s.", name, ". ".join(reasons))
 
 
-def rewound(dataset: Any, traits: Traits) -> Any:
+def advance(shuffles: Iterable[tf.data.Dataset]) -> None:
+    """Moves each shuffle on to its next order by opening it, which reads nothing."""
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_warm_start = False
+    options.experimental_optimization.apply_default_optimizations = False
+    for shuffle in shuffles:
+        if shuffle not in _bare_shuffles:
+            _bare_shuffles[shuffle] = compat.variant(shuffle.with_options(options))
+        iter(compat.VariantDataset(_bare_shuffles[shuffle], shuffle.element_spec))
+
+
+def rewound(dataset: tf.data.Dataset, traits: Traits) -> tf.data.Dataset | None:
     """`dataset` as it was before its first epoch, or None if that cannot be had."""
     if not traits.reshuffles:
         return dataset
     if traits.read_variables or not isinstance(dataset, tf.data.Dataset):
         return None  # A copy would go on with the variables' present values for good.
+    if graphs.in_memory_bytes(dataset) > graphs.MAX_EMBEDDED_BYTES:
+        return None
     try:
         graph = graphs.serialize(compat.variant(dataset), graphs.Policy.IGNORE)
         return compat.VariantDataset(graphs.instantiate(graph), dataset.element_spec)

@@ -12,6 +12,14 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import metadata
 
 _KERAS_GENERATOR = "global_seed_generator"
+_PYTHON_FORM = (int, [int], float | None)
+_FORM: metadata.Form = {
+    "python": _PYTHON_FORM,
+    "numpy": {"bit_generator": str, "state": dict},
+    "op_seeds": metadata.Optional(_PYTHON_FORM),
+    "tensorflow": metadata.Optional((int, [int])),
+    "keras": metadata.Optional((int, int)),
+}
 
 
 class GlobalRandomState(tf.train.experimental.PythonState):
@@ -19,9 +27,16 @@ class GlobalRandomState(tf.train.experimental.PythonState):
 
     The counters inside stateful ops, such as `tf.random.normal` in a `tf.function`, are out of
     anyone's reach: draw from a `tf.random.Generator` or a Keras layer there.
+
+    >>> checkpoint = tce.Checkpoint(random=tce.GlobalRandomState())
+    >>> path, expected = checkpoint.write("runs/random"), np.random.rand()
+    >>> _ = checkpoint.read(path)
+    >>> np.random.rand() == expected
+    True
     """
 
     def serialize(self) -> str:
+        """Returns the generators' states as one string. A Checkpoint calls this to save."""
         # Generators that do not exist yet stay so: making Keras's draws from Python's.
         generator = compat.existing_global_generator()
         keras = compat.keras_global(_KERAS_GENERATOR)
@@ -35,8 +50,16 @@ class GlobalRandomState(tf.train.experimental.PythonState):
         )
 
     def deserialize(self, string_value: str | bytes) -> None:
-        saved = metadata.decode(string_value, "The saved GlobalRandomState")
-        if saved["tensorflow"]:
+        """Sets the generators' states. A Checkpoint calls this to restore.
+
+        Args:
+            string_value: What `serialize` returned.
+
+        Raises:
+            CheckpointError: The string is not one that `serialize` returned.
+        """
+        saved = metadata.decode(string_value, "The saved GlobalRandomState", _FORM)
+        if saved.get("tensorflow"):
             algorithm, state = saved["tensorflow"]
             generator = compat.existing_global_generator()
             if generator and int(generator.algorithm) == algorithm:
@@ -44,19 +67,19 @@ class GlobalRandomState(tf.train.experimental.PythonState):
             else:
                 tf.random.set_global_generator(tf.random.Generator.from_state(state, algorithm))
         keras = None
-        if saved["keras"]:
+        if saved.get("keras"):
             keras = compat.keras_global(_KERAS_GENERATOR) or compat.SeedGenerator(0)
             keras.state.assign(saved["keras"])
         compat.set_keras_global(_KERAS_GENERATOR, keras)
-        if saved["op_seeds"] and _op_seeds():
+        if saved.get("op_seeds") and (op_seeds := _op_seeds()):
             # Kernels are cached by their seed, and one that has run would not repeat itself.
             tf.random.set_seed(compat.global_seed(compat.context()))
-            _op_seeds().setstate(_tuples(saved["op_seeds"]))
+            (_op_seeds() or op_seeds).setstate(_tuples(saved["op_seeds"]))
         np.random.set_state(saved["numpy"])
         random.setstate(_tuples(saved["python"]))
 
 
-def _op_seeds() -> Any:
+def _op_seeds() -> random.Random | None:
     """After `tf.random.set_seed`, each eager random op takes its seed from this."""
     context = compat.context()
     return None if compat.global_seed(context) is None else compat.op_seed_generator(context)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from typing import Any
 
 import tensorflow as tf
 from google.protobuf import text_format
@@ -29,7 +28,7 @@ class Unfinished(Exception):
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
     path: str
-    element_spec: Any  # None if the files do not say.
+    element_spec: object  # None if the files do not say.
     dtypes: list[tf.DType] | None
     compression: str  # Empty for none.
     elements: int
@@ -71,7 +70,7 @@ def inspect(path: str) -> Snapshot:
         raise failure(path, f"{METADATA} is damaged: {error}") from None
 
 
-def _element_spec(path: str, encoded: bytes | None) -> Any:
+def _element_spec(path: str, encoded: bytes | None) -> object:
     if encoded is None:
         return None
     try:
@@ -82,7 +81,7 @@ def _element_spec(path: str, encoded: bytes | None) -> Any:
     return spec
 
 
-def _local(path: str, record: Any) -> Snapshot:
+def _local(path: str, record: compat.SnapshotMetadataRecord) -> Snapshot:
     if not record.run_id.isdigit() or record.version != 2 or record.num_elements < 0:
         raise failure(path, f"{METADATA} is damaged, or not from Dataset.save.")
     if not record.finalized:
@@ -123,7 +122,7 @@ def _check_manifest(path: str, run: str) -> bytes | None:
 
 
 def _compression(path: str) -> str:
-    """Stock does not record it. A plain record file starts with a length and its checksum."""
+    """TensorFlow does not record it. A plain record file starts with a length and its checksum."""
     head = files.read(path, 0, 12) or b""
     if index.checksum(head[:8]) == head[8:]:
         return ""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,13 +14,13 @@ from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.data.snapshots.contents import SPEC, Snapshot
 from tf_ckpt_ext._src.storage import files
 
-_MAX_OPEN_PARTS = 64  # Not the number of cores, as in stock: that would decide the order.
+_MAX_OPEN_PARTS = 64  # Not the number of cores, as in TensorFlow: that would decide the order.
 _POLL_SECONDS = 0.5
 
 
 def load_dataset(
     path: files.Path,
-    element_spec: Any = None,
+    element_spec: object = None,
     compression: str | None = None,
     reader_func: Callable[[tf.data.Dataset], tf.data.Dataset] | None = None,
     wait: bool = False,
@@ -30,6 +29,10 @@ def load_dataset(
 ) -> tf.data.Dataset:
     """Loads what `save_dataset`, `Dataset.save` or the tf.data service saved, or says why not.
 
+    >>> tf.data.Dataset.range(3).save("runs/loaded", compression="GZIP")
+    >>> [int(x) for x in tce.load_dataset("runs/loaded")]
+    [0, 1, 2]
+
     Args:
         path: The snapshot's directory.
         element_spec: Found in the snapshot. If given, it must be the stored one.
@@ -37,6 +40,9 @@ def load_dataset(
         reader_func: Makes one dataset from the dataset of shards. By default they take turns.
         wait: Whether to wait for a snapshot that is missing or unfinished.
         timeout: The most seconds to wait.
+
+    Returns:
+        The dataset.
 
     Raises:
         SnapshotError: Here where the files show the cause, and else at the end of a pass that
@@ -82,7 +88,7 @@ def compression_name(compression: str | None) -> str:
     return "" if compression in (None, "NONE") else str(compression)
 
 
-def _agreed_spec(snapshot: Snapshot, given: Any) -> Any:
+def _agreed_spec(snapshot: Snapshot, given: object) -> object:
     stored = snapshot.element_spec
     if given is None and stored is None:
         raise contents.failure(snapshot.path, f"{SPEC} is missing: pass element_spec.")
@@ -102,8 +108,8 @@ def _names(snapshot: Snapshot) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensor_slices(tf.constant(snapshot.parts, tf.string))
 
 
-def _opener(snapshot: Snapshot, spec: Any) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    """Opens one part by its literal path. Stock's loader globs, and finds nothing in `run[1]`."""
+def _opener(snapshot: Snapshot, spec: object) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    """Opens a part by its literal path. TensorFlow globs, and finds nothing in `run[1]`."""
 
     @tf.autograph.experimental.do_not_convert
     def open_part(part: tf.Tensor) -> tf.data.Dataset:
@@ -123,7 +129,7 @@ def _opener(snapshot: Snapshot, spec: Any) -> Callable[[tf.Tensor], tf.data.Data
     return open_part
 
 
-def _checked(snapshot: Snapshot, spec: Any) -> tf.data.Dataset:
+def _checked(snapshot: Snapshot, spec: object) -> tf.data.Dataset:
     elements = _names(snapshot).interleave(
         _opener(snapshot, spec),
         cycle_length=max(1, min(len(snapshot.parts), _MAX_OPEN_PARTS)),
@@ -141,7 +147,7 @@ class _Loaded(compat.VariantDataset):
         super().__init__(compat.variant(dataset), dataset.element_spec)
         self._snapshot_path = snapshot.path
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> tf.data.Iterator:
         return _LoadedIterator(self) if tf.executing_eagerly() else super().__iter__()
 
 
@@ -150,7 +156,7 @@ class _LoadedIterator(compat.OwnedIterator):
         super().__init__(dataset)
         self._snapshot_path = dataset._snapshot_path
 
-    def _next_internal(self) -> Any:
+    def _next_internal(self) -> object:
         try:
             return super()._next_internal()
         except _DAMAGE as error:
@@ -170,7 +176,7 @@ def _damage(path: str, error: tf.errors.OpError) -> errors.SnapshotError:
     return contents.failure(path, cause)._with_tf_types(type(error), phrase=error.message)
 
 
-def read_through(snapshot: Snapshot, spec: Any) -> None:
+def read_through(snapshot: Snapshot, spec: object) -> None:
     """Reads every record, which checks their checksums and their number."""
     try:
         with compat.eager_mode():

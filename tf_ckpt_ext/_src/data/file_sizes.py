@@ -1,0 +1,58 @@
+"""The sizes of the files that a pipeline names. Times are no evidence: copying changes them."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext._src.storage import files, threads
+
+# Of more files than this, evenly spaced ones are looked at. A remote one takes a request.
+_MOST_LOCAL, _MOST_REMOTE = 100_000, 1_000
+_REMOTE_THREADS = 32
+_ABSENT = -1
+
+
+def sample(names: Sequence[bytes]) -> list[str]:
+    """The names to keep track of, among some strings that may be a pipeline's files."""
+    paths = sorted({name.decode(errors="replace") for name in names})
+    most = _MOST_LOCAL if all(map(files.on_disk, paths)) else _MOST_REMOTE
+    return paths[:: -(-len(paths) // most) or 1]
+
+
+def _measure(paths: Sequence[str]) -> np.ndarray:
+    def size(path: str) -> int:
+        with contextlib.suppress(tf.errors.OpError):
+            found = files.size(path)
+            return _ABSENT if found is None else found
+        return _ABSENT
+
+    workers = 1 if all(map(files.on_disk, paths)) else _REMOTE_THREADS
+    return np.asarray(threads.each(size, paths, workers), "<i8")
+
+
+def record(paths: Sequence[str]) -> str:
+    return base64.b64encode(zlib.compress(_measure(paths).tobytes())).decode()
+
+
+def compare(recorded: str, paths: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Describes the files that have shrunk or gone, and those that have grown."""
+    try:
+        before = np.frombuffer(zlib.decompress(base64.b64decode(recorded)), "<i8")
+    except (ValueError, zlib.error):
+        return ["the record of its files' sizes has been altered"], []
+    if len(before) != len(paths):
+        return [], []
+    now = _measure(paths)
+
+    def change(number: int) -> str:
+        found = "is gone" if now[number] == _ABSENT else f"has {now[number]:,}"
+        return f"{paths[number]} had {before[number]:,} bytes, and {found}"
+
+    grown = np.flatnonzero((now > before) & (before != _ABSENT))
+    return [*map(change, np.flatnonzero(now < before)[:20])], [*map(change, grown[:20])]
