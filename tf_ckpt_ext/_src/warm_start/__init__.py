@@ -1,0 +1,1 @@
+"""tce.warm_start: a client of the restore plan."""

@@ -1,0 +1,117 @@
+"""Loads what a name-based checkpoint has under a scope into a layer. TF1's cells are converted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import text
+from tf_ckpt_ext._src.state import children
+from tf_ckpt_ext._src.storage import index
+
+_layers = tf.keras.layers
+_OLD_NAMES = {"weights": "kernel", "w": "kernel", "matrix": "kernel", "biases": "bias", "b": "bias"}
+_FORGET_BIAS = 1.0  # TF1's default. It adds this at each step, so it is not in the file.
+_UNSUPPORTED = {"w_f_diag": "peepholes", "projection": "a projection", "layer_norm": "layer norm"}
+
+Members = Mapping[str, str]  # Keys, by the rest of their names after a scope.
+# For a variable, by id: its keys, how they are combined, the resulting shape and a note.
+Conversion = tuple[list[str], Callable[..., tf.Tensor], tuple[int, ...], str]
+
+
+class NoEquivalent(Exception):
+    """It has the message."""
+
+
+def members(scope: str, entries: Mapping[str, index.Entry]) -> dict[str, str]:
+    """What lies under `scope`, in today's names. An optimizer's slots lie under their variables."""
+    stem, found = scope.rstrip("/") + "/", {}
+    for key in entries:
+        if key.startswith(stem) and key.rpartition("/")[0] not in entries:
+            *scopes, leaf = key.removeprefix(stem).lower().split("/")
+            found["/".join([*scopes, _OLD_NAMES.get(leaf, leaf)])] = key
+    return found
+
+
+def _under(found: Members, scope: str) -> dict[str, str]:
+    return {
+        name.partition(scope)[2]: key for name, key in found.items() if f"/{scope}" in f"/{name}"
+    }
+
+
+def conversions(
+    layer: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
+) -> dict[int, Conversion]:
+    """Empty unless `layer` is recurrent, and the scope holds TF1 cells."""
+    if any(name.endswith("recurrent_kernel") for name in found):
+        return {}
+    if isinstance(layer, _layers.Bidirectional):
+        parts = {"fw/": layer.forward_layer, "bw/": layer.backward_layer}
+    elif isinstance(layer, _layers.RNN) or children.wrapped_cell(layer) is not None:
+        return conversions(layer.cell, scope, found, entries)
+    elif cells := getattr(layer, "cells", None):
+        parts = {f"cell_{number}/": cell for number, cell in enumerate(cells)}
+    elif isinstance(layer, _layers.LSTMCell | _layers.GRUCell | _layers.SimpleRNNCell):
+        return _of_cell(layer, scope, found, entries)
+    else:
+        return {}
+    return {
+        variable: conversion
+        for inner, part in parts.items()
+        for variable, conversion in conversions(
+            part, f"{scope}/{inner[:-1]}", _under(found, inner), entries
+        ).items()
+    }
+
+
+def _of_cell(
+    cell: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
+) -> dict[int, Conversion]:
+    for marker, what in _UNSUPPORTED.items():
+        if keys := [key for name, key in found.items() if marker in name]:
+            raise NoEquivalent(f"{scope} has {what} ({keys[0]}), which no Keras cell has.")
+    is_gru, is_lstm = isinstance(cell, _layers.GRUCell), isinstance(cell, _layers.LSTMCell)
+    if is_gru and cell.reset_after:
+        raise NoEquivalent(f"A TF1 GRU such as {scope} needs a Keras GRU with reset_after=False.")
+    blocks = [_under(found, "gates/"), _under(found, "candidate/")] if is_gru else [found]
+    kernels, biases = (
+        [key for block in blocks for name, key in block.items() if name.rpartition("/")[2] == leaf]
+        for leaf in ("kernel", "bias")
+    )
+    gates = 3 if is_gru else 4 if is_lstm else 1
+    shapes = [entries[key].shape for key in kernels]
+    columns = sum(shape[-1] for shape in shapes)
+    is_one_cell = len(kernels) == len(biases) == len(blocks) and len(found) == 2 * len(blocks)
+    if not is_one_cell or columns != gates * cell.units or not cell.use_bias:
+        has = text.some((f"{key} {entries[key].shape}" for key in found.values()), 6) or "nothing"
+        raise NoEquivalent(
+            f"{scope} is not one TF1 cell like {type(cell).__name__}({cell.units}) with a bias: it "
+            f"has {has}."
+        )
+    # TF1's LSTM has the gates i, j, f, o and Keras's has i, f, j, o.
+    # TF1's GRU has r, u and Keras's has u, r.
+    order = [1, 0, 2] if is_gru else [0, 2, 1, 3] if is_lstm else [0]
+    inputs = shapes[0][0] - cell.units
+
+    def reordered(*parts: tf.Tensor, forget_bias: float = 0.0) -> tf.Tensor:
+        split = tf.split(tf.concat(parts, -1), gates, -1)
+        return tf.concat([split[n] + forget_bias * (is_lstm and n == 2) for n in order], -1)
+
+    note = "converted from TF1"
+    assumed = f", assuming forget_bias={_FORGET_BIAS}" * is_lstm
+    return {
+        id(cell.kernel): (kernels, lambda *p: reordered(*p)[:inputs], (inputs, columns), note),
+        id(cell.recurrent_kernel): (
+            kernels,
+            lambda *p: reordered(*p)[inputs:],
+            (cell.units, columns),
+            note,
+        ),
+        id(cell.bias): (
+            biases,
+            lambda *p: reordered(*p, forget_bias=_FORGET_BIAS),
+            (columns,),
+            note + assumed,
+        ),
+    }
