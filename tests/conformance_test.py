@@ -51,6 +51,8 @@ SIGNATURES = {
     "SaverBuilder": "write_version=2",
     "State": "**fields",
     "deserialize_iterator": "iterator, state, *, embed_dataset=False",
+    "fit": "model, x=None, y=None, *, directory, save_freq='epoch', state=None, "
+    "manager_options=None, **fit_arguments",
     "import_meta_graph": "meta_graph_or_file, clear_devices=False, import_scope=None, **kwargs",
     "latest_checkpoint": "checkpoint_dir, latest_filename=None",
     "load_dataset": "path, element_spec=None, compression=None, reader_func=None, wait=False, *, "
@@ -61,9 +63,11 @@ SIGNATURES = {
     "dropout_state_filter_visitor=None, **kwargs",
     "rnn.MultiRNNCell": "cells, state_is_tuple=True, **kwargs",
     "rnn.ResidualWrapper": "cell, residual_fn=None, **kwargs",
-    "save_dataset": "dataset, path, compression=None, shard_func=None",
+    "save_dataset": "dataset, path, compression=None, shard_func=None, checkpoint_args=None",
     "serialize_iterator": "iterator, *, embed_dataset=False",
     "verify": "path",
+    "warm_start": "target, path, *, source=None, rename=None, skip=(), cast=False, resize=False, "
+    "optimizer=None, dry_run=False",
 }
 ERRORS = (
     "Checkpoint CheckpointNotFound CorruptCheckpoint Mismatch NonFinite PipelineChanged Snapshot"

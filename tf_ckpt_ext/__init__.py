@@ -21,6 +21,7 @@ __all__ = [
     "State",
     "deserialize_iterator",
     "errors",
+    "fit",
     "import_meta_graph",
     "latest_checkpoint",
     "load_dataset",
@@ -28,6 +29,7 @@ __all__ = [
     "save_dataset",
     "serialize_iterator",
     "verify",
+    "warm_start",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -7,6 +7,7 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.data.snapshots.loading import load_dataset
 from tf_ckpt_ext._src.data.snapshots.saving import save_dataset
+from tf_ckpt_ext._src.fit.api import fit
 from tf_ckpt_ext._src.inspection import verify
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.saver import Saver, import_meta_graph
@@ -14,3 +15,4 @@ from tf_ckpt_ext._src.state.plain_state import State
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 from tf_ckpt_ext._src.state.saveables import NotCheckpointable, SaveableObject, SaveSpec
 from tf_ckpt_ext._src.storage.locate import latest_checkpoint
+from tf_ckpt_ext._src.warm_start.api import warm_start

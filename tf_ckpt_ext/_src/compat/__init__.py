@@ -7,5 +7,6 @@ because that could leave state out of a checkpoint in silence.
 from tf_ckpt_ext._src.compat.attributes import *
 from tf_ckpt_ext._src.compat.inherited import *
 from tf_ckpt_ext._src.compat.keras_objects import *
+from tf_ckpt_ext._src.compat.keras_training import *
 from tf_ckpt_ext._src.compat.stages import *
 from tf_ckpt_ext._src.compat.symbols import *

@@ -1,0 +1,94 @@
+"""Private parts of Keras's data handling and callbacks. Keras 3's serve legacy Keras too."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src.compat import attributes, symbols
+
+_adapters = "keras.src.trainers.data_adapters"
+ArrayAdapter = symbols.load(f"{_adapters}.array_data_adapter", "ArrayDataAdapter")
+are_arrays = symbols.load(f"{_adapters}.array_data_adapter", "can_convert_arrays")
+class_weight_function = symbols.load(f"{_adapters}.tf_dataset_adapter", "make_class_weight_map_fn")
+split_arrays = symbols.load(f"{_adapters}.array_slicing", "train_validation_split")
+_slicing: types.ModuleType = symbols.load(_adapters, "array_slicing")
+_utilities: types.ModuleType = symbols.load(_adapters, "data_adapter_utils")
+PyDataset = symbols.load("keras.utils", "PyDataset")
+lists_to_tuples = symbols.load("keras.tree", "lists_to_tuples")
+batch_size_of = symbols.load(
+    "tensorflow.python.data.experimental.ops.distribute", "compute_batch_size"
+)
+encode_spec = symbols.load(
+    "tensorflow.python.saved_model.nested_structure_coder", "encode_structure"
+)
+
+# By class, the attributes that are a built-in callback's state. Each Keras has only some of them.
+_CALLBACK_STATE = {
+    "CSVLogger": ("keys",),
+    "EarlyStopping": ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
+    "History": ("epoch", "history"),
+    "ModelCheckpoint": (
+        "best",
+        "epochs_since_last_save",
+        "_batches_seen_since_last_saving",
+        "_current_epoch",
+        "_last_batch_seen",
+    ),
+    "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
+    "TensorBoard": ("_global_test_batch", "_global_train_batch"),
+}
+
+
+def callback_state(callback: object) -> list[str]:
+    bases = [c for c in type(callback).__mro__ if c.__module__.startswith(("keras.", "tf_keras."))]
+    return [name for base in bases for name in _CALLBACK_STATE.get(base.__name__, ())]
+
+
+def step_counters(model: tf.keras.Model) -> list[tf.Variable]:
+    """Legacy Keras counts TensorBoard's steps in the model, and resets them in each `fit`."""
+    return [attributes.reader("_train_counter")(model)] if symbols.LEGACY_KERAS else []
+
+
+def standardize_arrays(
+    x: object,
+    y: object,
+    sample_weight: object,
+    batch_size: int | None,
+    steps: int | None,
+    class_weight: Mapping[int, float] | None,
+) -> tuple[object, int, int]:
+    """Checks arrays as `fit` does. Returns them in one structure, their rows and the batch size."""
+    adapter = ArrayAdapter(x, y, sample_weight, batch_size, steps, class_weight=class_weight)
+    read = (attributes.reader(name) for name in ("_inputs", "_num_samples", "_batch_size"))
+    return tuple(value_of(adapter) for value_of in read)
+
+
+def row_gatherer(array: object) -> Callable[[tf.Tensor], object]:
+    """Converts an array as `fit` does, and returns a function that picks rows from it."""
+    if array is None:
+        return lambda rows: None
+    converted = _slicing.convert_to_sliceable(array, target_backend="tensorflow")
+    if isinstance(converted, _slicing.TensorflowSparseWrapper):
+        return functools.partial(_slicing.slice_tensorflow_sparse_wrapper, converted)
+    with tf.device("CPU:0"):
+        tensor = converted if tf.is_tensor(converted) else tf.constant(converted)
+
+    def gather(rows: tf.Tensor) -> tf.Tensor:
+        with tf.device("CPU:0"):  # Else the whole array would be copied to an accelerator.
+            return tf.gather(tensor, rows)
+
+    return gather
+
+
+def to_tensor(value: Any) -> tf.Tensor | None:
+    if value is None or tf.is_tensor(value):
+        return value
+    if _utilities.is_scipy_sparse(value):
+        return _utilities.scipy_sparse_to_tf_sparse(value)
+    return tf.convert_to_tensor(value)

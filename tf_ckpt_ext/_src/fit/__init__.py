@@ -1,0 +1,1 @@
+"""tce.fit: a client of CheckpointManager and ResumableDataset."""

@@ -1,0 +1,143 @@
+"""What all sources of batches share."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.state import plain_values
+
+Batch = Any  # A nest of tensors.
+GLOBAL_GENERATORS = (random, np.random)
+NEW_DATA_ADVICE = (
+    "tce.fit resumes only on the same data. To train the saved weights on other data, load them "
+    "with tce.warm_start and use a new directory."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The arguments of `model.fit` that say how its data is read."""
+
+    batch_size: int | None
+    shuffle: bool | str
+    class_weight: Mapping[int, float] | None
+    steps_per_epoch: int | None
+    initial_epoch: int
+    # Legacy Keras takes these for a Sequence. A PyDataset has its own.
+    workers: int = 1
+    use_multiprocessing: bool = False
+    max_queue_size: int = 10
+
+
+class Source:
+    """Gives batches on the caller's thread, and knows exactly how many it has given."""
+
+    length: int | None = None  # The batches in one pass, if that is known.
+    kind: str  # For messages, and to tell that a run has changed to another.
+
+    def __init__(self, class_weight: Mapping[int, float] | None) -> None:
+        weigh = class_weight and compat.class_weight_function(class_weight)
+        self._weigh = weigh and tf.function(weigh, autograph=False, reduce_retracing=True)
+
+    def with_class_weights(self, batch: Batch) -> Batch:
+        return self._weigh(*batch) if self._weigh else batch
+
+    @property
+    def objects(self) -> dict[str, object]:
+        """What it adds to the checkpoint."""
+        return {}
+
+    def next(self) -> Batch:
+        """The next batch, or END once at the end of each pass."""
+        raise NotImplementedError
+
+    def begin_epoch(self) -> None:
+        """Called for each epoch of training, which `steps_per_epoch` sets apart from a pass."""
+
+    def end_epoch(self) -> None:
+        """Likewise."""
+
+    def close(self) -> None:
+        """Stops any workers."""
+
+    def save(self) -> dict[str, Any]:
+        """Its position, in values that a State can hold."""
+        return {}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Goes to a saved position. Raises if that was in other data."""
+
+    def replica_rows(self, rows: int, replicas: int) -> int:
+        """The size of a full batch, which decides how one of `rows` is shared among replicas."""
+        return -(-rows // replicas) * replicas
+
+
+class IndexedSource(Source):
+    """Data whose batches can be had in any order, so that a position is two numbers."""
+
+    def __init__(self, reading: Reading, identity: Mapping[str, object]) -> None:
+        """`identity` has all that decides the batches, by what a message is to call it."""
+        super().__init__(reading.class_weight)
+        self._identity = {**identity, "shuffle": reading.shuffle or False}
+        self._seed = compat.global_seed(compat.context()) or 0
+        self._pass, self._position = reading.initial_epoch, 0
+
+    def _permutation(self, count: int) -> np.ndarray:
+        """This pass's order. NumPy promises that RandomState's stream never changes."""
+        return np.random.RandomState([self._seed % 2**32, self._pass]).permutation(count)
+
+    def save(self) -> dict[str, Any]:
+        return {"identity": self._identity, "place": (self._seed, self._pass, self._position)}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        was = saved["identity"]
+        changes = [
+            f"{name} was {was.get(name)}, is {now}"
+            for name, now in self._identity.items()
+            if was.get(name) != now
+        ]
+        if changes:
+            raise data_changed("; ".join(changes))
+        self._seed, self._pass, self._position = saved["place"]
+
+
+def data_changed(change: str) -> errors.PipelineChangedError:
+    return errors.PipelineChangedError(
+        f"The training data is not what this run was saved with: {change}.\n{NEW_DATA_ADVICE}"
+    )
+
+
+def to_tensors(batch: object) -> Batch:
+    """What a generator or a PyDataset has made, as `model.fit` would convert it."""
+    if isinstance(batch, list):
+        batch = tuple(batch)
+    return tf.nest.map_structure(compat.to_tensor, compat.lists_to_tuples(batch))
+
+
+def generator_states(generators: Sequence[object]) -> list[Any]:
+    """Comparable with `==`, and fit for a State."""
+    return [plain_values.encode(plain_values.generator_state(g), "", None) for g in generators]
+
+
+def set_generator_states(generators: Sequence[object], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        plain_values.set_generator_state(generator, plain_values.decode(state, ()))
+
+
+@contextlib.contextmanager
+def preserving(generators: Sequence[object]) -> Iterator[list[Any]]:
+    """Yields the generators' states, and puts them back at the end."""
+    states = generator_states(generators)
+    try:
+        yield states
+    finally:
+        set_generator_states(generators, states)

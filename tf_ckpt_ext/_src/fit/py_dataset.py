@@ -1,0 +1,141 @@
+"""A Keras PyDataset, or a legacy Sequence, as a source of batches."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.data import cursor
+from tf_ckpt_ext._src.data.cursor import END
+from tf_ckpt_ext._src.fit import batches
+from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
+from tf_ckpt_ext._src.state import plain_values
+
+_BASES = (compat.PyDataset, tf.keras.utils.Sequence)
+_HOOKS = ("on_epoch_begin", "on_epoch_end")
+_in_worker: list[compat.PyDataset] = []  # The dataset of a worker process.
+
+
+def is_py_dataset(data: object) -> bool:
+    return isinstance(data, _BASES)
+
+
+def has_hooks(dataset: compat.PyDataset) -> bool:
+    own = [cls for cls in type(dataset).__mro__ if cls not in _BASES]
+    return any(hook in vars(cls) for cls in own for hook in _HOOKS)
+
+
+def _hold_in_worker(dataset: compat.PyDataset) -> None:
+    _in_worker[:] = [dataset]
+
+
+def _load_in_worker(index: int) -> object:
+    return _in_worker[0][index]
+
+
+class PyDatasetSource(IndexedSource):
+    """Resumes by calling the epoch hooks again, as they were called, without loading a batch.
+
+    A hook commonly shuffles with a random generator, so the generators' states before each call
+    are saved.
+    """
+
+    kind = "a PyDataset"
+
+    def __init__(self, dataset: compat.PyDataset, reading: Reading) -> None:
+        self._dataset, self._shuffle = dataset, reading.shuffle
+        settings = dataset if isinstance(dataset, compat.PyDataset) else reading
+        self._workers, self._uses_processes = settings.workers, settings.use_multiprocessing
+        self._queue_size = max(1, settings.max_queue_size)
+        self._has_pool = self._workers > 1 or (self._workers > 0 and self._uses_processes)
+        self._pool: concurrent.futures.Executor | None = None
+        self._loading: collections.deque[concurrent.futures.Future[object]] = collections.deque()
+        self._own_generators = [
+            v for v in vars(dataset).values() if isinstance(v, plain_values.GENERATORS)
+        ]
+        self._generators = [*batches.GLOBAL_GENERATORS, *self._own_generators]
+        self._hook_calls: list[tuple[str, list[Any]]] = []
+        self._order: np.ndarray | None = None
+        self.length = self._count()
+        with batches.preserving(self._generators) as states:
+            first = cursor.digest(batches.to_tensors(dataset[0]))
+            draws = batches.generator_states(self._generators) != states
+        if draws and self._has_pool:
+            logging.warning(
+                "This PyDataset draws random numbers in parallel workers, so it cannot resume "
+                "exactly. Use one worker, or seed a generator for each batch from its index."
+            )
+        digest = "random" if draws else first
+        super().__init__(reading, {"the number of batches": self.length, "the first batch": digest})
+
+    def _count(self) -> int | None:
+        """None for an endless one."""
+        dataset = self._dataset
+        return dataset.num_batches if isinstance(dataset, compat.PyDataset) else len(dataset)
+
+    def _index(self, position: int) -> int:
+        if not self._shuffle or self.length is None:
+            return position
+        if self._order is None:
+            self._order = self._permutation(self.length)
+        return int(self._order[position])
+
+    def next(self) -> Batch:
+        if self.length is not None and self._position >= self.length:
+            self._pass, self._position, self._order = self._pass + 1, 0, None
+            return END
+        batch = self._from_pool() if self._has_pool else self._dataset[self._index(self._position)]
+        self._position += 1
+        return batches.to_tensors(batch)
+
+    def _from_pool(self) -> object:
+        if self._pool is None and self._uses_processes:
+            self._pool = concurrent.futures.ProcessPoolExecutor(
+                self._workers, initializer=_hold_in_worker, initargs=(self._dataset,)
+            )
+        self._pool = self._pool or concurrent.futures.ThreadPoolExecutor(self._workers)
+        load = _load_in_worker if self._uses_processes else self._dataset.__getitem__
+        end = self._position + self._queue_size
+        for position in range(self._position + len(self._loading), min(end, self.length or end)):
+            self._loading.append(self._pool.submit(load, self._index(position)))
+        return self._loading.popleft().result()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        self._pool = None
+        self._loading.clear()
+
+    def begin_epoch(self) -> None:
+        self._call_hook("on_epoch_begin")
+
+    def end_epoch(self) -> None:
+        self._call_hook("on_epoch_end")
+
+    def _call_hook(self, name: str) -> None:
+        if has_hooks(self._dataset) and hasattr(self._dataset, name):
+            self.close()  # What the workers have loaded ahead, and their copies, go out of date.
+            before = batches.generator_states(self._generators)
+            getattr(self._dataset, name)()
+            has_drawn = batches.generator_states(self._generators) != before
+            self._hook_calls.append((name, before if has_drawn else []))
+            self.length, self._order = self._count(), None
+
+    def save(self) -> dict[str, Any]:
+        own = batches.generator_states(self._own_generators)
+        return {**super().save(), "hook_calls": self._hook_calls, "generators": own}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        super().restore(saved)
+        with batches.preserving(batches.GLOBAL_GENERATORS):
+            for name, states in saved["hook_calls"]:
+                batches.set_generator_states(self._generators, states)
+                self._call_hook(name)
+        batches.set_generator_states(self._own_generators, saved["generators"])
