@@ -9,6 +9,7 @@ Each process is forked from this one, which has imported TensorFlow and never ru
 
 import contextlib
 import errno
+import gc
 import itertools
 import os
 import random
@@ -260,6 +261,8 @@ def power_cuts(directory, cuts):
 
 
 if __name__ == "__main__":
+    assert tce.Saver  # Imports the rest of the package here, and not in each child.
+    gc.freeze()
     if sys.argv[1] == "every":
         at_every_operation(sys.argv[2])
     elif sys.argv[1] == "power":

@@ -99,6 +99,9 @@ class EverywhereTest(util.TestCase):
         data = tce.ResumableDataset(make(), mode=mode)
         for save in random.Random(0).sample(saves, 8):
             pipelines.assert_resumes(data, expected, *save)
+        pipelines.assert_resumes(data, expected, *saves[1])  # A save after going back resumes too.
+        prefix = tce.Checkpoint(data=data).write(self.prefix)
+        pipelines.assert_resumes(tce.ResumableDataset(make(), mode=mode), expected, 2, 0, prefix)
 
 
 def advanced(dataset, count, **options):

@@ -141,7 +141,14 @@ class Cursor:
             if self._iterator is not None and is_stale:
                 self._drop_anchor()
         epoch_start = self.random_values() if self._iterator is None else self._epoch_start
-        return Bookmark(self.place, self.last_anchor, self._initial, epoch_start)
+        is_known = not self._has_copied_variables()
+        return Bookmark(
+            self.place, self.last_anchor, self._initial, epoch_start if is_known else None
+        )
+
+    def _has_copied_variables(self) -> bool:
+        """A rewound copy has random variables of its own, which cannot be read or set."""
+        return self._dataset is not self._source and bool(self.traits.random_variables)
 
     def digests(self) -> list[str]:
         """Of the last elements that were read, oldest first."""
@@ -160,7 +167,10 @@ class Cursor:
             self._recent.clear()
         elif self.place > target or has_variables:
             self._rewind(initial)
-        if not self.traits.needs_history and (epoch_start is not None or not has_variables):
+        can_skip = not has_variables or (
+            epoch_start is not None and not self._has_copied_variables()
+        )
+        if can_skip and not self.traits.needs_history:
             while self.place.epoch < target.epoch:
                 self._skip_epoch()
             if has_variables:
