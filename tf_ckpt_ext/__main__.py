@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -21,7 +22,8 @@ def _pattern(text: str) -> re.Pattern[str]:
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="tf-ckpt",
-        description="Looks into TensorFlow checkpoints. It never writes, and runs no stored graph.",
+        description="Looks into TensorFlow checkpoints, without changing them or running a stored "
+        "graph, and tests that a script resumes.",
         epilog="A PATH is a prefix, any file of a checkpoint, a state file, a directory or a "
         "SavedModel. Exits with 0 for good, 1 for damaged or different, and 2 for misuse.",
     )
@@ -43,6 +45,12 @@ def parser() -> argparse.ArgumentParser:
     show.add_argument("--tensor", metavar="NAME", help="print this tensor's values")
     command("verify", "check every checksum of a checkpoint, a directory or a snapshot", "PATH")
     command("diff", "compare two checkpoints' keys, shapes and values", "A", "B")
+    rehearse = command("rehearse", "test that a training script resumes exactly after a kill")
+    rehearse.add_argument("--keep", action="store_true", help="keep the runs' directories and logs")
+    rehearse.add_argument(
+        "words", nargs="+", metavar="-- COMMAND", help="with {dir} for its checkpoint directory"
+    )
+    rehearse.set_defaults(environment=dict(os.environ))  # Before we or TensorFlow change it.
     return top
 
 
@@ -68,6 +76,9 @@ def _quiet_commands() -> Iterator[ModuleType]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")  # Leave the GPU to the training run.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP") if arguments.command == "rehearse" else ():
+        if hasattr(signal, name):  # The script is in a session of its own, so we must stop it.
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
         with _quiet_commands() as commands:
             code = commands.run(arguments)

@@ -2,6 +2,7 @@
 
 import os
 import unittest
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -123,6 +124,18 @@ class CommandTest(util.TestCase):
             print(shown)
         """
         self.assertIn("100%", util.script(source, self.dir).stdout)
+
+
+class SnapshotTest(util.TestCase):
+    def test_ls_and_diff_say_that_it_is_one(self):
+        tce.save_dataset(tf.data.Dataset.range(3), self.dir)
+        for output in (util.command("ls", self.dir), util.command("diff", self.dir, self.dir)):
+            self.assertEqual(output.code, 2)
+            self.assertIn("is a dataset snapshot", output.err)
+
+    def test_our_own_fault_is_not_reported_as_misuse(self):
+        with mock.patch("tf_ckpt_ext._src.inspection.checkpoints", side_effect=KeyError):
+            self.assertRaises(KeyError, util.command, "ls", self.dir)
 
 
 if __name__ == "__main__":

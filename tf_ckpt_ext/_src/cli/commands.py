@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import logging
 import math
+import pathlib
+import shutil
 import sys
+import tempfile
 import time
 import unicodedata
 from collections.abc import Sequence
@@ -17,6 +21,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import inspection, text
+from tf_ckpt_ext._src.cli import rehearsal
 from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.storage import locate
 
@@ -28,10 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress = _Progress()
     try:
         try:
-            command = {"ls": _ls, "show": _show, "verify": _verify, "diff": _diff}[
-                arguments.command
-            ]
-            code, data, lines = command(arguments, progress)
+            code, data, lines = _COMMANDS[arguments.command](arguments, progress)
         finally:
             progress.clear()
     except (errors.CheckpointError, tf.errors.OpError, OSError) as error:
@@ -168,6 +170,27 @@ def _diff(arguments: argparse.Namespace, progress: _Progress) -> Result:
         found,
         _table(["NAME", "CHANGE"], cells) if cells else ["identical"],
     )
+
+
+def _rehearse(arguments: argparse.Namespace, progress: _Progress) -> Result:
+    def say(line: str) -> None:
+        _emit([line], sys.stderr)
+
+    folder = tempfile.mkdtemp(prefix="tf-ckpt-rehearsal-")
+    try:
+        outcome = rehearsal.rehearse(
+            arguments.words, pathlib.Path(folder), arguments.environment, say
+        )
+    finally:
+        if arguments.keep:
+            say(f"The runs are kept in {folder}.")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+    data = {**dataclasses.asdict(outcome), "kept": folder if arguments.keep else None}
+    return GOOD if outcome.verdict == rehearsal.IDENTICAL else BAD, data, outcome.lines()
+
+
+_COMMANDS = {"ls": _ls, "show": _show, "verify": _verify, "diff": _diff, "rehearse": _rehearse}
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

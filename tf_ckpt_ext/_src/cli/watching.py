@@ -1,0 +1,132 @@
+"""Runs a user's command, and notes what is in each checkpoint that it writes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_ckpt_ext import errors
+from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.storage import layout, metadata
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+
+_POLL_SECONDS = 0.005
+_OUTPUT_BYTES = 2000
+# A part of a save in progress is no checkpoint yet, and an exported model is none at all.
+_INDEX = re.compile(r"(?!part-\d{5}-of-\d{5}\.|variables\.index).*\.index")
+Content = dict[str, object]  # By key, something that is equal just when the tensors are.
+
+
+class Seen(NamedTuple):
+    name: str  # The prefix, relative to the run's directory.
+    content: Content
+
+
+class CannotRehearse(errors.CheckpointError):
+    """The command does not give a rehearsal what it needs."""
+
+
+def content_of(prefix: str, *, exact: bool) -> Content:
+    """Leaves out what may differ between equal runs. Unless `exact`, the checksums do."""
+    bundle, content = Bundle(prefix), Content()
+    for key, entry in bundle.entries.items():
+        is_buffer = entry.dtype == tf.variant or key.endswith("_ANCHOR")
+        if is_buffer or key.startswith((metadata.PREFIX, object_graph.KEY, "save_counter/")):
+            continue
+        if key.endswith("_PLACE"):  # Of a ResumableDataset. Its other fields say how to get there.
+            record = json.loads(bundle.text(key, directly=True) or "{}")
+            content[key] = (record.get("place"), record.get("digests", [])[-1:])
+        elif entry.checksum is not None and not exact:
+            content[key] = (entry.dtype, entry.shape, entry.checksum)
+        else:
+            parts = bundle.read([TensorRequest(key, part) for part in entry.slices or [""]])
+            content[key] = [
+                hashlib.sha256(tf.io.serialize_tensor(p).numpy()).digest() for p in parts
+            ]
+    bundle.require_unchanged()
+    return content
+
+
+class Trial:
+    """A directory, and the runs of the command in it."""
+
+    def __init__(
+        self, command: Sequence[str], directory: pathlib.Path, environment: Mapping[str, str]
+    ) -> None:
+        self.directory, self._environment = directory, environment
+        self._command = [word.replace("{dir}", str(directory)) for word in command]
+        self._log = directory.with_suffix(".log")
+        self._stamps: dict[pathlib.Path, tuple[int, int]] = {}
+        self.seen: list[Seen] = []
+        directory.mkdir()
+
+    def run(self, should_kill: Callable[[], bool]) -> bool:
+        """Asks `should_kill` after each new checkpoint. Returns whether the command was killed."""
+        with open(self._log, "ab") as log:
+            try:
+                process = subprocess.Popen(
+                    self._command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=self._environment,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise CannotRehearse(f"The command cannot be started: {error}") from None
+            try:
+                while (status := process.poll()) is None and not (self._look() and should_kill()):
+                    time.sleep(_POLL_SECONDS)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        self._look()
+        if status:
+            raise self.failure(f"The command failed with status {status}.")
+        return status is None
+
+    def failure(self, cause: str) -> CannotRehearse:
+        with open(self._log, "rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _OUTPUT_BYTES))
+            output = log.read().decode(errors="replace").strip()
+        ending = "Its output ends:\n" + "\n".join(output.splitlines()) if output else ""
+        return CannotRehearse(f"{cause} {ending}".strip())
+
+    def last_checkpoints(self) -> dict[str, Seen]:
+        """By folder, the checkpoint that was written last."""
+        names = [seen.name for seen in self.seen if layout.exists(str(self.directory / seen.name))]
+        last = {os.path.dirname(name): name for name in names}
+        return {
+            folder: Seen(name, content_of(str(self.directory / name), exact=True))
+            for folder, name in last.items()
+        }
+
+    def _look(self) -> bool:
+        """Returns whether there is a new checkpoint."""
+        count, stamps = len(self.seen), {}
+        for folder, folders, names in os.walk(self.directory):
+            folders[:] = [name for name in folders if not layout.is_staging_name(name)]
+            for path in (pathlib.Path(folder, name) for name in names if _INDEX.fullmatch(name)):
+                with contextlib.suppress(OSError):
+                    stamps[path] = ((status := path.stat()).st_mtime_ns, status.st_ino)
+        fresh = [path for path, stamp in stamps.items() if stamp != self._stamps.get(path)]
+        for path in sorted(fresh, key=lambda path: (stamps[path][0], len(path.name), path.name)):
+            prefix = path.with_suffix("")
+            with contextlib.suppress(errors.CheckpointError, tf.errors.OpError, OSError):
+                if layout.origin(prefix.name)[1] is None:  # Else it was only set aside.
+                    content = content_of(str(prefix), exact=False)
+                    self.seen.append(Seen(str(prefix.relative_to(self.directory)), content))
+                self._stamps[path] = stamps[path]
+        return len(self.seen) > count
