@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -14,6 +14,16 @@ keras = tf.keras
 LEGACY = compat.LEGACY_KERAS
 register = keras.utils.register_keras_serializable(package="tf_ckpt_ext")
 
+Cell: TypeAlias = (
+    tf.keras.layers.Layer
+)  # Or any object with `state_size`, and `call` or `__call__`.
+Tensors: TypeAlias = tf.Tensor | Sequence | Mapping  # A structure, as `tf.nest` has it.
+Step: TypeAlias = tuple[Tensors, Tensors]  # The outputs, and the new state.
+Size: TypeAlias = int | tf.TensorShape | Sequence
+Shape: TypeAlias = tf.TensorShape | Sequence
+DType: TypeAlias = tf.DType | str | None
+Flag: TypeAlias = bool | tf.Tensor | None
+
 
 class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
     """A cell made of cells.
@@ -22,7 +32,7 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
     It does so for cells of the mixin's type, so we are one, and pass the word on.
     """
 
-    def __init__(self, cells: Sequence[Any], **kwargs: Any) -> None:
+    def __init__(self, cells: Sequence[Cell], **kwargs: Any) -> None:
         for cell in cells:
             if not hasattr(cell, "state_size") or not (callable(cell) or hasattr(cell, "call")):
                 raise TypeError(
@@ -35,35 +45,46 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
         dtype = dtype.name if isinstance(dtype, tf.DType) else dtype
         super().__init__(dtype=dtype, **{"autocast": False, **kwargs})
 
-    def _inner_cells(self) -> Sequence[Any]:
+    def _inner_cells(self) -> Sequence[Cell]:
         raise NotImplementedError
 
     @property
-    def output_size(self) -> Any:
+    def output_size(self) -> Size:
         return output_size(self._inner_cells()[-1])
 
     if LEGACY:
 
-        def __call__(self, inputs: Any, state: Any, scope: Any = None, **kwargs: Any) -> Any:
+        def __call__(
+            self,
+            inputs: Tensors,
+            state: Tensors,
+            scope: str | tf.compat.v1.VariableScope | None = None,
+            **kwargs: Any,
+        ) -> Step:
             # Straight to `call`: a scope of our own would rename the cells' variables.
             return self.call(inputs, state, **kwargs, **({} if scope is None else {"scope": scope}))
 
         def get_initial_state(
-            self, inputs: Any = None, batch_size: Any = None, dtype: Any = None
-        ) -> Any:
+            self,
+            inputs: tf.Tensor | None = None,
+            batch_size: int | tf.Tensor | None = None,
+            dtype: DType = None,
+        ) -> Tensors:
             if inputs is not None:
                 batch_size, dtype = tf.shape(inputs)[0], inputs.dtype
             return self.zero_state(batch_size, dtype)
 
     else:
 
-        def get_initial_state(self, batch_size: Any = None, **kwargs: Any) -> Any:  # type: ignore[misc]
+        def get_initial_state(  # type: ignore[misc]
+            self, batch_size: int | tf.Tensor | None = None, **kwargs: Any
+        ) -> Tensors:
             return self.zero_state(batch_size, kwargs.get("dtype"))
 
-    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+    def zero_state(self, batch_size: int | tf.Tensor | None, dtype: DType) -> Tensors:
         raise NotImplementedError
 
-    def _build_cells(self, input_shape: Any) -> None:
+    def _build_cells(self, input_shape: Shape) -> None:
         for cell in self._inner_cells():
             if isinstance(cell, keras.layers.Layer) and not cell.built:
                 with tf.name_scope(cell.name) if LEGACY else contextlib.nullcontext():
@@ -71,10 +92,10 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
                 cell.built = True
             input_shape = (tf.nest.flatten(tuple(input_shape))[0], *_dims(output_size(cell)))
 
-    def get_dropout_mask(self, step_input: Any) -> None:
+    def get_dropout_mask(self, step_input: tf.Tensor) -> None:
         _make_masks(self._inner_cells(), step_input)
 
-    def get_recurrent_dropout_mask(self, step_input: Any) -> None:
+    def get_recurrent_dropout_mask(self, step_input: tf.Tensor) -> None:
         """`get_dropout_mask` has made these too: only it knows each cell's shapes."""
 
     def reset_dropout_mask(self) -> None:
@@ -84,7 +105,7 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
         """`reset_dropout_mask` has dropped these too."""
 
 
-def _make_masks(cells: Sequence[Any], step_input: tf.Tensor) -> None:
+def _make_masks(cells: Sequence[Cell], step_input: tf.Tensor) -> None:
     for cell in cells:
         batch = tf.shape(step_input)[0]
         if isinstance(cell, keras.layers.StackedRNNCells):
@@ -96,7 +117,7 @@ def _make_masks(cells: Sequence[Any], step_input: tf.Tensor) -> None:
         step_input = tf.zeros((batch, *_dims(output_size(cell))), step_input.dtype)
 
 
-def _drop_masks(cells: Sequence[Any]) -> None:
+def _drop_masks(cells: Sequence[Cell]) -> None:
     for cell in cells:
         if isinstance(cell, keras.layers.StackedRNNCells):
             _drop_masks(cell.cells)
@@ -105,16 +126,16 @@ def _drop_masks(cells: Sequence[Any]) -> None:
             cell.reset_recurrent_dropout_mask()
 
 
-def _dims(size: Any) -> list[int]:
+def _dims(size: Size) -> list[int]:
     return tf.TensorShape(tf.nest.flatten(size)[0]).as_list()
 
 
-def output_size(cell: Any) -> Any:
+def output_size(cell: Cell) -> Size:
     size = getattr(cell, "output_size", None)
     return tf.nest.flatten(cell.state_size)[0] if size is None else size
 
 
-def zero_state(cell: Any, batch_size: Any, dtype: Any) -> Any:
+def zero_state(cell: Cell, batch_size: int | tf.Tensor | None, dtype: DType) -> Tensors:
     dtype = dtype or getattr(cell, "compute_dtype", None) or keras.backend.floatx()
     if hasattr(cell, "zero_state"):
         return cell.zero_state(batch_size, dtype)
@@ -125,14 +146,14 @@ def zero_state(cell: Any, batch_size: Any, dtype: Any) -> Any:
     return tf.nest.map_structure(lambda size: tf.zeros((batch_size, *_dims(size)), dtype), sizes)
 
 
-def call(cell: Any, inputs: Any, states: Any, training: Any, **kwargs: Any) -> Any:
+def call(cell: Cell, inputs: Tensors, states: Tensors, training: Flag, **kwargs: Any) -> Step:
     """Calls any kind of cell, with `training` if it takes that."""
     if training is not None and compat.takes_training(cell):
         kwargs["training"] = training
     return (cell if callable(cell) else cell.call)(inputs, states, **kwargs)
 
 
-def serialize(obj: Any) -> Any:
+def serialize(obj: object) -> object:
     return keras.utils.serialize_keras_object(obj)
 
 

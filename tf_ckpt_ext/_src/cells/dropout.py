@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +20,12 @@ from tf_ckpt_ext._src.state import seeds as seeds_lib
 class DropoutWrapper(wrappers.Wrapper):
     """Applies dropout to a cell's inputs, outputs and state, unless `training=False` is passed.
 
+    Its random state is a variable, so a resumed run draws the same masks as one that never stopped.
+
+    >>> layer = keras.layers.RNN(tce.rnn.DropoutWrapper(keras.layers.LSTMCell(4), 0.9, seed=1))
+    >>> layer(tf.ones([2, 5, 3]), training=True).shape
+    TensorShape([2, 4])
+
     Args:
         cell: The cell to wrap.
         input_keep_prob: The probability of keeping an input: a number or a scalar tensor.
@@ -27,26 +33,31 @@ class DropoutWrapper(wrappers.Wrapper):
         state_keep_prob: The same for the outgoing state.
         variational_recurrent: Uses one mask for all steps and examples of a batch. The next one
             comes with each call of an RNN layer, `get_initial_state` or `Session.run`.
-        input_size: Accepted for stock's sake, and not needed.
+        input_size: Accepted as in `tf.compat.v1.nn.rnn_cell.DropoutWrapper`, and not needed.
         dtype: The layer's dtype. By default the cell's.
         seed: Makes the masks repeatable.
         dropout_state_filter_visitor: Given each part of the state, from the top down, says
             whether it gets dropout. By default all does but an LSTM's memory.
+        **kwargs: Arguments of a Keras layer, such as `name`.
+
+    Raises:
+        TypeError: `cell` is not a cell, or the visitor is not callable.
+        ValueError: A probability is not between 0 and 1.
     """
 
     _FUNCTIONS = ("dropout_state_filter_visitor",)
 
     def __init__(
         self,
-        cell: Any,
-        input_keep_prob: Any = 1.0,
-        output_keep_prob: Any = 1.0,
-        state_keep_prob: Any = 1.0,
+        cell: base.Cell,
+        input_keep_prob: float | tf.Tensor = 1.0,
+        output_keep_prob: float | tf.Tensor = 1.0,
+        state_keep_prob: float | tf.Tensor = 1.0,
         variational_recurrent: bool = False,
-        input_size: Any = None,
-        dtype: Any = None,
+        input_size: object = None,
+        dtype: base.DType = None,
         seed: int | None = None,
-        dropout_state_filter_visitor: Callable[[Any], Any] | None = None,
+        dropout_state_filter_visitor: Callable[[base.Tensors], base.Tensors] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(cell, dtype=dtype, **kwargs)
@@ -69,11 +80,11 @@ class DropoutWrapper(wrappers.Wrapper):
                 else self._seeds.generator
             )
 
-    def _own_children(self) -> dict[str, Any]:
+    def _own_children(self) -> wrappers.Children:
         seeds = vars(self).get("_seeds")
         return {**super()._own_children(), **({"dropout_seed": seeds.variable} if seeds else {})}
 
-    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+    def zero_state(self, batch_size: int | tf.Tensor | None, dtype: base.DType) -> base.Tensors:
         self._next_sequence()
         return super().zero_state(batch_size, dtype)
 
@@ -85,7 +96,9 @@ class DropoutWrapper(wrappers.Wrapper):
         if self._variational_recurrent and self._seeds and not self._seeds.in_session:
             self._seeds.draw(())
 
-    def call(self, inputs: Any, states: Any, training: Any = None, **kwargs: Any) -> Any:
+    def call(
+        self, inputs: base.Tensors, states: base.Tensors, training: base.Flag = None, **kwargs: Any
+    ) -> base.Step:
         is_off = training is not None and not tf.is_tensor(training) and not training
         if is_off or not self._seeds:
             return base.call(self.cell, inputs, states, training, **kwargs)
@@ -100,11 +113,18 @@ class DropoutWrapper(wrappers.Wrapper):
             outputs = drop(self._output_keep_prob, outputs)
         return outputs, states
 
-    def _drop(self, seed: tf.Tensor, salts: Any, training: Any, keep: Any, values: Any) -> Any:
+    def _drop(
+        self,
+        seed: tf.Tensor,
+        salts: Iterator[int],
+        training: base.Flag,
+        keep: float | tf.Tensor,
+        values: base.Tensors,
+    ) -> base.Tensors:
         if tf.is_tensor(training):
             keep = tf.where(tf.cast(training, tf.bool), tf.cast(keep, tf.float32), 1.0)
 
-        def drop(value: Any) -> Any:
+        def drop(value: tf.Tensor) -> tf.Tensor:
             if isinstance(value, tf.TensorArray):
                 return value
             shape = tf.shape(value)
@@ -117,7 +137,9 @@ class DropoutWrapper(wrappers.Wrapper):
 
         return tf.nest.map_structure(drop, values)
 
-    def _drop_state(self, drop: Callable[[Any], Any], states: Any) -> Any:
+    def _drop_state(
+        self, drop: Callable[[base.Tensors], base.Tensors], states: base.Tensors
+    ) -> base.Tensors:
         if self._dropout_state_filter_visitor is None:
             chosen = _all_but_memory(self.cell, states)
         else:
@@ -142,7 +164,7 @@ class DropoutWrapper(wrappers.Wrapper):
         return {**super().get_config(), **{name: getattr(self, f"_{name}") for name in names}}
 
 
-def _probability(value: Any, name: str) -> Any:
+def _probability(value: float | tf.Tensor, name: str) -> float | tf.Tensor:
     is_variable = isinstance(value, tf.Variable | compat.KerasVariable)
     constant = None if is_variable else tf.get_static_value(value)
     if constant is None:
@@ -152,11 +174,11 @@ def _probability(value: Any, name: str) -> Any:
     return float(constant)
 
 
-def _drops(keep_prob: Any) -> bool:
+def _drops(keep_prob: float | tf.Tensor) -> bool:
     return not isinstance(keep_prob, float) or keep_prob < 1
 
 
-def _all_but_memory(cell: Any, states: Any) -> list[bool]:
+def _all_but_memory(cell: base.Cell, states: base.Tensors) -> list[bool]:
     """One flag for each tensor in `states`."""
     while isinstance(cell, wrappers.Wrapper):
         cell = cell.cell
@@ -207,7 +229,7 @@ class _Seeds:
                 tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS, _SeedSaveable(self)
             )
 
-    def draw(self, after: Any) -> tf.Tensor:
+    def draw(self, after: base.Tensors) -> tf.Tensor:
         if self.generator and not self.in_session:
             return self.generator.next()
         variable = self.variable.value if self.generator else self.variable
@@ -237,5 +259,7 @@ class _SeedSaveable(saveables.SaveableObject):
         name, read = seeds.variable.op.name, functools.partial(seeds._value, seeds.variable)
         super().__init__(seeds.variable, [saveables.SaveSpec(read, "", name, tf.int64)], name)
 
-    def restore(self, restored_tensors: Any, restored_shapes: Any) -> Any:
+    def restore(
+        self, restored_tensors: Sequence[tf.Tensor], restored_shapes: saveables.Shapes
+    ) -> tf.Operation:
         return self.op.assign(restored_tensors[0], read_value=False)

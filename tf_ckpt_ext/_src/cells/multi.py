@@ -16,12 +16,23 @@ from tf_ckpt_ext._src.cells import base
 class MultiRNNCell(base.Container):
     """Runs cells one after another, each on the output of the one before.
 
+    >>> cell = tce.rnn.MultiRNNCell([keras.layers.LSTMCell(8), keras.layers.GRUCell(4)])
+    >>> keras.layers.RNN(cell)(tf.ones([2, 5, 3])).shape
+    TensorShape([2, 4])
+
     Args:
         cells: The cells, from first to last.
         state_is_tuple: If False, the cells' states are concatenated along their last axis.
+        **kwargs: Arguments of a Keras layer, such as `name`.
+
+    Raises:
+        TypeError: `cells` is not a list of cells.
+        ValueError: It is empty, or a state has several parts and `state_is_tuple` is False.
     """
 
-    def __init__(self, cells: Sequence[Any], state_is_tuple: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, cells: Sequence[base.Cell], state_is_tuple: bool = True, **kwargs: Any
+    ) -> None:
         if not cells:
             raise ValueError("Must specify at least one cell for MultiRNNCell.")
         if not isinstance(cells, Sequence):
@@ -39,26 +50,32 @@ class MultiRNNCell(base.Container):
         self.cells = list(cells)
         self._state_is_tuple = state_is_tuple
         self._is_tf_rnn_cell = True if base.LEGACY else None
-        self._variable_scope: Any = None
+        self._variable_scope: tf.compat.v1.VariableScope | None = None
 
-    def _inner_cells(self) -> Sequence[Any]:
+    def _inner_cells(self) -> Sequence[base.Cell]:
         return self.cells
 
     @property
-    def state_size(self) -> Any:
+    def state_size(self) -> base.Size:
         sizes = tuple(cell.state_size for cell in self.cells)
         return sizes if self._state_is_tuple else sum(sizes)
 
-    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+    def zero_state(self, batch_size: int | tf.Tensor | None, dtype: base.DType) -> base.Tensors:
         states = tuple(base.zero_state(cell, batch_size, dtype) for cell in self.cells)
         return states if self._state_is_tuple else tf.concat(tf.nest.flatten(states), 1)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: base.Shape) -> None:
         if not base.LEGACY:  # There the cells build themselves, in the scopes that `call` opens.
             self._build_cells(input_shape)
         self.built = True
 
-    def call(self, inputs: Any, states: Any, training: Any = None, scope: Any = None) -> Any:
+    def call(
+        self,
+        inputs: base.Tensors,
+        states: base.Tensors,
+        training: base.Flag = None,
+        scope: str | tf.compat.v1.VariableScope | None = None,
+    ) -> base.Step:
         if not self._state_is_tuple:
             given = tf.split(tf.nest.flatten(states)[0], [c.state_size for c in self.cells], 1)
         elif tf.nest.is_nested(states) and len(states) == len(self.cells):
@@ -84,7 +101,9 @@ class MultiRNNCell(base.Container):
         joined = tf.concat(new_states, 1)
         return inputs, [joined] if tf.nest.is_nested(states) else joined
 
-    def _scope(self, scope: Any) -> Any:
+    def _scope(
+        self, scope: str | tf.compat.v1.VariableScope | None
+    ) -> contextlib.AbstractContextManager:
         """The variable scope that gives TF1 cells the names they have under stock's class."""
         if not base.LEGACY:
             return contextlib.nullcontext()
@@ -105,7 +124,9 @@ class MultiRNNCell(base.Container):
         return cls(**{**config, "cells": cells})
 
 
-def _step(cell: Any, inputs: Any, state: Any, training: Any) -> Any:
+def _step(
+    cell: base.Cell, inputs: base.Tensors, state: base.Tensors, training: base.Flag
+) -> base.Step:
     """Keras cells take even a single state in a list. The new state has the given structure."""
     wants_list = isinstance(cell, base.keras.layers.Layer) and not compat.is_tf1_cell(cell)
     listed = [state] if wants_list and not tf.nest.is_nested(state) else state

@@ -12,11 +12,13 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.cells import base
 
+Children = dict[str, compat.Trackable]
+
 
 class Wrapper(base.Container):
     _FUNCTIONS: tuple[str, ...] = ()  # Arguments that Keras has to serialize for us.
 
-    def __init__(self, cell: Any, **kwargs: Any) -> None:
+    def __init__(self, cell: base.Cell, **kwargs: Any) -> None:
         super().__init__([cell], **kwargs)
         self.cell = cell
         self._is_tf_rnn_cell = compat.is_tf1_cell(cell)
@@ -29,24 +31,24 @@ class Wrapper(base.Container):
             self.__dict__.update({name: getattr(cell, name) for name in methods})
 
     @property
-    def wrapped_cell(self) -> Any:
+    def wrapped_cell(self) -> base.Cell:
         return self.cell
 
     @property
-    def state_size(self) -> Any:
+    def state_size(self) -> base.Size:
         return self.cell.state_size
 
-    def _inner_cells(self) -> Sequence[Any]:
+    def _inner_cells(self) -> Sequence[base.Cell]:
         return [self.cell]
 
-    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+    def zero_state(self, batch_size: int | tf.Tensor | None, dtype: base.DType) -> base.Tensors:
         return base.zero_state(self.cell, batch_size, dtype)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: base.Shape) -> None:
         self._build_cells(input_shape)
         self.built = True
 
-    def _open_name_scope(self) -> Any:
+    def _open_name_scope(self) -> contextlib.AbstractContextManager:
         """None, so that the paths of the cell's variables, which Saver goes by, stay the same."""
         return contextlib.nullcontext()
 
@@ -68,7 +70,7 @@ class Wrapper(base.Container):
     def _tracked_cell(self) -> bool:
         return isinstance(vars(self).get("cell"), compat.Trackable)
 
-    def _own_children(self) -> dict[str, Any]:
+    def _own_children(self) -> Children:
         found = super()._trackable_children().items()
         is_structure = compat.TrackableDataStructure
         return {
@@ -79,7 +81,7 @@ class Wrapper(base.Container):
             and not name.startswith(compat.TRACKING_PREFIX)
         }
 
-    def _children_over(self, inner: dict[str, Any]) -> dict[str, Any]:
+    def _children_over(self, inner: Children) -> Children:
         """Given the cell's children, returns ours."""
         found = dict(inner)
         # Numbered outwards from the cell, so that wrappers added outside move none of them.
@@ -99,21 +101,23 @@ class Wrapper(base.Container):
                 found["cell"] = self.cell
         return found
 
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Children:
         if save_type != "checkpoint" or "cell" not in vars(self):
             return super()._trackable_children(save_type, **kwargs)
         return self._children_over(
             compat.tracked_children(self.cell) if self._tracked_cell() else {}
         )
 
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+    def _lookup_dependency(
+        self, name: str, cached_dependencies: Children | None = None
+    ) -> compat.Trackable | None:
         if not cached_dependencies:  # Asked by attribute assignment, about our own.
             return super()._lookup_dependency(name)
         own_state = name == "cell" and self._tracked_cell()
         return cached_dependencies.get(name, self.cell if own_state else None)
 
     @property
-    def _deferred_dependencies(self) -> Any:
+    def _deferred_dependencies(self) -> dict[str, list]:
         """The cell's, since that is where its variables will be assigned when it is built."""
         if not self._tracked_cell():
             return super()._deferred_dependencies
@@ -123,17 +127,32 @@ class Wrapper(base.Container):
 
 @base.register
 class ResidualWrapper(Wrapper):
-    """Adds a cell's inputs to its outputs, or combines them by `residual_fn(inputs, outputs)`."""
+    """Adds a cell's inputs to its outputs.
+
+    >>> layer = keras.layers.RNN(tce.rnn.ResidualWrapper(keras.layers.GRUCell(3)))
+    >>> layer(tf.ones([2, 5, 3])).shape
+    TensorShape([2, 3])
+
+    Args:
+        cell: The cell to wrap. Its outputs must have the shape of its inputs.
+        residual_fn: If given, `residual_fn(inputs, outputs)` takes the place of the sum.
+        **kwargs: Arguments of a Keras layer, such as `name`.
+
+    Raises:
+        TypeError: `cell` is not a cell.
+    """
 
     _FUNCTIONS = ("residual_fn",)
 
     def __init__(
-        self, cell: Any, residual_fn: Callable[..., Any] | None = None, **kwargs: Any
+        self, cell: base.Cell, residual_fn: Callable[..., base.Tensors] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(cell, **kwargs)
         self._residual_fn = residual_fn
 
-    def call(self, inputs: Any, states: Any, training: Any = None, **kwargs: Any) -> Any:
+    def call(
+        self, inputs: base.Tensors, states: base.Tensors, training: base.Flag = None, **kwargs: Any
+    ) -> base.Step:
         outputs, states = base.call(self.cell, inputs, states, training, **kwargs)
         if self._residual_fn is not None:
             return self._residual_fn(inputs, outputs), states
@@ -147,21 +166,38 @@ def _add(given: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
 
 @base.register
 class DeviceWrapper(Wrapper):
-    """Runs a cell, and makes its variables, on `device`."""
+    """Runs a cell, and makes its variables, on a device.
 
-    def __init__(self, cell: Any, device: Any, **kwargs: Any) -> None:
+    >>> layer = keras.layers.RNN(tce.rnn.DeviceWrapper(keras.layers.GRUCell(4), "/cpu:0"))
+    >>> layer(tf.ones([2, 5, 3])).shape
+    TensorShape([2, 4])
+
+    Args:
+        cell: The cell to wrap.
+        device: A device's name, or a function as `tf.compat.v1.device` takes it.
+        **kwargs: Arguments of a Keras layer, such as `name`.
+
+    Raises:
+        TypeError: `cell` is not a cell.
+    """
+
+    def __init__(
+        self, cell: base.Cell, device: str | Callable[[tf.Operation], str], **kwargs: Any
+    ) -> None:
         super().__init__(cell, **kwargs)
         self._device = device
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: base.Shape) -> None:
         with tf.compat.v1.device(self._device):
             super().build(input_shape)
 
-    def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+    def zero_state(self, batch_size: int | tf.Tensor | None, dtype: base.DType) -> base.Tensors:
         with tf.compat.v1.device(self._device):
             return super().zero_state(batch_size, dtype)
 
-    def call(self, inputs: Any, states: Any, training: Any = None, **kwargs: Any) -> Any:
+    def call(
+        self, inputs: base.Tensors, states: base.Tensors, training: base.Flag = None, **kwargs: Any
+    ) -> base.Step:
         with tf.compat.v1.device(self._device):
             return base.call(self.cell, inputs, states, training, **kwargs)
 
