@@ -1,21 +1,16 @@
-"""The measurements. Each runs in a process of its own and prints its samples as JSON:
-
-python -m benchmarks.measures NAME DIR [ARGUMENT ...]
-"""
+"""Measurements of saves and restores."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import gc
-import json
 import math
 import mmap
 import os
 import pathlib
 import random
 import re
-import shutil
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -105,22 +100,45 @@ def in_turns(contenders: dict[str, peers.Peer], rounds: int) -> Samples:
             peer.wait()
             if not (isinstance(peer, peers.Floor) or peer.fsync or peer.background):
                 samples[f"restore/{label}"].append(checked_restore(peer, digests[label]))
+            if label == "our Checkpoint":
+                verify = functools.partial(tce.verify, peer.folder)
+                samples["verify"].append(timed(verify, size_of(peer.variables)))
     return {key: times[1:] for key, times in samples.items()}
 
 
+def incremental(folder: pathlib.Path, rounds: str, changed: str) -> Samples:
+    """Saves from the third on, with `changed` variables updated before each."""
+    variables, samples = make_variables("large"), collections.defaultdict(list)
+    labels = ("our Checkpoint", "our Checkpoint, incremental")
+    contenders = {label: peers.make(label, variables, folder) for label in labels}
+    for number in range(int(rounds) + 2):
+        for variable in variables[: int(changed)]:
+            variable.assign_add(tf.ones_like(variable))
+        for label, peer in shuffled(contenders, number):
+            before = _counter("io", "wchar")
+            samples[label].append(timed(peer.save, size_of(variables)))
+            samples[f"bytes/{label}"].append(_counter("io", "wchar") - before)
+    return {key: values[2:] for key, values in samples.items()}
+
+
 def first(folder: pathlib.Path, state: str, label: str, action: str) -> Samples:
-    """One save or restore, the first in this process."""
+    """One save or restore, the first in this process. A restore needs an earlier save's files."""
     variables = make_variables(state)
     peer = peers.make(label, variables, folder)
     if action == "save":
         elapsed = timed(peer.save, size_of(variables))
+        peer.wait()
     else:
+        peer.count = 1
         elapsed = checked_restore(peer, digest_of(variables))
-    return {f"first {action}/{label}": [elapsed]}
+    return {f"{action}/{label}": [elapsed]}
 
 
-def _memory(field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[0])
+def _counter(file: str, field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", pathlib.Path("/proc/self", file).read_text())[0])
+
+
+_memory = functools.partial(_counter, "status")
 
 
 def memory(folder: pathlib.Path, action: str) -> Samples:
@@ -128,12 +146,14 @@ def memory(folder: pathlib.Path, action: str) -> Samples:
     variables = make_variables("large")
     state_kib = size_of(variables) / 1024
     is_background = action == "background save"
-    peer = peers.make("our Checkpoint" + ", background" * is_background, variables, folder)
-    if action == "restore":
+    is_restore = action.startswith("restore")
+    options = ", background" * is_background + ", memory_limit" * ("memory_limit" in action)
+    peer = peers.make("our Checkpoint" + options, variables, folder)
+    if is_restore:
         peer.save()
     before = _memory("VmRSS")
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    peer.restore() if action == "restore" else peer.save()
+    peer.restore() if is_restore else peer.save()
     for variable in variables if is_background else ():  # Training goes on, so each is copied.
         variable.scatter_add(tf.IndexedSlices([1.0], [0]))
     peer.wait()
@@ -214,11 +234,3 @@ def snapshot(folder: pathlib.Path, rounds: str) -> Samples:
 
             samples[label].append(timed(read, 100_000 << 10))
     return samples
-
-
-if __name__ == "__main__":
-    name, directory, *arguments = sys.argv[1:]
-    print(json.dumps(globals()[name](pathlib.Path(directory), *arguments)), flush=True)
-    if name != "first":
-        shutil.rmtree(directory)
-    os._exit(0)  # Some peers' threads would hold up the exit.

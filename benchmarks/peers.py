@@ -72,10 +72,13 @@ class Peer:
 
 class StockCheckpoint(Peer):
     package: Any = tf.train
+    options: dict[str, bool] = {}
 
     def start(self) -> None:
         self.checkpoint = self.package.Checkpoint(**self.objects)
-        self.manager = self.package.CheckpointManager(self.checkpoint, str(self.folder), 1)
+        self.manager = self.package.CheckpointManager(
+            self.checkpoint, str(self.folder), 1, **self.options
+        )
 
     def write(self) -> None:
         self.manager.save(options=tf.train.CheckpointOptions(enable_async=self.background))
@@ -89,6 +92,19 @@ class StockCheckpoint(Peer):
 
 class OurCheckpoint(StockCheckpoint):
     package = tce
+
+
+class OurFiniteCheckpoint(OurCheckpoint):
+    options = {"require_finite": True}
+
+
+class OurIncrementalCheckpoint(OurCheckpoint):
+    options = {"incremental": True}
+
+
+class OurLimitedCheckpoint(OurCheckpoint):
+    def restore(self) -> None:
+        self.checkpoint.restore(self.manager.latest_checkpoint, memory_limit=64 << 20)
 
 
 class StockSaver(Peer):
@@ -165,6 +181,9 @@ class Floor(Peer):
 PEERS: dict[str, tuple[type[Peer], dict[str, bool]]] = {
     "our Checkpoint": (OurCheckpoint, {}),
     "our Checkpoint, background": (OurCheckpoint, {"background": True}),
+    "our Checkpoint, require_finite": (OurFiniteCheckpoint, {}),
+    "our Checkpoint, incremental": (OurIncrementalCheckpoint, {}),
+    "our Checkpoint, memory_limit": (OurLimitedCheckpoint, {}),
     "our Saver": (OurSaver, {}),
     "stock Checkpoint": (StockCheckpoint, {}),
     "stock Checkpoint + fsync": (StockCheckpoint, {"fsync": True}),

@@ -1,6 +1,6 @@
 """Runs every measurement, and prints the tables of docs/performance.md.
 
-    python -m benchmarks.run [--directory DIR] [--chart FILE]
+    python -m benchmarks.run [--directory DIR] [--chart FILE] [--rounds N] [SECTION ...]
 
 It needs Linux, about 20 GiB of memory, 25 GiB of disk and half an hour.
 """
@@ -8,14 +8,14 @@ It needs Linux, about 20 GiB of memory, 25 GiB of disk and half an hour.
 from __future__ import annotations
 
 import argparse
-import collections
+import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median, quantiles
 
 Samples = dict[str, list[float]]
@@ -40,7 +40,7 @@ OTHERS = [
 
 def measure(directory: str, name: str, *arguments: object) -> Samples:
     print("measuring", name, *arguments, file=sys.stderr, flush=True)
-    command = [sys.executable, "-m", "benchmarks.measures", name, directory, *map(str, arguments)]
+    command = [sys.executable, "-m", "benchmarks.measure", name, directory, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -52,7 +52,8 @@ def spread(times: Sequence[float] | None) -> str:
     if not times:
         return "-"
     low, middle, high = quantiles(times, method="inclusive") if len(times) > 1 else [*times] * 3
-    return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})"
+    digits = int(middle < 50)
+    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -61,57 +62,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def ratio(what: str, samples: Samples, ours: str, peer: str, target: float) -> list[str]:
-    faster = median(samples[peer]) / median(samples[ours])
-    return [
-        what,
-        peer.split("/")[1],
-        f"{faster:.2f}x",
-        f"{target:.2f}x",
-        "yes" if faster >= target else "**no**",
-    ]
-
-
-def targets(large: Samples, many: Samples) -> None:
-    save, blocked, restore = (
-        "save/our Checkpoint",
-        "save/our Checkpoint, background",
-        "restore/our Checkpoint",
-    )
-    stock_save, stock_restore = "save/stock Checkpoint", "restore/stock Checkpoint"
+def comparison(title: str, rows: Sequence[tuple[str, list[float], str, list[float]]]) -> None:
     table(
-        ["Work", "Against", "Faster by", "Target", "Met"],
+        [title, "ms", "Against", "ms", "Ratio of times"],
         [
-            ratio("512 MiB: durable save", large, save, stock_save + " + fsync", 1.5),
-            ratio("512 MiB: durable save", large, save, stock_save, 1),
-            ratio("512 MiB: Checkpoint restore", large, restore, stock_restore, 1.6),
-            ratio("512 MiB: Saver restore", large, "restore/our Saver", "restore/stock Saver", 1.6),
-            ratio("512 MiB: blocked by a background save", large, blocked, stock_save, 1 / 0.03),
-            ratio(
-                "512 MiB: default Saver save",
-                large,
-                "save/our Saver",
-                "save/stock Saver + fsync",
-                1 / 1.05,
-            ),
-            ratio("5,000 variables: repeated save", many, save, stock_save, 5),
-            ratio("5,000 variables: first save", many, "first " + save, "first " + stock_save, 1),
-            ratio(
-                "5,000 variables: first restore",
-                many,
-                "first " + restore,
-                "first " + stock_restore,
-                3,
-            ),
-            ratio("5,000 variables: blocked by a background save", many, blocked, stock_save, 8),
-            ratio("5,000 variables: Saver save", many, "save/our Saver", "save/stock Saver", 3),
-            ratio(
-                "5,000 variables: Saver restore",
-                many,
-                "restore/our Saver",
-                "restore/stock Saver",
-                2,
-            ),
+            [work, spread(ours), peer, spread(theirs), f"{median(ours) / median(theirs):.2f}"]
+            for work, ours, peer, theirs in rows
         ],
     )
 
@@ -140,14 +96,14 @@ def chart(path: str, panels: dict[str, Samples]) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def scaling(folder: str) -> None:
+def scale(folder: str, rounds: int) -> None:
     rows = []
     for title, state, label in [  # One by one: two checkpoints of 5 GiB crowd the page cache.
         ("5 GiB", "large x10", "our Checkpoint"),
         ("5 GiB", "large x10", "floor"),
         ("50,000 variables", "many x10", "our Checkpoint"),
     ]:
-        samples = measure(folder, "scaled", state, 5, label)
+        samples = measure(folder, "scaled", state, rounds, label)
         for action in ["save"] if label == "floor" else ["save", "restore"]:
             whole, tenth = samples[f"{action}/whole"], samples[f"{action}/tenth"]
             growth = f"{median(whole) / median(tenth):.1f}x"
@@ -160,70 +116,140 @@ def scaling(folder: str) -> None:
     table(["Work", "ms", "Against a tenth of the size"], rows)
 
 
-def main(folder: str, chart_path: str | None) -> None:
+def all_peers(folder: str, rounds: int, chart_path: str | None = None) -> None:
     labels = [*OURS, *STOCK, *OTHERS]
-    large = measure(folder, "repeated", "large", 15, *labels)
-    many = collections.defaultdict(
-        list, measure(folder, "repeated", "many", 11, *OURS, *STOCK, *OTHERS[:2], "floor")
+    options = ["our Checkpoint, require_finite", "our Checkpoint, memory_limit"]
+    large = measure(folder, "repeated", "large", rounds, *labels, *options)
+    many = measure(
+        folder, "repeated", "many", rounds, *OURS, options[0], *STOCK, *OTHERS[:2], "floor"
     )
     many.update(measure(folder, "repeated", "many", 1, *OTHERS[2:5]))  # Orbax takes long here.
-    for _ in range(3):
-        for action in ("save", "restore"):
-            for label in ("our Checkpoint", "stock Checkpoint"):
-                for key, times in measure(folder, "first", "many", label, action).items():
-                    many[key] += times
-        shutil.rmtree(folder)
-    targets(large, many)
+    columns = [(samples, action) for samples in (large, many) for action in ("save", "restore")]
     table(
         ["ms", "512 MiB: save", "restore", "5,000 variables: save", "restore"],
-        [
-            [
-                label,
-                *(
-                    spread(samples.get(f"{action}/{label}"))
-                    for samples in (large, many)
-                    for action in ("save", "restore")
-                ),
-            ]
-            for label in labels
-        ],
+        [[label, *(spread(s.get(f"{a}/{label}")) for s, a in columns)] for label in labels],
     )
+    pairs = [
+        ("save", OURS[0], STOCK[1]),
+        ("save", OURS[0], "safetensors + fsync"),
+        ("save", OURS[0], "floor"),
+        ("save", OURS[1], STOCK[2]),
+        ("save", OURS[2], STOCK[4]),
+        ("save", options[0], OURS[0]),
+        ("restore", OURS[0], STOCK[0]),
+        ("restore", OURS[2], STOCK[3]),
+        ("restore", options[1], OURS[0]),
+    ]
+    rows = []
+    for action, ours, peer in pairs:
+        ratios = [_ratio(s, f"{action}/{ours}", f"{action}/{peer}") for s in (large, many)]
+        rows.append([f"{action}: {ours}", peer, *ratios])
+    verify = [_ratio(samples, "verify", f"restore/{OURS[0]}") for samples in (large, many)]
+    rows.append(["verify", "our Checkpoint's restore", *verify])
+    table(["Ratio of times", "Against", "512 MiB", "5,000 variables"], rows)
     if chart_path:
         chart(chart_path, {"512 MiB in 64 variables": large, "5,000 variables of 1 KiB": many})
 
-    peers = [
-        OURS[1],
-        OURS[0],
-        *STOCK[:3],
-        "safetensors",
-        "safetensors + fsync",
-        "Orbax, background",
-    ]
-    training = measure(folder, "training", 7, *peers)
-    title = f"Transformer, {training.pop('parameters')[0] / 1e6:.1f}M parameters"
+
+def _ratio(samples: Samples, ours: str, peer: str) -> str:
+    return f"{median(samples[ours]) / median(samples[peer]):.2f}" if ours in samples else "-"
+
+
+def restores(folder: str, rounds: int) -> None:
+    pairs = [(OURS[0], STOCK[0]), (OURS[2], STOCK[3])]
+    runs = [measure(folder, "repeated", "large", rounds, *sum(pairs, ())) for _ in range(3)]
     table(
-        [title, "ms added by a checkpoint"],
-        [[k, spread(v) if v else "fails"] for k, v in training.items()],
+        ["512 MiB: ratio of restore times", "Against", "Process 1", "2", "3"],
+        [[a, b, *(_ratio(run, f"restore/{a}", f"restore/{b}") for run in runs)] for a, b in pairs],
     )
 
-    actions = ("foreground save", "background save", "restore")
+
+def first_calls(folder: str, rounds: int) -> None:
+    rows = []
+    for label in [*OURS, STOCK[0], *STOCK[2:4], "safetensors", "Orbax"]:
+        times = measure(folder, "first", "many", label, "save")
+        if "background" not in label:
+            times |= measure(folder, "first", "many", label, "restore")
+        shutil.rmtree(folder)
+        found = (times.get(f"{action}/{label}") for action in ("save", "restore"))
+        rows.append([label, *(f"{time[0]:,.0f}" if time else "-" for time in found)])
+    table(["5,000 variables: ms for the first call", "save", "restore"], rows)
+
+
+def incremental(folder: str, rounds: int) -> None:
+    rows, ours = [], "our Checkpoint, incremental"
+    for changed in (3, 64):
+        samples = measure(folder, "incremental", rounds, changed)
+        times = [spread(samples[ours]), spread(samples[OURS[0]]), _ratio(samples, ours, OURS[0])]
+        rows.append(
+            [f"{changed} of 64", *times, _ratio(samples, f"bytes/{ours}", f"bytes/{OURS[0]}")]
+        )
+    table(["Variables changed", "Incremental, ms", "Full, ms", "Ratio of times", "Of bytes"], rows)
+
+
+def training(folder: str, rounds: int) -> None:
+    peers = [OURS[1], OURS[0], *STOCK[:3], *OTHERS[:2], "Orbax, background"]
+    samples = measure(folder, "training", rounds, *peers)
+    title = f"Transformer, {samples.pop('parameters')[0] / 1e6:.1f}M parameters"
+    table(
+        [title, "ms added by a checkpoint"],
+        [[label, spread(times) if times else "fails"] for label, times in samples.items()],
+    )
+
+
+def overheads(folder: str, rounds: int) -> None:
+    steps = measure(folder, "fitting", rounds)
+    rows = [("A step of `tce.fit`", steps["tce.fit"], "`model.fit`", steps["model.fit"])]
+    for kind, work in [("variables", "5,000 variables"), ("words", "a model with a million words")]:
+        saves = measure(folder, "recording", 3 * rounds, kind)
+        rows.append((f"Saving {work}", saves["with"], "no record of identity", saves["without"]))
+    reads = measure(folder, "snapshot", rounds)
+    rows.append(("`load_dataset`", reads["ours"], "`Dataset.load`", reads["stock"]))
+    comparison("Work", rows)
+
+
+def memory(folder: str, rounds: int) -> None:
+    actions = ("foreground save", "background save", "restore", "restore, memory_limit")
     rows = [
-        [f"Extra peak: {a}", f"{measure(folder, 'memory', a)[a][0]:.0f}% of the state"]
-        for a in actions
+        [
+            f"Extra peak: {action}",
+            f"{measure(folder, 'memory', action)[action][0]:.0f}% of the state",
+        ]
+        for action in actions
     ]
     before, after = measure(folder, "growth")["levels"]
     table(["Memory", "Measured"], [*rows, ["Growth over 1,000 saves", f"{after - before:.1f} MiB"]])
-    scaling(folder)
-    table(
-        ["Reading a snapshot", "ms"],
-        [[k, spread(v)] for k, v in measure(folder, "snapshot", 5).items()],
-    )
+
+
+def long_runs(folder: str, rounds: int) -> None:
+    rows = []
+    for form, late, early in [
+        ("random_layer", "Resuming in epoch 50: a Keras random layer", "epoch 1"),
+        ("function_of_the_epoch", "Resuming in epoch 50: `make(epoch)`", "epoch 1"),
+        ("function_of_the_start", "Resuming at 1,000,000: `make(epoch, start)`", "position 100"),
+    ]:
+        samples = measure(folder, "resuming", 2 * rounds, form)
+        rows.append((late, samples["late"], early, samples["early"]))
+    samples = measure(folder, "directories", rounds)
+    for name, work in [("open", "Opening a manager with `best_metric` on"), ("ls", "`ls` of")]:
+        many, few = samples[f"{name}/10000"], samples[f"{name}/1000"]
+        rows.append((f"{work} 10,000 checkpoints", many, "1,000", few))
+    comparison("Work", rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", default=".", help="a folder on the disk to measure")
     parser.add_argument("--chart", help="where to write an SVG chart")
+    parser.add_argument("--rounds", type=int, default=3, help="more give steadier figures")
+    parser.add_argument("sections", nargs="*", help="by default, all")
     options = parser.parse_args()
+    others = (restores, first_calls, incremental, training, overheads, memory, long_runs, scale)
+    sections: dict[str, Callable[[str, int], None]] = {
+        "all_peers": functools.partial(all_peers, chart_path=options.chart),
+        **{section.__name__: section for section in others},
+    }
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.directory) as temporary:
-        main(os.path.abspath(f"{temporary}/run"), options.chart)  # Orbax takes no relative path.
+        for name in options.sections or sections:
+            # Orbax takes no relative path.
+            sections[name](os.path.abspath(f"{temporary}/run"), options.rounds)

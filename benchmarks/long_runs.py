@@ -1,0 +1,123 @@
+"""Measurements of costs that must not grow with a run, and of what our records and `fit` add."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import pathlib
+import shutil
+import time
+from statistics import median
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+from benchmarks.measures import Samples, make_variables, timed
+from tf_ckpt_ext._src import inspection
+from tf_ckpt_ext._src.state import identity
+
+layers, Dataset = tf.keras.layers, tf.data.Dataset
+
+
+def _random_layer() -> tce.ResumableDataset:
+    noise = layers.GaussianNoise(1.0, seed=1)
+    images = Dataset.from_tensors(tf.zeros([64, 64])).repeat(200)
+    return tce.ResumableDataset(images.map(lambda image: noise(image, training=True)))
+
+
+def _function_of_the_epoch() -> tce.ResumableDataset:
+    spec = tf.TensorSpec([], tf.int64)
+    return tce.ResumableDataset(
+        lambda epoch: Dataset.from_generator(
+            lambda: range(epoch, epoch + 200), output_signature=spec
+        )
+    )
+
+
+def _function_of_the_start() -> tce.ResumableDataset:
+    return tce.ResumableDataset(lambda epoch, start: Dataset.range(start, 2_000_000))
+
+
+def resuming(folder: pathlib.Path, rounds: str, form: str) -> Samples:
+    """A restore and the first element after it, early in a run and late."""
+    make = globals()[f"_{form}"]
+    data, count = make(), 0
+    stream = itertools.chain.from_iterable(itertools.repeat(data))
+    places = [100, 1_000_000] if make is _function_of_the_start else [300, 10_100]
+    expected, samples = {}, collections.defaultdict(list)
+    for when, place in zip(("early", "late"), places, strict=True):
+        collections.deque(itertools.islice(stream, place - count), 0)
+        tce.Checkpoint(data=data).write(folder / when)
+        expected[when], count = next(stream), place + 1
+
+    def resume(live: tce.ResumableDataset, when: str) -> None:
+        tce.Checkpoint(data=live).read(folder / when)
+        assert np.array_equal(next(iter(live)), expected[when])
+
+    for _, when in itertools.product(range(int(rounds)), expected):
+        samples[when].append(timed(functools.partial(resume, make(), when), 0))
+    return samples
+
+
+def directories(folder: pathlib.Path, rounds: str) -> Samples:
+    """Opening a manager with `best_metric`, and `tf-ckpt ls`, by the number of checkpoints."""
+    checkpoint, samples = tce.Checkpoint(v=tf.Variable(1.0)), collections.defaultdict(list)
+    tce.CheckpointManager(checkpoint, folder, 1, best_metric="loss").save(metrics={"loss": 1})
+
+    def open_manager(run: pathlib.Path) -> None:
+        assert tce.CheckpointManager(checkpoint, run, None, best_metric="loss").best_checkpoint
+
+    for count in (1_000, 10_000):
+        (run := folder / str(count)).mkdir()
+        for file, number in itertools.product(folder.glob("ckpt-1.*"), range(count)):
+            shutil.copy(file, run / f"ckpt-{number}{file.suffix}")
+        listed = (f'all_model_checkpoint_paths: "ckpt-{number}"\n' for number in range(count))
+        latest = f'model_checkpoint_path: "ckpt-{count - 1}"\n'
+        (run / "checkpoint").write_text(latest + "".join(listed))
+    for _, count in itertools.product(range(int(rounds)), (1_000, 10_000)):
+        for name, work in [("open", open_manager), ("ls", inspection.checkpoints)]:
+            run = str(folder / str(count))
+            samples[f"{name}/{count}"].append(timed(functools.partial(work, run), 0))
+    return samples
+
+
+def recording(folder: pathlib.Path, rounds: str, kind: str) -> Samples:
+    """Repeated saves, with the record of identity and with an empty one."""
+    if kind == "variables":
+        objects = {"variables": make_variables("many")}
+    else:
+        words = layers.StringLookup(vocabulary=[f"word{n}" for n in range(1_000_000)])
+        objects = {"model": tf.keras.Sequential([words, layers.Embedding(1_000_001, 32)])}
+        objects["model"](tf.constant(["word1"]))
+    empty, samples = identity.of([]), collections.defaultdict(list)
+    managers = {
+        label: tce.CheckpointManager(tce.Checkpoint(**objects), folder / label, 1)
+        for label in ("with", "without")
+    }
+    for _, label in itertools.product(range(int(rounds) + 1), managers):
+        no_record = mock.patch.object(identity, "of", lambda *_, **__: empty)
+        with no_record if label == "without" else contextlib.nullcontext():
+            samples[label].append(timed(managers[label].save, 128 << 20))
+    return {label: times[1:] for label, times in samples.items()}
+
+
+def fitting(folder: pathlib.Path, rounds: str) -> Samples:
+    """The median time from one step's end to the next, in each round."""
+    model = tf.keras.Sequential([*(layers.Dense(768, "relu") for _ in range(3)), layers.Dense(1)])
+    model.compile("adam", "mse")
+    x, y = np.random.default_rng(0).random((2, 256 * 100, 768), "float32")
+    samples = collections.defaultdict(list)
+    for number, label in itertools.product(range(int(rounds)), ("model.fit", "tce.fit")):
+        ends: list[float] = []
+        clock = tf.keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, ends=ends: ends.append(time.perf_counter())
+        )
+        ours = functools.partial(tce.fit, model, directory=folder / str(number))
+        fit = ours if label == "tce.fit" else model.fit
+        fit(x, y[:, 0], batch_size=256, verbose=0, callbacks=[clock])
+        samples[label].append(1000 * median(np.diff(ends)))
+    return samples

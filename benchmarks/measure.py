@@ -1,0 +1,19 @@
+"""Takes one measurement, in a process of its own, and prints its samples as JSON.
+
+python -m benchmarks.measure NAME DIR [ARGUMENT ...]
+"""
+
+import json
+import os
+import pathlib
+import shutil
+import sys
+
+from benchmarks import long_runs, measures
+
+name, directory, *arguments = sys.argv[1:]
+function = getattr(measures, name, None) or getattr(long_runs, name)
+print(json.dumps(function(pathlib.Path(directory), *arguments)), flush=True)
+if name != "first":
+    shutil.rmtree(directory, ignore_errors=True)
+os._exit(0)  # Some peers' threads would hold up the exit.
