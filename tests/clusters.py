@@ -7,11 +7,13 @@ in a network namespace. Each scenario asserts what it expects.
 
 import contextlib
 import json
+import logging
 import os
 import pathlib
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import tensorflow as tf
@@ -129,6 +131,48 @@ def shared_state_worker(folder):
         print("fresh")
 
 
+def history(folder):
+    with workers(2, *THIS, "history_worker", folder) as processes:
+        first, second = outputs(processes)
+    assert first == second and "ckpt-" in first, (first, second)
+    assert tf.train.latest_checkpoint(str(folder)) == first.split()[0]
+    assert list(folder.glob("*.rolled-back.index"))
+
+
+def history_worker(folder):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with strategy.scope():
+        step = tf.Variable(0)
+    manager = tce.CheckpointManager(tce.Checkpoint(step=step), folder, 99, save_every_seconds=0.2)
+    saved = {}
+    while len(saved) < 3:
+        step.assign(step + 1)
+        time.sleep(0.03 * strategy.cluster_resolver.task_id)  # Their clocks must not decide alone.
+        if path := manager.save():
+            saved[path] = step.numpy()
+    manager.rollback(min(saved))
+    assert step.numpy() == saved[min(saved)] and manager.latest_checkpoint == min(saved)
+    print(min(saved), saved)
+
+
+def waiting(folder):
+    with workers(2, *THIS, "waiting_worker", folder) as (_, second):
+        assert "the chief" in second.stdout.readline()
+        second.send_signal(signal.SIGINT)
+        assert second.stdout.readline() == "interrupted\n"
+
+
+def waiting_worker(folder):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    logging.getLogger("absl").addHandler(logging.StreamHandler(sys.stdout))
+    number = tf.distribute.MultiWorkerMirroredStrategy().cluster_resolver.task_id
+    try:
+        tce.Checkpoint(v=tf.Variable(1)).write(folder / f"name{number}")
+    except KeyboardInterrupt:
+        print("interrupted", flush=True)
+    time.sleep(600)
+
+
 def preemption(folder):
     with workers(2, *THIS, "preemption_worker", folder) as processes:
         assert [process.stdout.readline() for process in processes] == ["0\n"] * 2
@@ -200,6 +244,20 @@ def parameter_servers(folder):
         assert tce.verify(folder / "run").ok
 
 
+def remote_variables(folder):
+    with servers() as cluster:
+        tf.config.experimental_connect_to_cluster(cluster)
+        with tf.device("/job:ps/task:0"):
+            variable = tf.Variable(tf.zeros([1 << 20]))
+        manager = tce.CheckpointManager(tce.Checkpoint(v=variable), folder, 1)
+        for number in range(1, 11):
+            variable.assign(tf.fill([1 << 20], float(number)))
+            manager.save()
+            variable.assign(tf.zeros([1 << 20]))
+            assert manager.restore_or_initialize().endswith(f"-{number}")
+            assert (variable.numpy() == number).all()
+
+
 def graph_cluster(folder):
     v1 = tf.compat.v1
     with servers() as cluster:
@@ -225,5 +283,5 @@ def graph_cluster(folder):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](pathlib.Path(sys.argv[2]))
-    if sys.argv[1] == "parameter_servers":  # At exit TensorFlow would wait for the dead servers.
-        os._exit(0)
+    if sys.argv[1] in ("parameter_servers", "remote_variables"):
+        os._exit(0)  # At exit TensorFlow would wait for the dead servers.

@@ -87,6 +87,7 @@ class MirroredTest(util.TestCase):
         self.assertEqual({device[-5:] for device in devices}, {"CPU:0"})
         self.assertEndsWith(variable.device, "CPU:2")
 
+    @util.slow
     def test_a_distributed_dataset(self):
         strategy = mirrored(2)
 
@@ -149,7 +150,14 @@ class MirroredTest(util.TestCase):
 
 class ClusterTest(util.TestCase):
     @util.parameterized.parameters(
-        "kill_and_resume", "shared_state", "preemption", "parameter_servers", "graph_cluster"
+        "kill_and_resume",
+        "shared_state",
+        "preemption",
+        "parameter_servers",
+        "graph_cluster",
+        "history",
+        "waiting",
+        "remote_variables",
     )
     def test_scenario(self, name):
         util.python(

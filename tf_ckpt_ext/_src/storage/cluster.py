@@ -15,7 +15,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, interrupts
 
 _Result = TypeVar("_Result")
 _FAREWELL_MS = 10_000
@@ -86,7 +86,8 @@ def _await(key: str, topic: str) -> str:
     start = time.monotonic()
     next_report = _REPORT_SECONDS
     while threading.main_thread().is_alive() or time.monotonic() - start < _REPORT_SECONDS:
-        with contextlib.suppress(tf.errors.DeadlineExceededError):
+        # Ctrl-C while TensorFlow makes its timeout error would come out as a RuntimeError.
+        with contextlib.suppress(tf.errors.DeadlineExceededError), interrupts.deferred():
             return compat.context().get_config_key_value(key, _POLL_MS)
         if (waited := time.monotonic() - start) > next_report:
             next_report = 2 * waited
