@@ -2,7 +2,10 @@
 
 import ast
 import inspect
+import itertools
 import re
+import shutil
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -72,6 +75,24 @@ SIGNATURES = {
 ERRORS = (
     "Checkpoint CheckpointNotFound CorruptCheckpoint Mismatch NonFinite PipelineChanged Snapshot"
 )
+SOURCE = util.ROOT / "tf_ckpt_ext" / "_src"
+OUTSIDE_COMPAT = [path for path in SOURCE.rglob("*.py") if path.parent.name != "compat"]
+# From the bottom up. Nothing imports from its own line or a later one.
+LAYERS = [
+    "compat text garbage interrupts",
+    "storage",
+    "state policies",
+    "data cells",
+    "collect",
+    "stock_ops",
+    "restore save",
+    "builder",
+    "checkpoint saver",
+    "manager",
+    "inspection",
+    "fit warm_start cli",
+    "api __init__",
+]
 RELEASES = sorted((util.ROOT / "tests" / "golden").iterdir())
 
 
@@ -119,22 +140,71 @@ class ApiTest(util.TestCase):
                 [n for n in set(dir(ours)) - set(dir(stock)) if n[0] != "_"], added
             )
 
-    def test_only_one_file_reaches_into_private_modules(self):
+    def test_only_compat_imports_private_modules(self):
         private = re.compile(r"(tensorflow\.(python|core)|keras\.src)\b")
-        sources = list((util.ROOT / "tf_ckpt_ext").rglob("*.py"))
-        self.assertEqual([p.name for p in sources if private.search(p.read_text())], ["symbols.py"])
+        self.assertEmpty([path for path in OUTSIDE_COMPAT if private.search(path.read_text())])
+
+    def test_only_compat_touches_private_attributes(self):
+        """Elsewhere, a private name is one that we define, or one that compat lists."""
+        listed = [*compat.INHERITED_METHODS.values(), *compat.INHERITED_ATTRIBUTES.values()]
+        known = {"_replace", "_asdict", "_fields", "_exit", *itertools.chain(*listed)}
+        used = set()
+        for path in [*OUTSIDE_COMPAT, util.ROOT / "tf_ckpt_ext" / "errors.py"]:
+            for node in ast.walk(ast.parse(path.read_text())):
+                is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
+                if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                    known.add(node.name)
+                elif isinstance(node, ast.Name) and is_stored:
+                    known.add(node.id)
+                elif isinstance(node, ast.Attribute):
+                    is_own = is_stored and ast.unparse(node.value) == "self"
+                    known.add(node.attr) if is_own else used.add((node.attr, path.name))
+                elif isinstance(node, ast.Call) and ast.unparse(node.func)[1:] in (
+                    "etattr",
+                    "asattr",
+                ):
+                    used.add((ast.unparse(node.args[1]).strip("'"), path.name))
+        self.assertEmpty({use for use in used if re.match("_[^_]", use[0]) and use[0] not in known})
+
+    def test_the_inherited_attributes_exist(self):
+        checkpoint = tf.train.Checkpoint()
+        for obj in [
+            tf.compat.v1.train.Saver([tf.Variable(1)]),
+            tf.train.CheckpointManager(checkpoint, str(self.dir), 1, None, "m", tf.Variable(0), 1),
+            checkpoint._saver,
+        ]:
+            self.assertContainsSubset(compat.INHERITED_ATTRIBUTES[type(obj)], vars(obj))
+
+    def test_a_private_attribute_that_is_gone_is_an_error(self):
+        with self.assertRaisesRegex(ImportError, "needs Module._gone"):
+            compat.attributes.reader("_gone")(tf.Module())
 
     def test_imports_point_down(self):
-        layers = ["compat", "storage", "state", "data", "collect"]
-        for rank, layer in enumerate(layers[1:-1], start=1):
-            for path in (util.ROOT / "tf_ckpt_ext" / "_src" / layer).glob("*.py"):
-                for node in ast.walk(ast.parse(path.read_text())):
-                    if isinstance(node, ast.ImportFrom) and node.module.startswith(
-                        "tf_ckpt_ext._src"
-                    ):
-                        for alias in node.names:
-                            used = f"{node.module}.{alias.name}".split(".")[2]
-                            self.assertIn(used, [*layers[: rank + 1], "text", "garbage"], path)
+        ranks = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
+        for path in OUTSIDE_COMPAT:
+            own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("tf_ckpt_ext._src"):
+                    for used in (f"{node.module}.{a.name}".split(".")[2] for a in node.names):
+                        self.assertTrue(used == own or ranks[used] < ranks[own], (path, used))
+
+    def test_importing_is_enough_to_load_our_cells(self):
+        layer = tf.keras.layers.RNN(tce.rnn.ResidualWrapper(tf.keras.layers.GRUCell(2)))
+        tf.keras.Sequential([tf.keras.Input([1, 2]), layer]).save(self.dir / "m.keras")
+        script = self.dir / "tf-ckpt"  # Neither a script's name nor its arguments may matter.
+        script.write_text(
+            "import sys; sys.argv += ['-m'] * 99\n"
+            "import tf_ckpt_ext; assert 'tensorflow' not in sys.modules\n"
+            "import keras; print(keras.models.load_model(sys.argv[1]).layers[0].cell)"
+        )
+        self.assertIn("ResidualWrapper", util.python(script, self.dir / "m.keras").stdout)
+        util.python("-c", "import tf_ckpt_ext.errors, tf_ckpt_ext; tf_ckpt_ext.fit")
+
+    def test_an_old_keras_is_refused(self):
+        with mock.patch("keras.__version__", "3.5.0"):
+            self.assertRaisesRegex(
+                ImportError, "Keras 3.12 or later", compat.symbols._require_keras
+            )
 
     def test_a_missing_internal_is_explained(self):
         with self.assertRaisesRegex(ImportError, "needs tensorflow.python.gone.Name.*2.18 to 2.22"):
@@ -208,6 +278,43 @@ assert "tf_ckpt_ext" not in sys.modules
         self.assertEqual(
             util.python("-c", source, folder, self.dir).stdout, "[1. 2.] [2. 2.] 3 6\n" * 2
         )
+
+
+@util.parameterized.named_parameters((path.name, path) for path in RELEASES[1:])
+class GoldenSinceTheSecondReleaseTest(util.TestCase):
+    def test_state_and_vocabulary(self, folder):
+        state = tce.State(step=0, rng=np.random.default_rng(0), seen=None)
+        lookup = tf.keras.layers.StringLookup()
+        tce.Checkpoint(state=state, lookup=lookup).restore(folder / "plain", strict=True)
+        self.assertEqual((state.step, state.rng.random()), (7, np.random.default_rng(1).random()))
+        self.assertEqual((state.seen["ids"].tolist(), state.seen["pair"]), ([0, 1, 2], (b"a", {1})))
+        self.assertEqual(lookup.get_vocabulary()[1:], ["b", "a"])
+
+    def test_identity(self, folder):
+        checkpoint, _ = goldens.model()
+        checkpoint.optimizer = tf.keras.optimizers.Adadelta()
+        with self.assertRaisesRegex(tce.errors.MismatchError, "Adam.*Adadelta"):
+            checkpoint.restore(folder / "model", strict=True)
+
+    def test_a_function_of_the_epoch(self, folder):
+        data = tce.ResumableDataset(goldens.epoch_from)
+        tce.Checkpoint(data=data).restore(folder / "function", strict=True)
+        self.assertEqual((data.epoch, list(map(int, data))), (1, [11, 12]))
+
+    def test_history(self, folder):
+        manager = goldens.history(shutil.copytree(folder / "history", self.dir / "history"))
+        self.assertEndsWith(manager.restore_or_initialize(), "ckpt-4")
+        self.assertEqual(int(manager.checkpoint.step), 4)
+        manager.save(6), manager.save(7), manager.save(8)
+        self.assertContainsSubset(
+            ["ckpt-3.index", "ckpt-5.rolled-back.index"], self.names(manager.directory)
+        )
+
+    def test_fit(self, folder):
+        model, history = goldens.fit(shutil.copytree(folder / "fit", self.dir / "fit"), 1.0)
+        expected, whole = goldens.fit(self.dir / "whole", 0.0)
+        self.assertAllClose(history.history, whole.history)
+        self.assertAllClose(model.get_weights(), expected.get_weights())
 
 
 if __name__ == "__main__":

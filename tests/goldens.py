@@ -4,6 +4,7 @@
 must never change one.
 """
 
+import contextlib
 import pathlib
 import sys
 
@@ -42,6 +43,46 @@ def skipped(stream, count):
     return stream
 
 
+def epoch_from(epoch, start):
+    return tf.data.Dataset.range(10 * epoch + start, 10 * epoch + 3)
+
+
+def history(directory):
+    checkpoint = tce.Checkpoint(step=tf.Variable(0), frozen=tf.Variable(tf.range(8)))
+    return tce.CheckpointManager(checkpoint, directory, 2, keep_every_n_steps=3, incremental=True)
+
+
+def fit(directory, initial_weight, callbacks=()):
+    initializer = tf.keras.initializers.Constant(initial_weight)
+    line = tf.keras.Sequential([layers.Input([1]), layers.Dense(1, kernel_initializer=initializer)])
+    line.compile("adam", "mse")
+    x = np.arange(6.0).reshape(6, 1)
+    options = {"batch_size": 2, "shuffle": False, "epochs": 3, "verbose": 0, "save_freq": 1}
+    options["callbacks"] = [tf.keras.callbacks.EarlyStopping("loss"), *callbacks]
+    return line, tce.fit(line, x, 2 * x, directory=directory, **options)
+
+
+def write_since_the_second_release(folder):
+    seen = {"ids": np.arange(3), "pair": (b"a", {1})}
+    state = tce.State(step=7, rng=np.random.default_rng(1), seen=seen)
+    lookup = layers.StringLookup()
+    lookup.adapt(["b", "b", "a"])
+    tce.Checkpoint(state=state, lookup=lookup).save(folder / "plain/m")
+    data = tce.ResumableDataset(epoch_from)
+    list(data)
+    tce.Checkpoint(data=skipped(data, 1)).save(folder / "function/m")
+    manager = history(folder / "history")
+    for step in (3, 4, 5):
+        manager.checkpoint.step.assign(step)
+        manager.save(step)
+    manager.rollback(folder / "history/ckpt-4")
+    stop = tf.keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: batch == 2 and sys.exit()
+    )
+    with contextlib.suppress(SystemExit):
+        fit(folder / "fit", 0.0, [stop])
+
+
 def write(folder):
     tce.Saver({"v": tf.Variable([1.0, 2.0])}).save(None, folder / "saver/m", 3)
     for make in (model, cells):
@@ -68,3 +109,4 @@ def write(folder):
 
 if __name__ == "__main__":
     write(pathlib.Path(sys.argv[1]))
+    write_since_the_second_release(pathlib.Path(sys.argv[1]))

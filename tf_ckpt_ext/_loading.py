@@ -40,7 +40,10 @@ class _AfterFramework:
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
             execute(module)
-            importlib.import_module(self._module_name)
+            if (
+                f"{__package__}.errors" not in sys.modules
+            ):  # Else it is half made, and will do this.
+                importlib.import_module(self._module_name)
 
         spec.loader.exec_module = execute_and_import  # type: ignore[method-assign]
         return spec

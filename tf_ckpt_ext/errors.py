@@ -1,12 +1,19 @@
 """The errors that tf_ckpt_ext raises.
 
-Each one raised is also an instance of what stock TensorFlow raises in that case, so existing
-`except` clauses keep working.
+Each one raised is also an instance of what `tf.train` raises in that case, so existing `except`
+clauses keep working.
+
+>>> try:
+...     tce.Checkpoint(v=tf.Variable(1.0)).restore("runs/nothing/ckpt-1")
+... except tf.errors.NotFoundError as error:
+...     isinstance(error, tce.errors.CheckpointNotFoundError)
+True
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -27,7 +34,7 @@ _Error = TypeVar("_Error", bound="CheckpointError")
 class CheckpointError(Exception):
     """The base of all our errors."""
 
-    _stock_types: tuple[type, ...] = ()
+    _tf_types: tuple[type, ...] = ()
     ag_pass_through = True  # Keeps AutoGraph from replacing the error with one of its own.
 
     def __init__(self, *args: Any) -> None:
@@ -40,13 +47,13 @@ class CheckpointError(Exception):
         self.args = (message,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        public = type(self).__base__ if self._stock_types else type(self)
-        return _build, (public, self._stock_types, str(self))
+        public = type(self).__base__ if self._tf_types else type(self)
+        return _build, (public, self._tf_types, str(self))
 
-    def _with_tf_types(self: _Error, *stock_types: type, phrase: str = "") -> _Error:
-        """Returns this error as an instance of `stock_types` too, ending in stock's `phrase`."""
-        public = type(self).__base__ if self._stock_types else type(self)
-        types = tuple(dict.fromkeys(self._stock_types + stock_types))
+    def _with_tf_types(self: _Error, *tf_types: type, phrase: str = "") -> _Error:
+        """Returns this error as an instance of `tf_types` too, ending in `phrase`."""
+        public = type(self).__base__ if self._tf_types else type(self)
+        types = tuple(dict.fromkeys(self._tf_types + tf_types))
         return _build(public, types, f"{self}\n({phrase})" if phrase else str(self))
 
 
@@ -79,11 +86,14 @@ def _is_op_error(cls: type) -> bool:
 
 
 @functools.cache
-def _subclass(public: type, stock_types: tuple[type, ...]) -> type:
-    missing = tuple(t for t in stock_types if not issubclass(public, t))
-    members = {"_stock_types": stock_types, "__module__": __name__}
+def _subclass(public: type, tf_types: tuple[type, ...]) -> type:
+    missing = tuple(t for t in tf_types if not issubclass(public, t))
+    members = {"_tf_types": tf_types, "__module__": __name__}
     return type(public.__name__, (public, *missing), members) if missing else public
 
 
-def _build(public: Any, stock_types: tuple[type, ...], message: str) -> Any:
-    return _subclass(public, stock_types)(message)
+def _build(public: Any, tf_types: tuple[type, ...], message: str) -> Any:
+    return _subclass(public, tf_types)(message)
+
+
+importlib.import_module(f"{__package__}._src")  # It needs the classes above. See _loading.py.

@@ -96,7 +96,18 @@ class _SingleEvaluation(_Base):
 
 
 class SaverBuilder(_SingleEvaluation):
-    """Builds a Saver's ops, also for stock's Saver. Subclass it as you would BaseSaverBuilder."""
+    """Builds a Saver's ops, and evaluates each `SaveSpec` once.
+
+    Subclass it as you would TensorFlow's `BaseSaverBuilder`. `tf.compat.v1.train.Saver` takes it
+    too.
+
+    >>> saver = tf.compat.v1.train.Saver({"v": tf.Variable(1.0)}, builder=tce.SaverBuilder())
+    >>> saver.save(None, "runs/builder/m")
+    'runs/builder/m'
+
+    Args:
+        write_version: The file format, `SaverDef.V2` or the old `SaverDef.V1`.
+    """
 
     SaveSpec = saveables_lib.SaveSpec
     SaveableObject = saveables_lib.SaveableObject

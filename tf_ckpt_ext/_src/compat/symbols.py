@@ -9,6 +9,7 @@ import tensorflow as tf
 
 LEGACY_KERAS = not hasattr(tf.keras, "ops")
 _KERAS = "tf_keras.src" if LEGACY_KERAS else "keras.src"
+_OLDEST_KERAS = (3, 12)
 
 
 def unsupported(name: str) -> ImportError:
@@ -18,6 +19,20 @@ def unsupported(name: str) -> ImportError:
         f"{tf.__version__}. TensorFlow 2.18 to 2.22 are supported: install one of those, or "
         "a newer tf_ckpt_ext."
     )
+
+
+def _require_keras() -> None:
+    """TensorFlow 2.18 allows older ones, whose `fit` and optimizers work in other ways."""
+    version = importlib.import_module("keras").__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_KERAS:
+        oldest = ".".join(map(str, _OLDEST_KERAS))
+        raise ImportError(
+            f"tf_ckpt_ext needs Keras {oldest} or later, and this is {version}. "
+            f'Run: pip install "keras>={oldest}"'
+        )
+
+
+_require_keras()
 
 
 def load(module: str, name: str) -> Any:

@@ -27,7 +27,7 @@ class IteratorSaveable(saveables.DataPosition):
 
     >>> iterator = iter(tf.data.Dataset.range(5))
     >>> saver = tce.Saver([tce.IteratorSaveable(iterator, "numbers")])
-    >>> first, path, second = next(iterator), saver.save(None, "runs/numbers"), next(iterator)
+    >>> first, path, second = next(iterator), saver.save(None, "runs/it/m"), next(iterator)
     >>> saver.restore(None, path)
     >>> int(next(iterator))
     1

@@ -21,7 +21,11 @@ PLAIN_VARIABLES = (compat.ResourceVariable, compat.UnliftedVariable)
 
 
 class SaveSpec(compat.SaveSpec):
-    """One tensor to save.
+    """One tensor to save, as a part of a `SaveableObject`.
+
+    >>> spec = tce.SaveSpec(lambda: tf.constant(3), "", "count", tf.int32)
+    >>> int(spec.tensor)
+    3
 
     Args:
         tensor: The tensor, or a callable that returns it. An eager save calls that exactly once,
@@ -30,6 +34,9 @@ class SaveSpec(compat.SaveSpec):
         name: Its key in the checkpoint.
         dtype: Required with a callable.
         device: Where the tensor is. Optional, also with a callable.
+
+    Raises:
+        AssertionError: `tensor` is a callable and there is no `dtype`.
     """
 
     def __init__(
@@ -51,7 +58,23 @@ class SaveSpec(compat.SaveSpec):
 
 
 class SaveableObject(compat.SaveableObject):
-    """Some tensors to save. Subclasses say in `restore` how to put them back."""
+    """Some tensors for a `Saver` to save. A subclass says in `restore` how to put them back.
+
+    >>> class Doubled(tce.SaveableObject):
+    ...     def __init__(self, variable):
+    ...         spec = tce.SaveSpec(lambda: 2 * variable, "", "doubled", variable.dtype)
+    ...         super().__init__(variable, [spec], "doubled")
+    ...     def restore(self, restored_tensors, restored_shapes):
+    ...         return self.op.assign(restored_tensors[0] / 2)
+    >>> path = tce.Saver([Doubled(tf.Variable(1.5))]).save(None, "runs/saveable/m")
+    >>> float(tf.train.load_variable(path, "doubled"))
+    3.0
+
+    Args:
+        op: The object whose state this is.
+        specs: Its tensors, as a list of `SaveSpec`.
+        name: A name that no other saveable of the Saver has.
+    """
 
     @property
     def device(self) -> str:
@@ -158,7 +181,12 @@ class DataPosition(CheckedSaveable):
 class NotCheckpointable(compat.Trackable):
     """A mixin for objects whose state cannot be saved: a save that reaches one fails.
 
-    That holds for stock `tf.train.Checkpoint` too.
+    That holds for `tf.train.Checkpoint` too.
+
+    >>> class Connection(tce.NotCheckpointable): ...
+    >>> tce.Checkpoint(database=Connection()).save("runs/refused/ckpt")
+    Traceback (most recent call last):
+    tf_ckpt_ext.errors.CheckpointError: ...
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

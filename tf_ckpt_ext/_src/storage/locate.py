@@ -101,11 +101,20 @@ def latest_checkpoint(
     Copes with a moved or copied directory and with a missing or damaged state file. A checkpoint
     with missing or short files is passed over with a warning. Checksums are left to the restore.
 
+    >>> _ = tce.Checkpoint(v=tf.Variable(1.0)).save("runs/latest/ckpt")
+    >>> tce.latest_checkpoint("runs/latest")
+    'runs/latest/ckpt-1'
+
+    Args:
+        checkpoint_dir: The directory, or that of a SavedModel.
+        latest_filename: The name of its state file, if that is not "checkpoint".
+
     Returns:
         Its prefix, or None if there is no checkpoint at all.
 
     Raises:
         CorruptCheckpointError: There are checkpoints, and none is usable.
+        CheckpointError: There are several series, and no state file to choose among them.
     """
     directory = _saved_model_variables(os.fsdecode(checkpoint_dir))
     state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
