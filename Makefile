@@ -1,15 +1,18 @@
 # Each target makes the environment that it needs. For another TensorFlow, or another Python:
-#   make test VENV=.venv-old TENSORFLOW=2.18 PYTHON=python3.10
+#   make test VENV=.venv-old TENSORFLOW=2.18 KERAS=3.12 PYTHON=python3.10
 PYTHON ?= python3
 VENV ?= .venv
 TENSORFLOW ?= 2.22
+KERAS ?= 3
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n 3 --dist worksteal
 
-.PHONY: demo test lint soak bench bazel wheel
+.PHONY: demo test test-fast test-windows lint soak bench bazel wheel
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -e ".[dev]" "tensorflow==$(TENSORFLOW).*" "tf-keras==$(TENSORFLOW).*"
+	$(BIN)/pip install --quiet -e ".[dev]" "tensorflow==$(TENSORFLOW).*" "tf-keras==$(TENSORFLOW).*" \
+		"keras==$(KERAS).*"
 	touch $@
 
 .venv-bench/installed: setup.cfg
@@ -17,13 +20,24 @@ $(VENV)/installed: setup.cfg
 	.venv-bench/bin/pip install --quiet -e ".[bench]"
 	touch $@
 
-demo: $(VENV)/installed
-	$(BIN)/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
+.venv-demo/installed: setup.cfg
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet -e .
+	touch $@
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
 
 # Keras is chosen once for each process, so the legacy tests get their own.
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal --ignore tests/legacy_keras_test.py
-	TF_USE_LEGACY_KERAS=1 $(BIN)/pytest -q tests/legacy_keras_test.py
+	$(PYTEST) --ignore tests/legacy_keras_test.py
+	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/legacy_keras_test.py tests/fit
+
+test-fast: export TF_CKPT_FAST_TESTS = 1
+test-fast: test
+
+test-windows:
+	tools/test_windows.sh build/windows
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -32,6 +46,7 @@ lint: $(VENV)/installed
 
 soak: $(VENV)/installed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m tests.killing random build/soak 500
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m tests.killing power build/soak-power 80
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.run --chart docs/performance.svg

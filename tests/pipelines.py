@@ -285,7 +285,9 @@ def check_everywhere(make, mode, folder):
 
 def stock_outcome(name, folder):
     """In a process of its own, since stock can hang inside a kernel."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.pipelines"])
+    with context.Pool(1) as pool:
         try:
             return pool.apply_async(try_stock, (name, folder)).get(timeout=60)
         except multiprocessing.TimeoutError:
@@ -318,7 +320,7 @@ def try_stock(name, folder):
 def main(folder):
     make_files(folder)
     kinds = ("exact", "refuses", "wrong", "hangs")
-    print("| Pipelines | Number | Saves | Ours: exact | Stock:", " | ".join(kinds), "|")
+    print("| Pipelines | Number | Saves | Ours: exact | `tf.train`:", " | ".join(kinds), "|")
     print("|---" * 8 + "|")
     for title, group in GROUPS.items():
         makers = [functools.partial(make, folder) for make in group.values()]

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import textwrap
 import threading
+import unittest
 from typing import NamedTuple
 from unittest import mock
 
@@ -25,12 +26,20 @@ from tf_ckpt_ext._src.storage import background
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"
+# `make test-fast` leaves out what is marked `slow`, most of a `table`, and every use of `python`.
+IS_FAST = bool(os.environ.get("TF_CKPT_FAST_TESTS"))
+_SLOW = "It is slow. `make test` runs it."
+slow = unittest.skipIf(IS_FAST, _SLOW)
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
 for gpu in tf.config.list_physical_devices("GPU"):  # Tests start processes that need it too.
     tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def table(cases, *, fast_step):
+    return list(cases)[:: fast_step if IS_FAST else 1]
 
 
 def environment(**extra):
@@ -40,6 +49,8 @@ def environment(**extra):
 
 def python(*arguments, code=0, before=(), cwd=None, **env):
     """Runs Python in a new process, and checks its exit code."""
+    if IS_FAST:
+        raise unittest.SkipTest(_SLOW)
     command = [*before, sys.executable, *map(str, arguments)]
     done = subprocess.run(
         command, env=environment(**env), capture_output=True, text=True, timeout=900, cwd=cwd

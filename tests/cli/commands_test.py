@@ -107,6 +107,7 @@ class CommandTest(util.TestCase):
         self.assertNotIn("tensorflow", done.stderr)
 
     @unittest.skipUnless(os.name == "posix", "It needs a terminal.")
+    @util.slow
     def test_progress_on_a_terminal(self):
         self.save("m", **{f"v{n}": 1.0 for n in range(3)})
         source = """

@@ -56,6 +56,7 @@ class RehearsalTest(util.TestCase):
         self.assertEmpty(list(self.dir.glob("tf-ckpt-*")))
 
     @util.parameterized.parameters("starts over", "does not resume", "not deterministic")
+    @util.slow
     def test_a_script_that_does_not(self, fault):
         command = [sys.executable, "-c", TRAINER, "{dir}", fault]
         output = self.rehearse(*command, options=["--json", "--keep"])
@@ -82,6 +83,7 @@ class RehearsalTest(util.TestCase):
             self.assertEqual(output.code, 2)
             self.assertRegex(output.err, pattern)
 
+    @util.slow
     def test_ctrl_c_leaves_no_process(self):
         file = self.dir / "pids"
         command = ["sh", "-c", f"sleep 600 & echo $$ $! > {file}.new; mv {file}.new {file}; wait"]

@@ -34,10 +34,18 @@ STAGES = [
 
 class EverywhereTest(util.TestCase):
     @util.parameterized.named_parameters(
-        (f"{name}_{mode}", name, mode) for name in PIPELINES for mode in ("auto", "replay")
+        util.table(
+            ((f"{name}_{mode}", name, mode) for name in PIPELINES for mode in ("auto", "replay")),
+            fast_step=19,
+        )
     )
     def test_every_position(self, name, mode):
         pipelines.make_files(self.dir)
+        if mode == "replay":
+            try:
+                tce.ResumableDataset(PIPELINES[name](self.dir), mode="state")
+            except ValueError:
+                self.skipTest('"auto" replays this pipeline already.')
         with self.warnings() as warnings:
             saves = pipelines.check_everywhere(
                 functools.partial(PIPELINES[name], self.dir), mode, self.dir
@@ -47,7 +55,7 @@ class EverywhereTest(util.TestCase):
             [text for text in warnings if "replay its data from epoch 0" not in text], []
         )
 
-    @util.parameterized.parameters(range(16))
+    @util.parameterized.parameters(util.table(range(16), fast_step=16))
     def test_random_pipelines(self, seed):
         rng = random.Random(seed)
         stages = [(rng.choice(STAGES), rng.randint(1, 3)) for _ in range(rng.randint(2, 5))]
@@ -58,6 +66,7 @@ class EverywhereTest(util.TestCase):
         mode = rng.choice(["auto", "auto", "replay"])
         self.assertGreaterEqual(pipelines.check_everywhere(make, mode, self.dir), 3)
 
+    @util.slow
     def test_in_a_new_process(self):
         pipelines.make_files(self.dir)
         cases = {}
@@ -93,6 +102,7 @@ class EverywhereTest(util.TestCase):
         ],
         mode=["auto", "replay"],
     )
+    @util.slow
     def test_back_and_forth_in_one_object(self, name, mode):
         make = functools.partial(PIPELINES[name], None)
         expected, saves = pipelines.save_everywhere(make, mode, self.dir)

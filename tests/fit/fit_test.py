@@ -117,7 +117,9 @@ class FitCase(util.TestCase):
 
 
 class EqualityTest(FitCase):
-    @util.parameterized.named_parameters((name, *case) for name, case in CASES.items())
+    @util.parameterized.named_parameters(
+        util.table(((name, *case) for name, case in CASES.items()), fast_step=9)
+    )
     def test_a_stopped_run_equals_model_fit(self, make, arguments):
         options = {"epochs": 3, "shuffle": False, "verbose": 0}
         plain = make()
@@ -160,6 +162,7 @@ class KillTest(FitCase):
 
 
 class BehaviourTest(FitCase):
+    @util.slow
     def test_a_finished_run_and_more_epochs(self):
         expected = self.fit(whole := make_model(), "whole", epochs=4).history
         self.fit(finished := make_model(), epochs=2)
@@ -184,6 +187,7 @@ class BehaviourTest(FitCase):
         self.assertEqual([sorted(seen[:9]), sorted(seen[9:])], [list(range(9))] * 2)
         self.assertNotEqual(seen[:9], seen[9:])
 
+    @util.slow
     def test_the_best_is_kept_and_extra_state_resumes(self):
         state = tce.State(notes=[])
         note = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: state.notes.append(epoch))
@@ -222,6 +226,7 @@ class BehaviourTest(FitCase):
         self.assertRegex(output.getvalue(), r"^[^/]*5/6")
 
     @KERAS_3_ONLY
+    @util.slow
     def test_swapped_averages_and_saves_by_batch(self):
         def run(directory, kill=None):
             model, path = make_model(), self.dir / directory / "{epoch}-{batch}.weights.h5"
@@ -237,6 +242,27 @@ class BehaviourTest(FitCase):
             self.assertRaises(Stopped, run, "stopped", kill)
         self.assertEqual(run("stopped"), run("whole"))
 
+    @util.slow
+    def test_tensorboard_steps(self):
+        def run(directory, kill=None):
+            logs = self.dir / f"{directory}-logs"
+            board = callbacks.TensorBoard(str(logs), write_graph=False, update_freq=1)
+            hooks = [board, Watcher(kill, stop)]
+            self.fit(
+                None, directory, epochs=3, validation_data=VALIDATION, callbacks=hooks, save_freq=2
+            )
+            return {
+                (path.parent.name, value.tag, event.step, value.tensor.tensor_content)
+                for path in logs.rglob("events.*")
+                for event in tf.compat.v1.train.summary_iterator(str(path))
+                for value in event.summary.value
+            }
+
+        self.assertRaises(Stopped, run, "stopped", ("batch", 1, 3))
+        self.assertGreater(len(expected := run("whole")), 18)
+        self.assertEqual(run("stopped"), expected)
+
+    @util.slow
     def test_a_log_that_is_appended_to(self):
         log = self.dir / "log.csv"
         log.write_text("earlier\n")
@@ -247,6 +273,7 @@ class BehaviourTest(FitCase):
         self.fit(callbacks=[callbacks.CSVLogger(log, append=True)], epochs=2)
         self.assertEqual([line[0] for line in log.read_text().splitlines()], list("e01"))
 
+    @util.slow
     def test_a_diverged_run_keeps_its_checkpoint(self):
         self.fit()
         with self.assertRaisesRegex(tce.errors.NonFiniteError, "ckpt-6"):
@@ -263,6 +290,7 @@ class BehaviourTest(FitCase):
                 tce.errors.PipelineChangedError, pattern, self.fit, epochs=2, **change
             )
 
+    @util.slow
     def test_what_cannot_be_exact_gets_one_warning(self):
         class Counting(callbacks.EarlyStopping):
             count = 0

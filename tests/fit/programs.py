@@ -5,6 +5,7 @@
 Each process is forked from this one, which has imported TensorFlow and never run it.
 """
 
+import gc
 import os
 import pathlib
 import pickle
@@ -196,5 +197,7 @@ def check(name, folder):
 
 
 if __name__ == "__main__":
+    assert tce.fit  # Imports the rest of the package here, and not in each child.
+    gc.freeze()
     for input_name in sys.argv[2:]:
         check(input_name, pathlib.Path(sys.argv[1]))

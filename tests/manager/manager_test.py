@@ -202,6 +202,7 @@ class BackgroundTest(ManagerCase):
         manager.checkpoint.restore(path)
         self.assertEqual([self.step.numpy(), manager.checkpoint.added.numpy()], [2, 1])
 
+    @util.slow
     def test_a_run_stopped_after_every_step_ends_the_same(self):
         def run(folder, stop):
             tf.keras.utils.set_random_seed(1)

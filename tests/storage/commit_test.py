@@ -70,6 +70,7 @@ class CommitTest(util.TestCase):
         self.assertLen(self.names(), 3)
 
     @util.parameterized.parameters(("overwrite", 2), ("prune", 1))
+    @util.slow
     def test_a_reader_among_writers_gets_whole_checkpoints(self, kind, writers):
         commands = [
             [sys.executable, "-c", WRITER, str(self.dir), kind, str(n * 1000)]
