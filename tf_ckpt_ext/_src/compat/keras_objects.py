@@ -127,3 +127,10 @@ def slot_positions(optimizer: object, weights: Sequence[object]) -> list[int | N
             for weight in weights
         ]
     return None
+
+
+def legacy_random_children(obj: object) -> dict[str, symbols.Trackable]:
+    """A legacy Keras layer leaves its generator out of checkpoints, though not of SavedModels."""
+    generator = vars(obj).get("_random_generator")
+    has_state = generator and attributes.reader("_rng_type")(generator) == generator.RNG_STATEFUL
+    return {"_random_generator": generator} if has_state else {}

@@ -12,6 +12,19 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.fit.batches import Batch, Source
 
 
+class _Iterator:
+    """Apart from the feed, which legacy Keras would otherwise take for a generator too."""
+
+    def __init__(self, get_next: Callable[[], Batch]) -> None:
+        self._get_next = get_next
+
+    def __iter__(self) -> _Iterator:
+        return self
+
+    def __next__(self) -> Batch:
+        return self._get_next()
+
+
 class Feed(compat.ShardedDataset):
     """To Keras this is a distributed dataset, which it neither rebatches nor prefetches."""
 
@@ -22,6 +35,7 @@ class Feed(compat.ShardedDataset):
         self._model, self._sample = model, sample
         self._group: collections.deque[Batch] | None = None
         self._spec: object = None  # What legacy Keras's train function has been traced for.
+        self._iterator = _Iterator(self._next)
 
     def offer(self, group: Sequence[Batch]) -> None:
         """Sets the batches of the next call of the train function."""
@@ -30,7 +44,7 @@ class Feed(compat.ShardedDataset):
             self._fit_legacy_function(group)
 
     def _fit_legacy_function(self, group: Sequence[Batch]) -> None:
-        if self._model.steps_per_execution != len(group):
+        if self._model.steps_per_execution.numpy() != len(group):
             self._model.steps_per_execution = len(group)
         traced = self._spec
         for spec in map(spec_of, group):
@@ -44,10 +58,10 @@ class Feed(compat.ShardedDataset):
     def element_spec(self) -> object:
         return self._spec
 
-    def __iter__(self) -> Feed:
-        return self
+    def __iter__(self) -> _Iterator:
+        return self._iterator
 
-    def __next__(self) -> Batch:
+    def _next(self) -> Batch:
         if self._group is None:
             return self._sample()
         if not tf.executing_eagerly():  # Legacy Keras reads its input inside the train function.
@@ -62,7 +76,9 @@ class Feed(compat.ShardedDataset):
             return [part for part in tf.nest.flatten(batch, True) if part is not None]
 
         specs = components(self._spec)
-        tensors = tf.py_function(lambda: components(next(self)), [], [spec.dtype for spec in specs])
+        tensors = tf.py_function(
+            lambda: components(self._next()), [], [spec.dtype for spec in specs]
+        )
         shaped = (tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, specs, strict=True))
         flat = [
             None if spec is None else next(shaped) for spec in tf.nest.flatten(self._spec, True)

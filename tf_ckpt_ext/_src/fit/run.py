@@ -108,7 +108,10 @@ class Run:
         self._model, self._source, self._validation = model, source, validation
         self._callbacks, self._schedule = callbacks, schedule
         self._manager, self._best_metric = manager, best_metric
-        self._steps_per_execution = int(model.steps_per_execution or 1)
+        steps = model.steps_per_execution  # Under legacy Keras, a variable.
+        self._steps_per_execution = int(
+            compat.host_value(steps) if tf.is_tensor(steps) else steps or 1
+        )
         self._feed = feed.Feed(model, self._sample)
         self._progress = Progress(schedule.initial_epoch)
         self._group: list[Batch] = []  # The batches of the next call of the train function.

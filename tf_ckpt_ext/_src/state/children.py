@@ -88,6 +88,8 @@ def children(obj: compat.Trackable) -> Children:
             _complete(_items(obj), found, _OVERLOOKED)
     elif isinstance(obj, tf.Module | tf.train.Checkpoint):
         _complete(vars(obj).items(), found, _OVERLOOKED)
+        if isinstance(obj, compat.LAYERS):
+            found.update(compat.legacy_random_children(obj))
     return found
 
 
