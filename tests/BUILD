@@ -12,7 +12,7 @@ py_library(
     py_test(
         name = file.removesuffix(".py"),
         size = "medium",
-        timeout = "eternal" if "resumable" in file else "long",
+        timeout = "long",
         srcs = [file],
         env = {"TF_USE_LEGACY_KERAS": "1"} if file.startswith("legacy") else {},
         legacy_create_init = False,
