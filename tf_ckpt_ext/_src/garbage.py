@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import platform
 import threading
 from collections.abc import Iterator
 
@@ -23,3 +25,9 @@ def paused() -> Iterator[None]:
     finally:
         if should_pause:
             gc.enable()
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed tensors for itself, and then cannot fit aligned ones of that size there."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, garbage
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Item, Plan
 from tf_ckpt_ext._src.state import shapes
@@ -89,6 +89,7 @@ class Assignment:
         requests = []
         if self._options.memory_limit:
             requests = [request for item in stack for request in item.requests]
+            garbage.return_free_memory()
             self._values.load(requests)
         while stack:
             self._set(stack[-1], self._tensors(stack[-1]))
