@@ -114,7 +114,7 @@ def fitting(folder: pathlib.Path, rounds: str) -> Samples:
     for number, label in itertools.product(range(int(rounds)), ("model.fit", "tce.fit")):
         ends: list[float] = []
         clock = tf.keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_, ends=ends: ends.append(time.perf_counter())
+            on_train_batch_end=lambda batch, logs, ends=ends: ends.append(time.perf_counter())
         )
         ours = functools.partial(tce.fit, model, directory=folder / str(number))
         fit = ours if label == "tce.fit" else model.fit

@@ -1,9 +1,6 @@
 py_library(
     name = "support",
-    srcs = glob(
-        ["**/*.py"],
-        exclude = ["**/*_test.py"],
-    ),
+    srcs = glob(["**/*.py"]),
     data = glob(["golden/**"]) + ["//:manual"],
     deps = ["//:library"],
 )
