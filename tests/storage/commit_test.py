@@ -38,6 +38,7 @@ class CommitTest(util.TestCase):
         output = util.python("-m", "tests.killing", "random", self.dir / "run", 30).stdout
         self.assertIn("none lost", output)
 
+    @unittest.skipUnless(os.name == "posix", "Windows cannot sync a directory.")
     def test_everything_is_synced_before_save_returns(self):
         synced, fsync = set(), os.fsync
 
@@ -124,6 +125,7 @@ class CommitTest(util.TestCase):
         saver.save(None, self.prefix + "-other")
         self.assertEqual(tf.train.load_variable(self.prefix, "v"), 3)
 
+    @unittest.skipUnless(os.name == "posix", "It makes flock fail.")
     def test_without_locks_a_live_writers_staging_is_left_alone(self):
         other = self.dir / "tf-ckpt-staging-elsewhere-1-a"
         other.mkdir()
@@ -155,6 +157,8 @@ class PathsTest(util.TestCase):
         name=["run[1]", "r*n1", "ru?1", "ü 漢 \"'", "a\\b"], ram=[False, True]
     )
     def test_paths_are_literal(self, name, ram):
+        if os.name == "nt" and set(name) & set('*?"\\'):
+            self.skipTest("Windows has no such names.")
         root = f"ram://{uuid.uuid4().hex}" if ram else str(self.dir)
         variable = tf.Variable(-1.0)
         neighbour = tce.Saver({"v": variable}).save(None, f"{root}/run1/run1", 0)
@@ -163,7 +167,8 @@ class PathsTest(util.TestCase):
             variable.assign_add(1.0)
             path = saver.save(None, f"{root}/{name}/{name}", step)
         self.assertLen(tf.io.gfile.listdir(f"{root}/{name}"), 3)
-        self.assertEqual(tce.latest_checkpoint(f"{root}/{name}"), path)
+        found = tce.latest_checkpoint(f"{root}/{name}")
+        self.assertEqual(found.replace(os.sep, "/"), path.replace(os.sep, "/"))
         self.assertEqual(tf.compat.v1.train.NewCheckpointReader(neighbour).get_tensor("v"), -1)
         self.assertTrue(tce.verify(path).ok)
         with self.graph_session() as session:
@@ -200,7 +205,7 @@ class PathsTest(util.TestCase):
         self.assertEqual(tce.latest_checkpoint(""), "here")
         tce.Saver({"v": tf.Variable(1.0)}).save(None, self.dir / "a" / "m")
         shutil.move("a", "b")
-        self.assertEqual(tf.train.latest_checkpoint("b"), "b/m")
+        self.assertEqual(tf.train.latest_checkpoint("b"), os.path.join("b", "m"))
 
 
 if __name__ == "__main__":

@@ -75,7 +75,8 @@ class FindingTest(util.TestCase):
         original = self.state.read_bytes()
         for data in util.mutations(original, 400):
             self.state.write_bytes(data)
-            self.assertRegex(tce.latest_checkpoint(self.dir), r"ckpt-(8|9|10)$", data)
+            found = os.path.normcase(tce.latest_checkpoint(self.dir))
+            self.assertRegex(found, r"ckpt-(8|9|10)$", data)
 
     def test_a_copy_is_its_own(self):
         source, copy = self.dir / "source", self.dir / "copy"

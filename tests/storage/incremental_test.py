@@ -66,6 +66,7 @@ class IncrementalTest(util.TestCase):
             path = manager.save(rng.choice([None, None, 1]))
             manager.sync()
             linked += any(file.stat().st_nlink > 1 for file in inodes(path).values())
+            readers = None  # On Windows, the last ones would keep their files from being replaced.
             readers = [tf.train.load_checkpoint(p) for p in (path, checkpoint.write(self.prefix))]
             found, expected = (
                 {

@@ -112,7 +112,8 @@ def listing(directory: str) -> list[str]:
     try:
         if local := on_disk(directory):
             with _tensorflow_errors():
-                return sorted(os.listdir(local))
+                # Systems differ in the error that they give for a file.
+                return [] if os.path.isfile(local) else sorted(os.listdir(local))
         names = tf.io.gfile.listdir(directory)
     except tf.errors.NotFoundError:
         return []
