@@ -66,7 +66,6 @@ class IncrementalTest(util.TestCase):
             path = manager.save(rng.choice([None, None, 1]))
             manager.sync()
             linked += any(file.stat().st_nlink > 1 for file in inodes(path).values())
-            readers = None  # On Windows, the last ones would keep their files from being replaced.
             readers = [tf.train.load_checkpoint(p) for p in (path, checkpoint.write(self.prefix))]
             found, expected = (
                 {
@@ -77,6 +76,7 @@ class IncrementalTest(util.TestCase):
             )
             self.assertEqual(found, expected)
             self.assertEqual(*(reader.get_variable_to_shape_map() for reader in readers))
+            del readers  # On Windows they would keep their files from being replaced.
         self.assertGreater(linked, 10)
 
     def test_each_checkpoint_stands_alone(self):
