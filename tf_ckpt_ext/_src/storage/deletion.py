@@ -78,4 +78,4 @@ def _remove(path: str, contents: re.Pattern[str] | None) -> None:
         if local is None:
             (tf.io.gfile.rmtree if is_folder else tf.io.gfile.remove)(path)
         else:
-            files.change(os.rmdir if is_folder else os.remove, local)
+            files.call_os(os.rmdir if is_folder else os.remove, local)

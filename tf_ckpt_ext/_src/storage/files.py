@@ -14,8 +14,8 @@ import re
 import stat
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -25,6 +25,7 @@ except ImportError:  # Windows
     fcntl = None  # type: ignore[assignment]
 
 Path = str | bytes | os.PathLike
+_Result = TypeVar("_Result")
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+://")
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.ENOTTY}
@@ -35,6 +36,7 @@ _ERRORS = {
     **dict.fromkeys([errno.EISDIR, errno.ENOTEMPTY], tf.errors.FailedPreconditionError),
     **dict.fromkeys([errno.ENOENT, errno.ENOTDIR], tf.errors.NotFoundError),
 }
+_IN_USE = {errno.EACCES, errno.ENOTEMPTY}
 _SHARING_SECONDS = 30.0
 
 
@@ -58,26 +60,21 @@ def on_disk(path: str) -> str | None:
     return "/" + path.removeprefix("file://").partition("/")[2]
 
 
-@contextlib.contextmanager
-def _tensorflow_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = _ERRORS.get(error.errno or 0, tf.errors.UnknownError)
-        raise kind(None, None, str(error)) from error
+def call_os(operation: Callable[..., _Result], *paths: str) -> _Result:
+    """Calls an operation on a disk, and gives its failure as TensorFlow's error.
 
-
-def change(operation: Callable[..., None], *paths: str) -> None:
-    """Renames or removes on a disk. Windows refuses for as long as a reader has the file open."""
+    Windows refuses to replace or delete a file that a reader has open, and to open or to remove the
+    folder of one that is deleted and still open. There the operation waits for its turn.
+    """
     deadline = time.monotonic() + (_SHARING_SECONDS if os.name == "nt" else 0)
-    with _tensorflow_errors():
-        while True:
-            try:
-                return operation(*paths)
-            except PermissionError as error:
-                if getattr(error, "winerror", 0) not in (5, 32) or time.monotonic() > deadline:
-                    raise
-            time.sleep(0.02)
+    while True:
+        try:
+            return operation(*paths)
+        except OSError as error:
+            if error.errno not in _IN_USE or time.monotonic() >= deadline:
+                kind = _ERRORS.get(error.errno or 0, tf.errors.UnknownError)
+                raise kind(None, None, str(error)) from error
+        time.sleep(0.02)
 
 
 def join(directory: str, *names: str) -> str:
@@ -111,9 +108,8 @@ def listing(directory: str) -> list[str]:
     """The sorted names in a directory; none if it does not exist."""
     try:
         if local := on_disk(directory):
-            with _tensorflow_errors():
-                # Systems differ in the error that they give for a file.
-                return [] if os.path.isfile(local) else sorted(os.listdir(local))
+            # Systems differ in the error that they give for a file.
+            return [] if os.path.isfile(local) else sorted(call_os(os.listdir, local))
         names = tf.io.gfile.listdir(directory)
     except tf.errors.NotFoundError:
         return []
@@ -129,15 +125,18 @@ def status(path: str) -> Status | None:
         except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
             return None
         return Status(remote.is_directory, remote.length, remote.mtime_nsec)
+    return call_os(_status_on_disk, local)
+
+
+def _status_on_disk(path: str) -> Status | None:
     try:
-        found = os.stat(local)
+        found = os.stat(path)
     except ValueError:  # No file can have this name.
         return None
     except OSError as error:
         if error.errno in _ABSENT:
             return None
-        with _tensorflow_errors():
-            raise
+        raise
     return Status(stat.S_ISDIR(found.st_mode), found.st_size, found.st_mtime_ns)
 
 
@@ -188,11 +187,15 @@ def read(path: str, start: int = 0, length: int = -1) -> bytes | None:
     """The bytes of a file, or None if there is no such file."""
     if size(path) is None:
         return None
+
+    def read_on_disk(local: str) -> bytes:
+        with open(local, "rb") as file:  # Opened once, so a file replaced meanwhile is read whole.
+            file.seek(start)
+            return file.read(length)
+
     try:
-        if local := on_disk(path):  # One descriptor, so a file replaced meanwhile is read whole.
-            with _tensorflow_errors(), open(local, "rb") as file:
-                file.seek(start)
-                return file.read(length)
+        if local := on_disk(path):
+            return call_os(read_on_disk, local)
         with tf.io.gfile.GFile(path, "rb") as remote:
             if start:
                 remote.seek(start)
@@ -211,7 +214,7 @@ def write(path: str, data: bytes) -> None:
 def rename(source: str, target: str) -> None:
     """Moves a file, and replaces `target` at one stroke."""
     if (old := on_disk(source)) and (new := on_disk(target)):
-        change(os.replace, old, new)
+        call_os(os.replace, old, new)
     else:
         tf.io.gfile.rename(source, target, overwrite=True)
 
@@ -279,7 +282,6 @@ def sync(path: str) -> None:
 
 def _flush(descriptor: int) -> None:
     os.fsync(descriptor)
-    if full_sync := getattr(
-        fcntl, "F_FULLFSYNC", None
-    ):  # macOS's fsync stops at the drive's cache.
+    # macOS's fsync stops at the drive's cache.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
         fcntl.fcntl(descriptor, full_sync)
