@@ -70,7 +70,8 @@ class CommitTest(util.TestCase):
         self.assertEqual(tf.train.load_variable(self.prefix, "v")[-1], 1)
         self.assertLen(self.names(), 3)
 
-    @util.parameterized.parameters(("overwrite", 2), ("prune", 1))
+    # Only where there are locks do several writers take turns.
+    @util.parameterized.parameters(("overwrite", 2 if os.name == "posix" else 1), ("prune", 1))
     @util.slow
     def test_a_reader_among_writers_gets_whole_checkpoints(self, kind, writers):
         commands = [
@@ -142,7 +143,7 @@ class CommitTest(util.TestCase):
 import os, sys, tensorflow as tf
 sys.modules["fcntl"] = None
 for name in ("link", "symlink", "register_at_fork", "sched_getaffinity", "fork"):
-    delattr(os, name)
+    vars(os).pop(name, None)
 import tf_ckpt_ext as tce
 checkpoint = tce.Checkpoint(v=tf.Variable(1.0))
 checkpoint.write(sys.argv[1])

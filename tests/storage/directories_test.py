@@ -327,7 +327,8 @@ class ObjectStoreTest(util.TestCase):
                 contextlib.suppress(tf.errors.OpError),
             ):
                 manager.save(second_number)
-            latest = tf.train.get_checkpoint_state(directory).model_checkpoint_path
+            # With the slash, since on Windows TensorFlow would add a backslash.
+            latest = tf.train.get_checkpoint_state(f"{directory}/").model_checkpoint_path
             reader = tf.compat.v1.train.NewCheckpointReader(latest)  # TensorFlow finds a whole one.
             self.assertTrue(reader.get_tensor("v/.ATTRIBUTES/VARIABLE_VALUE").all())
             variable, manager = run(directory)
