@@ -125,6 +125,14 @@ def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]
     )
 
 
+def assign_variable(handle: tf.Tensor, value: tf.Tensor) -> None:
+    """Assigns eagerly. The generated function for this op takes a third longer."""
+    try:
+        symbols.execute_op_directly(symbols.context(), "AssignVariableOp", None, handle, value)
+    except symbols.NotOkStatus as status:
+        symbols.raise_from_status(status, None)
+
+
 def is_dtensor(obj: object) -> bool:
     return isinstance(obj, tf.experimental.dtensor.DVariable)
 

@@ -71,9 +71,11 @@ uid = _python("framework.ops.uid")
 flatten_up_to = _python("util.nest.flatten_up_to")
 traverse_shallow = _python("util.nest.get_traverse_shallow_structure")
 # Called once per variable, where tf.raw_ops costs half as much again.
-assign_variable = _python("ops.gen_resource_variable_ops.assign_variable_op")
 read_variable = _python("ops.gen_resource_variable_ops.read_variable_op")
 execute_op = _python("eager.execute.execute")
+execute_op_directly = _python("pywrap_tfe.TFE_Py_FastPathExecute")
+NotOkStatus = _python("eager.core._NotOkStatusException")
+raise_from_status = _python("framework.ops.raise_from_not_ok_status")
 ResourceVariable = _python("ops.resource_variable_ops.ResourceVariable")
 UnliftedVariable = _python(
     "eager.polymorphic_function.polymorphic_function.UnliftedInitializerVariable"
