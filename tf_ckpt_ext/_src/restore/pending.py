@@ -37,7 +37,8 @@ class PendingValues:
             self.load([*requests, *map(TensorRequest, later)])
         elif not self._is_checked and not self._tensors:
             self._bundle.pin(copy=True)
-            self._bundle.require_intact(self._options.memory_limit)
+            # Half, because the allocator still holds the batch before while this one is read.
+            self._bundle.require_intact(self._options.memory_limit // 2)
         self._is_checked = True
 
     def provide(self, request: TensorRequest, tensor: tf.Tensor) -> None:
