@@ -21,7 +21,7 @@ _PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
 _JOB, _COUNT_OP = "_tf_ckpt_job", "_tf_ckpt_count_op"
 
 Records = Mapping[str, str | bytes]
-Weights = Sequence[tuple[str, tf.Tensor]]  # The captured trainable variables, with their names.
+Weights = Sequence[tuple[str, str, tf.Tensor]]  # Each trainable variable's name, path and value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,18 +126,19 @@ def _is_trainable(obj: object) -> bool:
 
 
 def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:
-    if found := finiteness.non_finite([tensor for _, tensor in weights]) if weights else []:
+    if found := finiteness.non_finite([tensor for _, _, tensor in weights]) if weights else []:
+        names = (object_graph.describe(*weights[position][:2]) for position in found)
         way_out = (
             f"The last good checkpoint is {last_good}." if last_good else "None was saved yet."
         )
         raise errors.NonFiniteError(
             f"{prefix} was not saved, because these weights hold NaN or infinity: "
-            f"{text.some((weights[n][0] for n in found), 10)}. {way_out}"
+            f"{text.some(names, 10)}. {way_out}"
         )
 
 
-def _name(node: object_graph.Node) -> str:
-    return object_graph.describe(object_graph.user_name(node.obj), node.path)
+def _weight(node: object_graph.Node, tensor: tf.Tensor) -> tuple[str, str, tf.Tensor]:
+    return object_graph.user_name(node.obj), node.path, tensor
 
 
 def _by_stock_ops(
@@ -163,7 +164,7 @@ def _by_stock_ops(
     variables = [collect.unwrapped(node.obj) for node in trained]
     values = session.run(variables) if session else map(compat.host_value, variables)
     with compat.eager_mode():
-        weights = [(_name(n), tf.constant(v)) for n, v in zip(trained, values, strict=True)]
+        weights = [_weight(n, tf.constant(v)) for n, v in zip(trained, values, strict=True)]
 
     def write(staged: str) -> None:
         stock_ops.write(checkpoint, staged, options, records)
@@ -195,11 +196,11 @@ def _capture(
             values += captured
             owners.update(dict.fromkeys([value.key for value in captured], node.obj))
             if extras.require_finite and _is_trainable(node.obj):
-                weights += [(_name(node), value.tensor) for value in captured]
+                weights += [_weight(node, value.tensor) for value in captured]
     tensors, names = capture.read_variables(variables), list(map(compat.shared_name, variables))
     if extras.require_finite:
-        pairs = zip(plain, tensors, strict=True)
-        weights += [(_name(node), tensor) for node, tensor in pairs if node.obj.trainable]
+        rows = zip(names, plain, tensors, strict=True)
+        weights += [(name, node.path, tensor) for name, node, tensor in rows if node.obj.trainable]
 
     def all_values() -> list[writing.Value]:
         keys = [node.path + object_graph.ATTRIBUTES + object_graph.VARIABLE_VALUE for node in plain]
