@@ -40,9 +40,8 @@ class _AfterFramework:
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
             execute(module)
-            if (
-                f"{__package__}.errors" not in sys.modules
-            ):  # Else it is half made, and will do this.
+            # If `errors` is what imports TensorFlow, it is half made, and does this at its end.
+            if f"{__package__}.errors" not in sys.modules:
                 importlib.import_module(self._module_name)
 
         spec.loader.exec_module = execute_and_import  # type: ignore[method-assign]

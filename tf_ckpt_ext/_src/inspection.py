@@ -142,8 +142,8 @@ class NoSuchTensor(errors.CheckpointError):
 
 
 def values(bundle: Bundle, key: str) -> np.ndarray:
-    if key not in bundle.entries and key + "/.ATTRIBUTES/VARIABLE_VALUE" in bundle.entries:
-        key += "/.ATTRIBUTES/VARIABLE_VALUE"
+    if key not in bundle.entries and key + object_graph.VARIABLE_SUFFIX in bundle.entries:
+        key += object_graph.VARIABLE_SUFFIX
     named = [stored for stored, name in _variable_names(bundle).items() if name == key]
     if key not in bundle.entries and len(named) == 1:
         key = named[0]

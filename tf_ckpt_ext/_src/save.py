@@ -203,7 +203,7 @@ def _capture(
         weights += [(name, node.path, tensor) for name, node, tensor in rows if node.obj.trainable]
 
     def all_values() -> list[writing.Value]:
-        keys = [node.path + object_graph.ATTRIBUTES + object_graph.VARIABLE_VALUE for node in plain]
+        keys = [node.path + object_graph.VARIABLE_SUFFIX for node in plain]
         for node, key, name in zip(plain, keys, names, strict=True):
             node.attributes = [(object_graph.VARIABLE_VALUE, key, name)]
         graph = {object_graph.KEY: object_graph.serialize(nodes)}

@@ -14,9 +14,8 @@ keras = tf.keras
 LEGACY = compat.LEGACY_KERAS
 register = keras.utils.register_keras_serializable(package="tf_ckpt_ext")
 
-Cell: TypeAlias = (
-    tf.keras.layers.Layer
-)  # Or any object with `state_size`, and `call` or `__call__`.
+# Any object with `state_size`, and `call` or `__call__`, will do too.
+Cell: TypeAlias = tf.keras.layers.Layer
 Tensors: TypeAlias = tf.Tensor | Sequence | Mapping  # A structure, as `tf.nest` has it.
 Step: TypeAlias = tuple[Tensors, Tensors]  # The outputs, and the new state.
 Size: TypeAlias = int | tf.TensorShape | Sequence

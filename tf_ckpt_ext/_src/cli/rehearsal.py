@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tf_ckpt_ext._src import text
 from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Seen, Trial
+from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout
 
 IDENTICAL = "identical"
@@ -139,7 +140,7 @@ def _is_earlier(seen: Seen, other: Seen, whole: Trial) -> bool:
 
 def _differing(first: Content, second: Content) -> list[str]:
     keys = sorted(key for key in {*first, *second} if first.get(key) != second.get(key))
-    return [key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE") for key in keys]
+    return [key.removesuffix(object_graph.VARIABLE_SUFFIX) for key in keys]
 
 
 def _differences(

@@ -119,9 +119,8 @@ def _complete(
 def _complete_keras(obj: compat.Trackable, found: Children) -> None:
     _complete(vars(obj).items(), found, (*_CONTAINERS, *_OVERLOOKED))
     if isinstance(obj, compat.KerasSequential):
-        if (
-            compat.functional_model(obj) is None
-        ):  # The path that its layers will have once it is built.
+        if compat.functional_model(obj) is None:
+            # The path that its layers will have once it is built.
             layers = {str(n): layer for n, layer in enumerate(obj.layers, start=1)}
             found[compat.FUNCTIONAL] = StandIn({compat.OPERATIONS: StandIn(layers)})
         else:

@@ -21,6 +21,7 @@ KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
 SLOT = "/.OPTIMIZER_SLOT/"
 VARIABLE_VALUE = "VARIABLE_VALUE"
+VARIABLE_SUFFIX = ATTRIBUTES + VARIABLE_VALUE  # A variable's key is its path and this.
 SAVE_COUNTER = "save_counter"
 BORROWED = compat.OPTIMIZED_WEIGHTS  # An optimizer's edge to the weights of its model.
 LEAVES = {*saveables.PLAIN_VARIABLES, compat.KerasVariable}

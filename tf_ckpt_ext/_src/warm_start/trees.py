@@ -102,7 +102,7 @@ def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
     nodes = object_graph.walk(children.StandIn(top))
     for node in nodes:
         if collect.is_variable(node.obj) or isinstance(node.obj, compat.ShardedVariable):
-            key = node.path + object_graph.ATTRIBUTES + object_graph.VARIABLE_VALUE
+            key = node.path + object_graph.VARIABLE_SUFFIX
             node.attributes = [(object_graph.VARIABLE_VALUE, key, object_graph.user_name(node.obj))]
     objects = [node.obj for node in nodes]
     proto = compat.TrackableObjectGraph.FromString(object_graph.serialize(nodes))
