@@ -113,8 +113,8 @@ def last_restore(trackable: object) -> float:
 
 
 def set_last_restore(trackable: object, number: float) -> None:
-    initialize_tracking(trackable)
-    _set_update_uid(trackable, number)
+    if last_restore(trackable) != number:
+        _set_update_uid(trackable, number)
 
 
 def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]:
