@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
-from benchmarks.measures import Samples, make_variables, timed
+from benchmarks.measures import Samples, make_variables, shuffled, timed
 from tf_ckpt_ext._src import inspection
 from tf_ckpt_ext._src.state import identity
 
@@ -98,10 +98,11 @@ def recording(folder: pathlib.Path, rounds: str, kind: str) -> Samples:
         label: tce.CheckpointManager(tce.Checkpoint(**objects), folder / label, 1)
         for label in ("with", "without")
     }
-    for _, label in itertools.product(range(int(rounds) + 1), managers):
-        no_record = mock.patch.object(identity, "of", lambda *_, **__: empty)
-        with no_record if label == "without" else contextlib.nullcontext():
-            samples[label].append(timed(managers[label].save, 128 << 20))
+    for number in range(int(rounds) + 1):
+        for label, manager in shuffled(managers, number):
+            no_record = mock.patch.object(identity, "of", lambda *_, **__: empty)
+            with no_record if label == "without" else contextlib.nullcontext():
+                samples[label].append(timed(manager.save, 128 << 20))
     return {label: times[1:] for label, times in samples.items()}
 
 

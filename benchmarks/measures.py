@@ -13,15 +13,17 @@ import random
 import re
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from benchmarks import peers
+from tf_ckpt_ext._src import garbage
 
 Samples = dict[str, list[float]]
+_Peer = TypeVar("_Peer")
 # How many variables, and how many float32 in each.
 STATES = {
     "large": (64, 2 << 20),
@@ -48,6 +50,8 @@ def size_of(variables: Any) -> int:
 def timed(work: Callable[[], Any], size: int) -> float:
     """Milliseconds for `work`, which handles `size` bytes."""
     gc.collect()
+    # Else whichever peer finds the tensors that the last one freed is spared its page faults.
+    garbage.return_free_memory()
     os.sync()  # So that no peer pays for the writes that another left in the page cache.
     # A virtual machine may hand free memory to its host. Whichever peer next touches it then takes
     # several times as long, so it is fetched back first.
@@ -85,7 +89,7 @@ def scaled(folder: pathlib.Path, state: str, rounds: str, label: str) -> Samples
     return in_turns(contenders, int(rounds))
 
 
-def shuffled(contenders: dict[str, peers.Peer], seed: int) -> list[tuple[str, peers.Peer]]:
+def shuffled(contenders: dict[str, _Peer], seed: int) -> list[tuple[str, _Peer]]:
     """So that no peer always runs in the wake of the same other one."""
     return random.Random(seed).sample(list(contenders.items()), len(contenders))
 
@@ -151,6 +155,7 @@ def memory(folder: pathlib.Path, action: str) -> Samples:
     peer = peers.make("our Checkpoint" + options, variables, folder)
     if is_restore:
         peer.save()
+    garbage.return_free_memory()  # What is free already would hide what the action needs.
     before = _memory("VmRSS")
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     peer.restore() if is_restore else peer.save()

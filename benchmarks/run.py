@@ -2,13 +2,15 @@
 
     python -m benchmarks.run [--directory DIR] [--chart FILE] [--rounds N] [SECTION ...]
 
-It needs Linux, about 20 GiB of memory, 25 GiB of disk and about half an hour.
+It needs Linux, about 20 GiB of memory, 25 GiB of disk and about an hour.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import functools
+import itertools
 import json
 import os
 import shutil
@@ -19,6 +21,7 @@ from collections.abc import Callable, Sequence
 from statistics import median, quantiles
 
 Samples = dict[str, list[float]]
+_PROCESSES = 3  # For what varies from one process to the next.
 
 OURS = ["our Checkpoint", "our Checkpoint, background", "our Saver"]
 STOCK = [
@@ -103,7 +106,7 @@ def scale(folder: str, rounds: int) -> None:
         ("5 GiB", "large x10", "floor"),
         ("50,000 variables", "many x10", "our Checkpoint"),
     ]:
-        samples = measure(folder, "scaled", state, rounds, label)
+        samples = measure(folder, "scaled", state, min(rounds, 3), label)
         for action in ["save"] if label == "floor" else ["save", "restore"]:
             whole, tenth = samples[f"{action}/whole"], samples[f"{action}/tenth"]
             growth = f"{median(whole) / median(tenth):.1f}x"
@@ -157,7 +160,9 @@ def _ratio(samples: Samples, ours: str, peer: str) -> str:
 
 def restores(folder: str, rounds: int) -> None:
     pairs = [(OURS[0], STOCK[0]), (OURS[2], STOCK[3])]
-    runs = [measure(folder, "repeated", "large", rounds, *sum(pairs, ())) for _ in range(3)]
+    runs = [
+        measure(folder, "repeated", "large", rounds, *sum(pairs, ())) for _ in range(_PROCESSES)
+    ]
     table(
         ["512 MiB: ratio of restore times", "Against", "Process 1", "2", "3"],
         [[a, b, *(_ratio(run, f"restore/{a}", f"restore/{b}") for run in runs)] for a, b in pairs],
@@ -165,15 +170,20 @@ def restores(folder: str, rounds: int) -> None:
 
 
 def first_calls(folder: str, rounds: int) -> None:
-    rows = []
-    for label in [*OURS, STOCK[0], *STOCK[2:4], "safetensors", "Orbax"]:
-        times = measure(folder, "first", "many", label, "save")
-        if "background" not in label:
-            times |= measure(folder, "first", "many", label, "restore")
+    labels = [*OURS, STOCK[0], *STOCK[2:4], "safetensors", "Orbax"]
+    samples: Samples = collections.defaultdict(list)
+    for _, label in itertools.product(range(_PROCESSES), labels):
+        for action in ["save"] if "background" in label else ["save", "restore"]:
+            key = f"{action}/{label}"
+            samples[key] += measure(folder, "first", "many", label, action)[key]
         shutil.rmtree(folder)
-        found = (times.get(f"{action}/{label}") for action in ("save", "restore"))
-        rows.append([label, *(f"{time[0]:,.0f}" if time else "-" for time in found)])
-    table(["5,000 variables: ms for the first call", "save", "restore"], rows)
+    table(
+        ["5,000 variables: ms for the first call", "save", "restore"],
+        [
+            [label, *(spread(samples[f"{a}/{label}"]) for a in ("save", "restore"))]
+            for label in labels
+        ],
+    )
 
 
 def incremental(folder: str, rounds: int) -> None:
@@ -241,7 +251,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", default=".", help="a folder on the disk to measure")
     parser.add_argument("--chart", help="where to write an SVG chart")
-    parser.add_argument("--rounds", type=int, default=3, help="more give steadier figures")
+    parser.add_argument("--rounds", type=int, default=5, help="more give steadier figures")
     parser.add_argument("sections", nargs="*", help="by default, all")
     options = parser.parse_args()
     others = (restores, first_calls, incremental, training, overheads, memory, long_runs, scale)
