@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from tests import util
+from tf_ckpt_ext._src.storage import files, journal, writing
 
 
 def variable(rng, size):
@@ -55,9 +56,8 @@ class IncrementalTest(util.TestCase):
                 setattr(module, name, variable(rng, rng.choice([4, 4096, 1 << 17])))
             elif edit == "bit":
                 array = present.numpy()
-                array.reshape(-1).view(np.uint8)[rng.randrange(array.nbytes)] ^= 1 << rng.randrange(
-                    8
-                )
+                stored = array.reshape(-1).view(np.uint8)
+                stored[rng.randrange(array.nbytes)] ^= 1 << rng.randrange(8)
                 present.assign(array)
             elif edit == "drop":
                 delattr(module, name)
@@ -101,6 +101,23 @@ class IncrementalTest(util.TestCase):
             self.checkpoint.restore(f"{self.prefix}-3")
         self.assertRegex(str(tce.verify(f"{self.prefix}-2")), r"damaged too: \S*ckpt-3")
         self.assertTrue(tce.verify(manager.save()).ok)
+
+    def test_an_overwrite_that_fails_leaves_nothing_to_link(self):
+        status = files.status
+
+        def with_a_coarse_clock(path):
+            found = status(path)
+            return found and found._replace(modified_nanoseconds=0)
+
+        self.enter_context(mock.patch.object(files, "status", with_a_coarse_clock))
+        self.enter_context(mock.patch.object(writing, "_SHARD_BYTES", 1 << 19))
+        a, b = (tf.Variable(tf.fill([1 << 18], value)) for value in (1.0, 2.0))
+        manager = tce.CheckpointManager(tce.Checkpoint(a=a, b=b), self.dir, 1, incremental=True)
+        manager.save(1), manager.save(1), a.assign(a * 3)
+        with mock.patch.object(journal.Journal, "write", side_effect=OSError):
+            self.assertRaises(OSError, manager.save, 1)
+        path = manager.save(1)
+        self.assertEqual(tf.train.load_variable(path, "b/.ATTRIBUTES/VARIABLE_VALUE")[0], 2)
 
     def test_without_links_everything_is_written(self):
         with mock.patch("os.link", side_effect=OSError), self.assertWarnsOnce("no hard links"):

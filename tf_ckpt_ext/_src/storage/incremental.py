@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import files, layout, threads, writing
+from tf_ckpt_ext._src.storage import files, journal, layout, threads, writing
 from tf_ckpt_ext._src.storage.writing import Value
 
 _WORTH_HASHING = 4 << 10  # Bytes. Writing a smaller tensor costs less.
@@ -37,6 +37,7 @@ class Writer:
     def __init__(self) -> None:
         self._contents: dict[_Name, _Content] = {}  # At the last save.
         self._parts: list[_Part] = []
+        self._last_index: tuple[str, str | None] = ("", None)  # Its path and its fingerprint.
         self._has_links = True
 
     def write(self, prefix: str, values: Sequence[Value], io_device: str | None) -> None:
@@ -52,7 +53,7 @@ class Writer:
             return writing.write_values(prefix, values, io_device)
         contents = _contents(values)
         linked: list[_Part] = []
-        for part in self._parts[:_MOST_LINKS]:
+        for part in self._committed_parts()[:_MOST_LINKS]:
             target = writing.part_prefix(prefix, len(linked))
             if part.contents.items() <= contents.items() and _link(part, target):
                 linked.append(part)
@@ -79,6 +80,12 @@ class Writer:
             p._replace(path=layout.data_file(final, n, count)) for n, p in enumerate(linked)
         ]
         self._contents = contents
+        self._last_index = final + ".index", journal.fingerprint(prefix + ".index")
+
+    def _committed_parts(self) -> list[_Part]:
+        """If the last commit failed, its files' names may be those of an older save's files."""
+        path, fingerprint = self._last_index
+        return self._parts if self._parts and journal.fingerprint(path) == fingerprint else []
 
 
 def _can_link(staging: str) -> bool:
