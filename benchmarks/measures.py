@@ -61,6 +61,13 @@ def timed(work: Callable[[], Any], size: int) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
+def timed_save(work: Callable[[], Any], size: int) -> float:
+    """A virtual disk may slow down after a burst of writes, so it gets a rest first."""
+    os.sync()
+    time.sleep(min(2, size / (256 << 20)))
+    return timed(work, size)
+
+
 def checked_restore(peer: peers.Peer, digest: list[int]) -> float:
     for variable in peer.variables:
         variable.assign(tf.zeros_like(variable))
@@ -100,7 +107,7 @@ def in_turns(contenders: dict[str, peers.Peer], rounds: int) -> Samples:
     digests = {label: digest_of(peer.variables) for label, peer in contenders.items()}
     for number in range(rounds + 1):
         for label, peer in shuffled(contenders, number):
-            samples[f"save/{label}"].append(timed(peer.save, size_of(peer.variables)))
+            samples[f"save/{label}"].append(timed_save(peer.save, size_of(peer.variables)))
             peer.wait()
             if not (isinstance(peer, peers.Floor) or peer.fsync or peer.background):
                 samples[f"restore/{label}"].append(checked_restore(peer, digests[label]))
@@ -120,7 +127,7 @@ def incremental(folder: pathlib.Path, rounds: str, changed: str) -> Samples:
             variable.assign_add(tf.ones_like(variable))
         for label, peer in shuffled(contenders, number):
             before = _counter("io", "wchar")
-            samples[label].append(timed(peer.save, size_of(variables)))
+            samples[label].append(timed_save(peer.save, size_of(variables)))
             samples[f"bytes/{label}"].append(_counter("io", "wchar") - before)
     return {key: values[2:] for key, values in samples.items()}
 
@@ -130,7 +137,7 @@ def first(folder: pathlib.Path, state: str, label: str, action: str) -> Samples:
     variables = make_variables(state)
     peer = peers.make(label, variables, folder)
     if action == "save":
-        elapsed = timed(peer.save, size_of(variables))
+        elapsed = timed_save(peer.save, size_of(variables))
         peer.wait()
     else:
         peer.count = 1
@@ -214,7 +221,7 @@ def training(folder: pathlib.Path, rounds: str, *labels: str) -> Samples:
         for label, peer in shuffled(contenders, number):
             try:
                 samples[label].append(
-                    timed(lambda peer=peer: loop(peer), size) - timed(lambda: loop(None), size)
+                    timed_save(lambda peer=peer: loop(peer), size) - timed(lambda: loop(None), size)
                 )
             except (ValueError, AttributeError, TypeError, NotImplementedError):
                 assert label.startswith("stock"), label  # Its background save fails on Keras 3.
