@@ -17,6 +17,8 @@ from tf_ckpt_ext._src.storage.bundle import Bundle
 _RETENTION_KEY = metadata.PREFIX + "retention"
 _RETENTION_FORM: metadata.Form = {"rankings": [(str, str, int)], "keep_every_n_steps": int | None}
 
+_Statuses = list[files.Status | None]  # Of a checkpoint's files.
+
 
 class CheckpointDirectory:
     def __init__(self, stem: str, retention: policies.Retention) -> None:
@@ -25,7 +27,7 @@ class CheckpointDirectory:
         self._retention = retention
         self._passed_over: set[str] = set()
         self._unlisted_numbers: set[int] = set()
-        self._descriptions: dict[str, tuple[object, Saved]] = {}  # With their files' status.
+        self._descriptions: dict[str, tuple[_Statuses, Saved]] = {}
         self.latest: str | None = None
         self.history = History({}, 0)
         self.on_disk: list[Saved] = []  # Listed or not, as of the last look.
@@ -101,11 +103,7 @@ class CheckpointDirectory:
         unknown = [prefix for prefix in statuses if prefix not in known]
         for prefix, saved in zip(unknown, locate.read_each(unknown, describe), strict=True):
             if isinstance(saved, Saved):
-                times = [status.modified_nanoseconds for status in statuses[prefix] if status]
-                known[prefix] = (
-                    statuses[prefix],
-                    saved._replace(written=max(times, default=0) / 1e9),
-                )
+                known[prefix] = _dated(saved, statuses[prefix])
         self._descriptions, self.on_disk = known, [saved for _, saved in known.values()]
         return self.on_disk
 
@@ -149,10 +147,16 @@ class CheckpointDirectory:
             self.history, self.latest = history, prefix
             self.on_disk = [saved for saved in [*on_disk, new] if saved.prefix not in doomed]
 
+        def remember_files() -> None:
+            """Spares the next save the parsing of this one's index."""
+            statuses = [files.status(path) for path in layout.paths(prefix)]
+            self._descriptions = {**self._descriptions, prefix: _dated(new, statuses)}
+
         return commit.Update(
             _state(history),
             [path for p in doomed for path in listing.checkpoint_files(files.split(p)[1])],
             on_commit=remember,
+            on_finish=remember_files,
             keep_overwritten_as=kept_as,
         )
 
@@ -202,6 +206,11 @@ class CheckpointDirectory:
         names = sorted(files.split(prefix)[1] for prefix in later)
         new_names = {name: listing.name_to_set_aside(name, layout.ROLLED_BACK) for name in names}
         return _state(self.history._replace(listed=listed)), new_names
+
+
+def _dated(saved: Saved, statuses: _Statuses) -> tuple[_Statuses, Saved]:
+    times = [status.modified_nanoseconds for status in statuses if status]
+    return statuses, saved._replace(written=max(times, default=0) / 1e9)
 
 
 def _state(history: History) -> state_file.State:

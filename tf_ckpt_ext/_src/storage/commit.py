@@ -20,6 +20,7 @@ class Update:
     state_name: str = state_file.DEFAULT_NAME
     relative: bool = True
     on_commit: Callable[[], None] = lambda: None  # Called once the update is bound to happen.
+    on_finish: Callable[[], None] = lambda: None  # Called once it has, still under the lock.
     keep_overwritten_as: str | None = None  # A new name for the checkpoint that is overwritten.
 
 
@@ -64,6 +65,7 @@ def commit(
         if planned:
             inside = set(files.inside(planned.prune, directory))
             staging.prune([path for path in planned.prune if path not in inside])
+            planned.on_finish()
     return prefix, size
 
 
