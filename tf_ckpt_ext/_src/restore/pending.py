@@ -37,8 +37,8 @@ class PendingValues:
             self.load([*requests, *map(TensorRequest, later)])
         elif not self._is_checked and not self._tensors:
             self._bundle.pin(copy=True)
-            # Half, because the allocator still holds the batch before while this one is read.
-            self._bundle.require_intact(self._options.memory_limit // 2)
+            # A quarter, because the allocator holds on to the last few batches.
+            self._bundle.require_intact(self._options.memory_limit // 4)
         self._is_checked = True
 
     def provide(self, request: TensorRequest, tensor: tf.Tensor) -> None:

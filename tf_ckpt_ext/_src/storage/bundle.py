@@ -16,7 +16,7 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, journal, layout, threads
 
-_BYTES_PER_THREAD = 16 << 20
+_BYTES_PER_THREAD = 8 << 20
 _BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading this much.
 # TensorFlow compiles an op anew for each list of dtypes, at a cost that grows with the list.
 _TENSORS_PER_OP = 256
