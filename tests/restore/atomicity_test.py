@@ -24,8 +24,8 @@ def extra(field, work):
 big = [tf.Variable(tf.fill([9 << 20], 1.0)) for _ in range(8)]
 path = tce.Checkpoint(small=tf.Variable(1), big=big).write(sys.argv[1])
 small, whole = tce.Checkpoint(small=tf.Variable(0)), tce.Checkpoint(big=big)
-print(extra("VmRSS", lambda: small.read(path).expect_partial()))
 print(extra("VmHWM", lambda: whole.read(path, memory_limit=40 << 20).expect_partial()))
+print(extra("VmRSS", lambda: small.read(path).expect_partial()))
 """
 
 
@@ -135,11 +135,14 @@ class AtomicityTest(util.TestCase):
         with self.assertRaisesRegex(tce.errors.CheckpointError, "has changed or been deleted"):
             live.c = variables(0.0)["c"]
 
+    @util.parameterized.parameters("0", "1")
     @unittest.skipUnless(sys.platform == "linux", "It reads /proc.")
-    def test_what_is_held_of_288_mebibytes(self):
-        kept, peak = map(int, util.script(MEMORY, self.prefix).stdout.split())
-        self.assertLess(kept, 36)
+    def test_what_is_held_of_288_mebibytes(self, onednn):
+        done = util.script(MEMORY, self.prefix, TF_ENABLE_ONEDNN_OPTS=onednn)
+        peak, kept = map(int, done.stdout.split())
         self.assertLess(peak, 100)
+        if onednn == "0":  # Its allocator pools freed tensors, so their release would not show.
+            self.assertLess(kept, 36)
 
 
 if __name__ == "__main__":
