@@ -19,6 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
+from tf_ckpt_ext._src import compat
 
 EXAMPLE = pathlib.Path(__file__).resolve().parent.parent / "examples" / "multi_worker.py"
 THIS = ["-m", "tests.clusters"]
@@ -153,6 +154,23 @@ def history_worker(folder):
     manager.rollback(min(saved))
     assert step.numpy() == saved[min(saved)] and manager.latest_checkpoint == min(saved)
     print(min(saved), saved)
+
+
+def lagging(folder):
+    first, second = run_workers(2, *THIS, "lagging_worker", folder)
+    assert first == second == f"{folder}/ckpt-1\n", (first, second)
+
+
+def lagging_worker(folder):
+    """The chief would end long before the other worker, if it did not wait."""
+    number = tf.distribute.MultiWorkerMirroredStrategy().cluster_resolver.task_id
+    manager = tce.CheckpointManager(tce.Checkpoint(), folder, 1, save_every_seconds=3600)
+    for _ in range(150):
+        time.sleep(0.1 * number)
+        manager.save()
+    print(manager.save(check_interval=False))
+    with contextlib.suppress(tf.errors.DeadlineExceededError):
+        print("Kept:", compat.context().get_config_key_value("tf_ckpt_ext/clock/1", 100))
 
 
 def waiting(folder):

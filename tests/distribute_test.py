@@ -156,6 +156,7 @@ class ClusterTest(util.TestCase):
         "parameter_servers",
         "graph_cluster",
         "history",
+        "lagging",
         "waiting",
         "remote_variables",
     )

@@ -18,11 +18,12 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat, interrupts
 
 _Result = TypeVar("_Result")
-_FAREWELL_MS = 10_000
+_PATIENCE_MS = 10_000  # How long the chief waits for a worker to hear one announcement.
+_MOST_UNHEARD = 100
 _POLL_MS = 1000  # A wait inside TensorFlow cannot be interrupted.
 _REPORT_SECONDS = 10.0
 _calls: collections.Counter[str] = collections.Counter()
-_last_announced: list[str] = []
+_unheard: collections.deque[str] = collections.deque()  # The keys of announcements, oldest first.
 
 
 def _tasks() -> tuple[list[tuple[str, int]], tuple[str, int]]:
@@ -67,11 +68,12 @@ def by_chief(topic: str, work: Callable[[], _Result]) -> Callable[[], _Result]:
             raise
         finally:
             context.set_config_key_value(key, json.dumps(outcome))
-            _last_announced[:] = [key]
+            _unheard.append(key)
+            _wait_until_heard(all_but=_MOST_UNHEARD)
 
     def follow() -> _Result:
         outcome = json.loads(_await(key, topic))
-        context.set_config_key_value(f"{key}-heard-{_tasks()[1][1]}", "")
+        context.set_config_key_value(f"{key}/heard-{_tasks()[1][1]}", "")
         if "error" in outcome:
             is_shared = outcome["kind"] == "NonFiniteError"  # All workers must roll back together.
             kind = errors.NonFiniteError if is_shared else errors.CheckpointError
@@ -101,9 +103,18 @@ def _await(key: str, topic: str) -> str:
 
 
 @atexit.register
-def _wait_until_heard() -> None:
-    """The announcements are kept in the chief's process, so it must outlive the last one."""
-    for key in _last_announced:
-        for _, task in _tasks()[0][1:]:
-            with contextlib.suppress(tf.errors.OpError):
-                compat.context().get_config_key_value(f"{key}-heard-{task}", _FAREWELL_MS)
+def _wait_until_heard(all_but: int = 0) -> None:
+    """Deletes announcements as the workers hear them, and gives up if one is not heard.
+
+    They are kept in the chief's process, which must neither fill up with them nor end before a
+    worker that is behind has caught up.
+    """
+    try:
+        while len(_unheard) > all_but:
+            key = _unheard.popleft()
+            for _, task in _tasks()[0][1:]:
+                compat.context().get_config_key_value(f"{key}/heard-{task}", _PATIENCE_MS)
+            compat.context().delete_config_key_value(key)  # With the keys below it.
+    except (tf.errors.OpError, IndexError):  # The latter if another thread has just given up.
+        logging.warning("A worker has ended, or does not make the same saves as the chief.")
+        _unheard.clear()
