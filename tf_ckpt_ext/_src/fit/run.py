@@ -22,7 +22,7 @@ from absl import logging
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.data.cursor import END
-from tf_ckpt_ext._src.fit import batches, feed, tracing
+from tf_ckpt_ext._src.fit import batches, feed, running, tracing
 from tf_ckpt_ext._src.fit import callbacks as callbacks_lib
 from tf_ckpt_ext._src.fit.batches import Batch, Source
 from tf_ckpt_ext._src.fit.validation import Validation
@@ -195,29 +195,13 @@ class Run:
             model.optimizer.build(model.trainable_variables)
         random.deserialize(random_state)
         self._callbacks.restore(progress.callbacks)
-        variables = self._running_variables()
-        if [v.shape for v in variables] == [value.shape for value in progress.running_values]:
-            for variable, value in zip(variables, progress.running_values, strict=True):
-                variable.assign(value)
-        elif progress.is_in_epoch:
+        is_whole = running.restore(model, progress.is_in_epoch, progress.running_values)
+        if progress.is_in_epoch and not is_whole:
             logging.warning(
                 "The metrics or the replicas have changed, so the logs of epoch %d cover only the "
                 "steps from here on.",
                 progress.epoch + 1,
             )
-
-    def _running_variables(self) -> list[tf.Variable]:
-        """Those that a checkpoint leaves out, or of which it keeps only the replicas' aggregate."""
-        model, strategy = self._model, self._model.distribute_strategy
-        metrics = model.metrics if self._progress.is_in_epoch else []
-        variables = [*compat.step_counters(model), *(v for m in metrics for v in m.variables)]
-        if strategy.num_replicas_in_sync > 1:
-            on_read = tf.VariableSynchronization.ON_READ
-            variables += [
-                v for v in model.variables if collect.unwrapped(v).synchronization == on_read
-            ]
-        parts = map(strategy.experimental_local_results, map(collect.unwrapped, variables))
-        return [part for local in parts for part in local]
 
     def before_step(self) -> None:
         self._callbacks.hooks.on_train_batch_begin(self._progress.batch)
@@ -312,7 +296,7 @@ class Run:
         progress.logs = tf.nest.map_structure(callbacks_lib.plain, dict(progress.logs))
         progress.source_kind, progress.source = self._source.kind, self._source.save()
         progress.callbacks = self._callbacks.save()
-        progress.running_values = [np.asarray(v.numpy()) for v in self._running_variables()]
+        progress.running_values = running.values(self._model, progress.is_in_epoch)
         self._manager.checkpoint.fit.progress = dict(vars(progress))
         self._manager.save(progress.step, check_interval=False, metrics=metrics)
 

@@ -1,0 +1,35 @@
+"""What a checkpoint of the model lacks: an epoch's metrics, and each replica's own statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext._src import collect, compat
+
+
+def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:
+    return [np.asarray(variable.numpy()) for variable in _variables(model, is_in_epoch)]
+
+
+def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray]) -> bool:
+    """Returns False, and assigns nothing, if the metrics or the replicas have changed."""
+    variables = _variables(model, is_in_epoch)
+    if [variable.shape for variable in variables] != [value.shape for value in saved]:
+        return False
+    for variable, value in zip(variables, saved, strict=True):
+        variable.assign(value)
+    return True
+
+
+def _variables(model: tf.keras.Model, is_in_epoch: bool) -> list[tf.Variable]:
+    """Those that a checkpoint leaves out, or of which it keeps only the replicas' aggregate."""
+    strategy, metrics = model.distribute_strategy, model.metrics if is_in_epoch else []
+    variables = [*compat.step_counters(model), *(v for m in metrics for v in m.variables)]
+    if strategy.num_replicas_in_sync > 1:
+        on_read = tf.VariableSynchronization.ON_READ
+        variables += [v for v in model.variables if collect.unwrapped(v).synchronization == on_read]
+    parts = map(strategy.experimental_local_results, map(collect.unwrapped, variables))
+    return [part for local in parts for part in local]
