@@ -173,6 +173,38 @@ def lagging_worker(folder):
         print("Kept:", compat.context().get_config_key_value("tf_ckpt_ext/clock/1", 100))
 
 
+def fitting(folder):
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"  # Keras 3's own fit fails on several workers.
+    whole = run_workers(2, *THIS, "fitting_worker", folder / "whole")
+    with workers(2, *THIS, "fitting_worker", folder / "stopped") as processes:
+        outputs(processes, code=3)
+    resumed = run_workers(2, *THIS, "fitting_worker", folder / "stopped")
+    assert [text.split(" ", 1)[0] for text in whole + resumed] == ["18", "18", "11", "11"]
+    assert len({text.split(" ", 1)[1] for text in whole + resumed}) == 1, (whole, resumed)
+
+
+def fitting_worker(folder):
+    """In a new folder named "stopped", it fails in the second epoch."""
+    keras, steps, should_stop = tf.keras, [], folder.name == "stopped" and not folder.exists()
+    with tf.distribute.MultiWorkerMirroredStrategy().scope():
+        keras.utils.set_random_seed(1)
+        model = keras.Sequential(
+            [keras.Input([4]), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
+        )
+        model.compile("adam", "mse", metrics=["mae"])
+
+    def count(batch, logs):
+        steps.append(batch)
+        if should_stop and len(steps) == 8:
+            sys.exit(3)
+
+    x = np.random.default_rng(0).random((48, 4), "float32")
+    options = {"epochs": 3, "batch_size": 8, "verbose": 0, "save_freq": 1}
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=count)
+    logs = tce.fit(model, x, x[:, :1], directory=folder, callbacks=[counter], **options).history
+    print(len(steps), logs, [weight.tolist() for weight in model.get_weights()])
+
+
 def waiting(folder):
     with workers(2, *THIS, "waiting_worker", folder) as (_, second):
         assert "the chief" in second.stdout.readline()

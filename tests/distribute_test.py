@@ -157,6 +157,7 @@ class ClusterTest(util.TestCase):
         "graph_cluster",
         "history",
         "lagging",
+        "fitting",
         "waiting",
         "remote_variables",
     )

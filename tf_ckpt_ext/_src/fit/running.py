@@ -8,18 +8,31 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.storage import cluster
 
 
 def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:
-    return [np.asarray(variable.numpy()) for variable in _variables(model, is_in_epoch)]
+    """Those of all workers, in the workers' order. Every worker must call this."""
+    own = [np.asarray(variable.numpy()) for variable in _variables(model, is_in_epoch)]
+    strategy = model.distribute_strategy
+    replicas = strategy.num_replicas_in_sync
+    if cluster.workers() == 1 or replicas == 1:
+        return own
+    rows = strategy.experimental_distribute_values_from_function(
+        lambda _: [tf.expand_dims(value, 0) for value in own]
+    )
+    by_replica = [strategy.gather(row, axis=0).numpy() for row in rows]
+    first_replicas = range(0, replicas, replicas // cluster.workers())
+    return [np.asarray(value[replica]) for replica in first_replicas for value in by_replica]
 
 
 def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray]) -> bool:
     """Returns False, and assigns nothing, if the metrics or the replicas have changed."""
     variables = _variables(model, is_in_epoch)
-    if [variable.shape for variable in variables] != [value.shape for value in saved]:
+    if [variable.shape for variable in variables] * cluster.workers() != [v.shape for v in saved]:
         return False
-    for variable, value in zip(variables, saved, strict=True):
+    own = saved[cluster.rank() * len(variables) :]
+    for variable, value in zip(variables, own, strict=False):
         variable.assign(value)
     return True
 

@@ -41,9 +41,13 @@ def workers() -> int:
     return len(_tasks()[0])
 
 
-def is_chief() -> bool:
+def rank() -> int:
     tasks, this = _tasks()
-    return this == tasks[0]
+    return tasks.index(this)
+
+
+def is_chief() -> bool:
+    return rank() == 0
 
 
 def by_chief(topic: str, work: Callable[[], _Result]) -> Callable[[], _Result]:
