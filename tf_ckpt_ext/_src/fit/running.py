@@ -16,14 +16,17 @@ def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:
     own = [np.asarray(variable.numpy()) for variable in _variables(model, is_in_epoch)]
     strategy = model.distribute_strategy
     replicas = strategy.num_replicas_in_sync
-    if cluster.workers() == 1 or replicas == 1:
+    if cluster.workers() == 1 or replicas == 1 or not own:
         return own
-    rows = strategy.experimental_distribute_values_from_function(
-        lambda _: [tf.expand_dims(value, 0) for value in own]
-    )
-    by_replica = [strategy.gather(row, axis=0).numpy() for row in rows]
-    first_replicas = range(0, replicas, replicas // cluster.workers())
-    return [np.asarray(value[replica]) for replica in first_replicas for value in by_replica]
+    # As one exact row, because TensorFlow traces a new function for each gather.
+    row = np.concatenate(own, axis=None, dtype=np.float64)
+    rows = strategy.experimental_distribute_values_from_function(lambda _: tf.constant(row[None]))
+    ends = np.cumsum([value.size for value in own])
+    return [
+        part.reshape(value.shape).astype(value.dtype)
+        for row in strategy.gather(rows, axis=0).numpy()[:: replicas // cluster.workers()]
+        for part, value in zip(np.split(row, ends), own, strict=False)
+    ]
 
 
 def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray]) -> bool:
