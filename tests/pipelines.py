@@ -231,11 +231,14 @@ def plain(element):
     ]
 
 
+def of_epoch(data, epoch):
+    if data is from_start:
+        return data(epoch, 0)
+    return data(epoch) if callable(data) else data
+
+
 def epochs(data, count):
-    if callable(data):
-        arguments = [0] * (data is from_start)
-        return [list(map(plain, data(epoch, *arguments))) for epoch in range(count)]
-    return [list(map(plain, data)) for _ in range(count)]
+    return [list(map(plain, of_epoch(data, epoch))) for epoch in range(count)]
 
 
 def save_everywhere(make, mode, folder):
@@ -286,7 +289,7 @@ def check_everywhere(make, mode, folder):
 def stock_outcome(name, folder):
     """In a process of its own, since stock can hang inside a kernel."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.pipelines"])
+    context.set_forkserver_preload(["tensorflow", "tf_ckpt_ext"])
     with context.Pool(1) as pool:
         try:
             return pool.apply_async(try_stock, (name, folder)).get(timeout=60)
@@ -298,18 +301,16 @@ def try_stock(name, folder):
     """The same test of `tf.train.Checkpoint` and an iterator for each epoch."""
     make = functools.partial(PIPELINES[name], folder)
     expected, dataset = epochs(make(), EPOCHS), make()
-    if callable(dataset):
-        return "refuses"
     for epoch in range(EPOCHS - 1):
-        iterator = iter(dataset)
+        iterator = iter(of_epoch(dataset, epoch))
         for position in itertools.count():
             try:
                 prefix = tf.train.Checkpoint(it=iterator).write(f"{folder}/stock-save")
-                restored = iter(fresh := make())
+                restored = iter(of_epoch(fresh := make(), epoch))
                 tf.train.Checkpoint(it=restored).read(prefix)
+                rest = [list(map(plain, part)) for part in (restored, of_epoch(fresh, epoch + 1))]
             except tf.errors.OpError:
-                return "refuses"
-            rest = [list(map(plain, restored)), *epochs(fresh, 1)]
+                return "raises"
             if rest != [expected[epoch][position:], expected[epoch + 1]]:
                 return "wrong"
             if next(iterator, None) is None:
@@ -319,7 +320,7 @@ def try_stock(name, folder):
 
 def main(folder):
     make_files(folder)
-    kinds = ("exact", "refuses", "wrong", "hangs")
+    kinds = ("exact", "raises", "wrong", "hangs")
     print("| Pipelines | Number | Saves | Ours: exact | `tf.train`:", " | ".join(kinds), "|")
     print("|---" * 8 + "|")
     for title, group in GROUPS.items():
