@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -281,10 +282,18 @@ class Bundle:
         ]
         sizes = [self.size_of([request]) for request in requests]
         failed: set[str] = set()
-        for batch in threads.batches(requests, sizes, batch_bytes):
-            failed.update(self._unreadable(batch))
-            if progress:
-                progress(self.size_of(batch))
+        reporting = threading.Lock()
+
+        def check(batch: Sequence[TensorRequest]) -> None:
+            keys = self._unreadable(batch)
+            with reporting:
+                failed.update(keys)
+                if progress:
+                    progress(self.size_of(batch))
+
+        # If the tensors allow, each thread has batches of its own, and none waits for another.
+        workers = min(threads.cores(), batch_bytes // max([_BYTES_PER_THREAD, *sizes])) or 1
+        threads.each(check, threads.batches(requests, sizes, batch_bytes // workers), workers)
         if self.is_v1 and failed:
             return [diagnosis.problem(self._source, "has unreadable values", sorted(failed))]
         problems = []
