@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import sys
+import tempfile
 import unittest
 from unittest import mock
 
@@ -135,14 +136,49 @@ class AtomicityTest(util.TestCase):
         with self.assertRaisesRegex(tce.errors.CheckpointError, "has changed or been deleted"):
             live.c = variables(0.0)["c"]
 
-    @util.parameterized.parameters("0", "1")
+    def save_large(self, value, prefix=None):
+        large = {name: tf.Variable(tf.fill([5 << 20], value)) for name in "bc"}
+        return tce.Checkpoint(a=tf.Variable(value), **large).write(prefix or self.prefix)
+
+    @util.parameterized.parameters(True, False)
+    def test_large_values_outlive_their_files(self, has_temporary_directory):
+        live, temporary = tce.Checkpoint(a=tf.Variable(0.0)), self.dir / "temporary"
+        if has_temporary_directory:
+            temporary.mkdir()
+        with mock.patch.object(tempfile, "tempdir", str(temporary)):
+            status = live.read(self.save_large(1.0))
+        self.save_large(2.0)
+        live.b = tf.Variable(tf.zeros([5 << 20]))
+        util.data_file(self.prefix).unlink()
+        live.c = tf.Variable(tf.zeros([5 << 20]))
+        self.assertEqual([live.a, live.b[-1], live.c[-1]], [1, 1, 1])
+        status.assert_consumed()
+
+    def test_large_values_that_are_written_over_in_place(self):
+        live = tce.Checkpoint(a=tf.Variable(0.0))
+        live.read(self.save_large(1.0)).expect_partial()
+        self.save_large(2.0, self.dir / "other")
+        for path in self.dir.glob("other.*"):
+            shutil.copy(path, f"{self.prefix}{path.suffix}")
+        with self.assertRaisesRegex(tce.errors.CheckpointError, "has changed or been deleted"):
+            live.b = tf.Variable(tf.zeros([5 << 20]))
+
+    def test_damage_to_a_large_value_that_nothing_waits_for(self):
+        util.flip(util.data_file(self.save_large(1.0)), 1 << 20)
+        live = tce.Checkpoint(a=tf.Variable(0.0))
+        with self.assertRaises(tce.errors.CorruptCheckpointError):
+            live.read(self.prefix, strict=True)
+        with self.assertRaises(tce.errors.CorruptCheckpointError):
+            live.read(self.prefix).expect_partial()
+            live.b = tf.Variable(tf.zeros([5 << 20]))
+
+    @util.parameterized.parameters("0", "1")  # With oneDNN, freed tensors stay in a pool.
     @unittest.skipUnless(sys.platform == "linux", "It reads /proc.")
     def test_what_is_held_of_288_mebibytes(self, onednn):
         done = util.script(MEMORY, self.prefix, TF_ENABLE_ONEDNN_OPTS=onednn)
         peak, kept = map(int, done.stdout.split())
         self.assertLess(peak, 100)
-        if onednn == "0":  # Its allocator pools freed tensors, so their release would not show.
-            self.assertLess(kept, 36)
+        self.assertLess(kept, 36)
 
 
 if __name__ == "__main__":

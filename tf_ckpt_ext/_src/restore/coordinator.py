@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 from absl import logging
@@ -21,7 +21,10 @@ from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, voca
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.saveables import Action
-from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+
+_SPARE_BYTES = 16 << 20  # Less is not worth holding a checkpoint's files open.
 
 # The restores that have left values unassigned. The objects that wait for those keep them alive.
 unfinished: weakref.WeakSet[ObjectRestore] = weakref.WeakSet()
@@ -58,11 +61,11 @@ class ObjectRestore(compat.RestoreCoordinator):
     def expect_partial(self, value: bool) -> None:
         compat.RestoreCoordinator.expect_partial.fset(self, value)
         if value and self in unfinished:
-            self.values.keep_only(self._awaited_keys())
+            self.values.keep_only(self._awaited_keys(self.object_by_proto_id))
 
-    def _awaited_keys(self) -> set[str]:
+    def _awaited_keys(self, bound: Mapping[int, Live]) -> set[str]:
         """The keys of the values that an unbuilt layer, optimizer or module is waiting for."""
-        graph, bound = self.graph, self.object_by_proto_id
+        graph = self.graph
 
         def is_unbuilt(number: int, obj: Live) -> bool:
             if children.is_unbuilt(obj) or identity.is_optimizer(obj):
@@ -86,9 +89,26 @@ class ObjectRestore(compat.RestoreCoordinator):
         """Checks and reads everything. Returns a function that assigns the values."""
         live = self.check_whole(found, plan)
         later = self.values.entries.keys() - {object_graph.KEY, identity.KEY}
-        assignment = eager.Assignment(plan, self.values, self.restore_options, later)
+        spare = self._spare_keys(later - {request.key for request in plan.requests}, found)
+        self.values.prefetch(plan.requests, later - spare, spare)
+        assignment = eager.Assignment(plan, self.values, self.restore_options)
         finish = functools.partial(self._finish, found, live)
         return lambda: assignment.run(finish, lambda: setattr(self, "expect_partial", False))
+
+    def _spare_keys(self, unused: set[str], found: Match) -> set[str]:
+        """Those that nothing waits for, if they are large. A strict restore checks them all.
+
+        To read and drop them would not do: with oneDNN, TensorFlow never gives that memory back.
+        """
+
+        def is_large(keys: set[str]) -> bool:
+            return self.values.size_of(map(TensorRequest, keys)) > _SPARE_BYTES
+
+        if self.restore_options.strict or not is_large(unused):
+            return set()
+        unawaited = unused - self._awaited_keys(dict(_bindings(found)))
+        spare = {key for key in unawaited if not key.startswith(metadata.PREFIX)}
+        return spare if is_large(spare) else set()
 
     def check_whole(self, found: Match, plan: Plan) -> list[object_graph.Node]:
         """Checks the plan for the root. Returns the live nodes, if the restore is strict."""
@@ -207,10 +227,8 @@ class ObjectRestore(compat.RestoreCoordinator):
     def _finish(self, found: Match, live: Sequence[object_graph.Node]) -> None:
         """Notes what has been restored, and waits for the rest."""
         self.unused_attributes.update(found.unused)
-        structure = [(n, obj) for n, obj in found.others if not collect.has_state(obj)]
-        for number, obj in [*found.valued.items(), *structure]:
-            if type(obj) is not children.StandIn:
-                self._bind(number, obj)
+        for number, obj in _bindings(found):
+            self._bind(number, obj)
         deferred.wait(self, found, live)
         self.complete_layers(found)
         slots, self._open_slots = self._open_slots, []  # Restoring a slot comes back here.
@@ -280,6 +298,13 @@ class ObjectRestore(compat.RestoreCoordinator):
         if made is not None:
             position.restore(made)
         return True
+
+
+def _bindings(found: Match) -> list[tuple[int, Live]]:
+    """The live objects that have been matched, with their nodes."""
+    structure = [(n, obj) for n, obj in found.others if not collect.has_state(obj)]
+    pairs = [*found.valued.items(), *structure]
+    return [pair for pair in pairs if type(pair[1]) is not children.StandIn]
 
 
 class NameRestore(compat.NameBasedCoordinator):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -21,15 +21,9 @@ _MOST_INTERRUPTS = 20  # A saveable that raises one itself must not hold the pro
 class Assignment:
     """Made from a checked plan, it reads the values and changes nothing until `run` is called."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        values: PendingValues,
-        options: RestoreOptions,
-        keys_for_later: Iterable[str] = (),
-    ) -> None:
+    def __init__(self, plan: Plan, values: PendingValues, options: RestoreOptions) -> None:
         self._values, self._options = values, options
-        values.prefetch(plan.requests, keys_for_later)
+        values.prefetch(plan.requests)
         self._requests = plan.requests
         self._items: list[Item] = []
         self._actions: list[Action] = []

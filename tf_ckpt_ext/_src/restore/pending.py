@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,12 +29,22 @@ class PendingValues:
         self._tensors: dict[tuple[str, str], tf.Tensor] = {}
         self._is_checked = False
 
-    def prefetch(self, requests: Sequence[TensorRequest], keys_for_later: Iterable[str]) -> None:
-        """Makes sure that `requests`, and the whole of each other key, can be had."""
+    def prefetch(
+        self,
+        requests: Sequence[TensorRequest],
+        keys_for_later: Iterable[str] = (),
+        spare_keys: Collection[str] = (),
+    ) -> None:
+        """Makes sure that `requests`, and the whole of each other key, can be had.
+
+        `spare_keys` are unlikely to be asked for, and stay unread if the files can be held open.
+        """
         if not self._options.memory_limit:
             now = {request.key for request in requests}
             later = [key for key in keys_for_later if key not in now and self.has(key)]
             self.load([*requests, *map(TensorRequest, later)])
+            if spare_keys and not self._bundle.hold_open():
+                self.load([TensorRequest(key) for key in spare_keys if self.has(key)])
         elif not self._is_checked and not self._tensors:
             self._bundle.pin(copy=True)
             # A quarter, because the allocator holds on to the last few batches.
@@ -64,9 +74,8 @@ class PendingValues:
     def _require_same_files(self, key: str) -> None:
         if not self._bundle.unchanged():
             raise errors.CheckpointError(
-                f"Cannot restore {key}: after expect_partial() it was not kept in memory, and "
-                f"{self.prefix} has changed or been deleted since. Attach the object before the "
-                "restore, or restore again."
+                f"Cannot restore {key}: it was not kept in memory, and {self.prefix} has changed "
+                "or been deleted since. Attach the object before the restore, or restore again."
             )
 
     def has(self, key: str) -> bool:

@@ -122,6 +122,9 @@ class Bundle:
 
     def unchanged(self) -> bool:
         """Whether all that was read since opening came from one save."""
+        if self._is_settled and self._pinned_prefix and not self.is_v1:
+            # A file that is held open can still be written over in place, as `cp` does.
+            return files.read(self._pinned_prefix + ".index") == self._index_bytes
         return self.is_v1 or self._is_settled or self._read_index() == self._index_bytes
 
     def require_unchanged(self) -> None:
@@ -138,6 +141,13 @@ class Bundle:
             with self.explaining():
                 self._pinned_prefix = self._alias(lasting=True)
         self.settle()
+
+    def hold_open(self) -> bool:
+        """Pins the files if that takes no copy, and returns whether it has."""
+        if aliases.can_hold_open(self._source):
+            with contextlib.suppress(OSError):  # There may be no temporary directory.
+                self.pin(copy=False)
+        return self._pinned_prefix is not None
 
     def settle(self) -> None:
         """Checks for the last time that no writer has interfered, before anything is assigned."""
