@@ -17,7 +17,7 @@ import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from benchmarks.measures import Samples, make_variables, shuffled, timed
-from tf_ckpt_ext._src import inspection
+from tf_ckpt_ext._src.cli import inspection
 from tf_ckpt_ext._src.state import identity
 
 layers, Dataset = tf.keras.layers, tf.data.Dataset

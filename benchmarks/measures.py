@@ -20,7 +20,7 @@ import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from benchmarks import peers
-from tf_ckpt_ext._src import garbage
+from tf_ckpt_ext._src.runtime import garbage
 
 Samples = dict[str, list[float]]
 _Peer = TypeVar("_Peer")

@@ -79,18 +79,17 @@ SOURCE = util.ROOT / "tf_ckpt_ext" / "_src"
 OUTSIDE_COMPAT = [path for path in SOURCE.rglob("*.py") if path.parent.name != "compat"]
 # From the bottom up. Nothing imports from its own line or a later one.
 LAYERS = [
-    "compat text garbage interrupts",
+    "compat",
+    "runtime",
     "storage",
-    "state policies",
+    "state",
     "data cells",
     "collect",
     "stock_ops",
     "restore",
     "save",
-    "builder",
-    "checkpoint saver",
+    "checkpoint saver verification",
     "manager",
-    "inspection",
     "fit warm_start cli",
     "api __init__",
 ]

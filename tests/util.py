@@ -23,7 +23,7 @@ from absl.testing import parameterized
 
 from tf_ckpt_ext import __main__ as cli
 from tf_ckpt_ext._src.cli import commands
-from tf_ckpt_ext._src.storage import background
+from tf_ckpt_ext._src.runtime import background
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from tests import util
-from tf_ckpt_ext._src import garbage
+from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.storage import locks
 
 FORKS = """

@@ -1,6 +1,5 @@
 """The classes and functions that the package exports."""
 
-from tf_ckpt_ext._src.builder import SaverBuilder
 from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.data.iterator_ops import deserialize_iterator, serialize_iterator
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
@@ -8,11 +7,12 @@ from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.data.snapshots.loading import load_dataset
 from tf_ckpt_ext._src.data.snapshots.saving import save_dataset
 from tf_ckpt_ext._src.fit.api import fit
-from tf_ckpt_ext._src.inspection import verify
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
-from tf_ckpt_ext._src.saver import Saver, import_meta_graph
+from tf_ckpt_ext._src.saver.builder import SaverBuilder
+from tf_ckpt_ext._src.saver.saver import Saver, import_meta_graph
 from tf_ckpt_ext._src.state.plain_state import State
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 from tf_ckpt_ext._src.state.saveables import NotCheckpointable, SaveableObject, SaveSpec
 from tf_ckpt_ext._src.storage.locate import latest_checkpoint
+from tf_ckpt_ext._src.verification import verify
 from tf_ckpt_ext._src.warm_start.api import warm_start

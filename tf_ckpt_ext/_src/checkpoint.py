@@ -7,8 +7,9 @@ import os
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, save, stock_ops
+from tf_ckpt_ext._src import compat, stock_ops
 from tf_ckpt_ext._src.restore import objects
+from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file

@@ -20,9 +20,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import inspection, text
-from tf_ckpt_ext._src.cli import rehearsal
+from tf_ckpt_ext._src import verification
+from tf_ckpt_ext._src.cli import inspection, rehearsal
 from tf_ckpt_ext._src.data.snapshots import contents
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import locate
 
 GOOD, BAD, MISUSE = 0, 1, 2
@@ -143,7 +144,7 @@ def _show(arguments: argparse.Namespace, progress: _Progress) -> Result:
 
 
 def _verify(arguments: argparse.Namespace, progress: _Progress) -> Result:
-    report = inspection.verify_existing(arguments.path, progress)
+    report = verification.verify_existing(arguments.path, progress)
     data = {"ok": report.ok, "problems": report.problems, "checked": list(report._results)}
     return GOOD if report.ok else BAD, data, str(report).split("\n")
 

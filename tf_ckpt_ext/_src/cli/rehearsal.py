@@ -7,8 +7,8 @@ import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 
-from tf_ckpt_ext._src import text
 from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Seen, Trial
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout
 

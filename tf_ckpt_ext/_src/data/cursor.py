@@ -13,10 +13,10 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import interrupts
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops
 from tf_ckpt_ext._src.data import traits as traits_lib
 from tf_ckpt_ext._src.data.cache_locks import CacheLocks
+from tf_ckpt_ext._src.runtime import interrupts
 
 END = object()
 DIGESTED = 3  # The last elements are kept by reference, and digested only at a save.

@@ -15,10 +15,11 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import file_sizes, graphs
+from tf_ckpt_ext._src.runtime import text, threads
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import metadata, threads
+from tf_ckpt_ext._src.storage import metadata
 
 Description = dict[str, Any]
 FORM: metadata.Form = {

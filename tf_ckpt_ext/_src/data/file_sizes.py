@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext._src.storage import files, threads
+from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.storage import files
 
 # Of more files than this, evenly spaced ones are looked at. A remote one takes a request.
 _MOST_LOCAL, _MOST_REMOTE = 100_000, 1_000

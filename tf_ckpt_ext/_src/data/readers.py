@@ -18,9 +18,10 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import cursor as cursor_lib
 from tf_ckpt_ext._src.data import description, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
+from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.saveables import Action
-from tf_ckpt_ext._src.storage import cluster, metadata
+from tf_ckpt_ext._src.storage import metadata
 
 Record = dict[str, Any]
 FORM: metadata.Form = {

@@ -27,8 +27,8 @@ from tf_ckpt_ext._src.fit import callbacks as callbacks_lib
 from tf_ckpt_ext._src.fit.batches import Batch, Source
 from tf_ckpt_ext._src.fit.validation import Validation
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
+from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.state import capture, object_graph, saveables
-from tf_ckpt_ext._src.storage import cluster
 
 _VERSION = 1
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.storage import cluster
+from tf_ckpt_ext._src.runtime import cluster
 
 
 def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:

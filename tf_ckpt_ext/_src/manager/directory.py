@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, policies
-from tf_ckpt_ext._src.policies import History, Ranking, Saved
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.manager import policies
+from tf_ckpt_ext._src.manager.policies import History, Ranking, Saved
 from tf_ckpt_ext._src.storage import commit, files, journal, layout, locate, metadata, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
 

@@ -14,14 +14,17 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat, policies, save, text
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.checkpoint import Checkpoint
+from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption
 from tf_ckpt_ext._src.restore import objects
+from tf_ckpt_ext._src.runtime import cluster, text
+from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import cluster, files, incremental, locate, writing
+from tf_ckpt_ext._src.storage import files, incremental, locate, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 _IncrementalWriter = incremental.Writer  # The constructor has an argument of the module's name.

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from tf_ckpt_ext._src.storage import cluster
+from tf_ckpt_ext._src.runtime import cluster
 
 EXIT_CODE = 128 + signal.SIGTERM
 _Handler = Callable[[int, FrameType | None], object] | int

@@ -10,13 +10,15 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import collect, compat, garbage, text
-from tf_ckpt_ext._src.restore import deferred, doubts, eager, match_names, match_objects
+from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.restore import deferred, doubts, match_names, match_objects
 from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.match_objects import Live, Match
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.runtime import garbage, text
 from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, vocabularies
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 from tf_ckpt_ext._src.state.options import RestoreOptions
@@ -91,7 +93,7 @@ class ObjectRestore(compat.RestoreCoordinator):
         later = self.values.entries.keys() - {object_graph.KEY, identity.KEY}
         spare = self._spare_keys(later - {request.key for request in plan.requests}, found)
         self.values.prefetch(plan.requests, later - spare, spare)
-        assignment = eager.Assignment(plan, self.values, self.restore_options)
+        assignment = Assignment(plan, self.values, self.restore_options)
         finish = functools.partial(self._finish, found, live)
         return lambda: assignment.run(finish, lambda: setattr(self, "expect_partial", False))
 
@@ -124,7 +126,7 @@ class ObjectRestore(compat.RestoreCoordinator):
             live = self._live_nodes(obj, path or "")
             outcome = plan_lib.PARTLY_RESTORED_MESSAGE
             self._check(found, plan, live if path is not None else [], outcome)
-            assignment = eager.Assignment(plan, self.values, self.restore_options)
+            assignment = Assignment(plan, self.values, self.restore_options)
             assignment.run(functools.partial(self._finish, found, live))
 
     def check_slot(self, optimizer_number: int, number: int, slots: Live) -> None:
@@ -332,7 +334,7 @@ class NameRestore(compat.NameBasedCoordinator):
         """Checks and reads everything. Returns a function that assigns the values."""
         plan = self.checked_plan(nodes)
         self._values.prefetch([], self._values.entries)
-        assignment = eager.Assignment(plan, self._values, self._options)
+        assignment = Assignment(plan, self._values, self._options)
 
         def wait_for_later_objects() -> None:
             for node in nodes:
@@ -343,4 +345,4 @@ class NameRestore(compat.NameBasedCoordinator):
 
     def eager_restore(self, trackable: Live) -> None:
         plan = self.checked_plan([object_graph.Node(trackable, "")], is_whole=False)
-        eager.Assignment(plan, self._values, self._options).run()
+        Assignment(plan, self._values, self._options).run()

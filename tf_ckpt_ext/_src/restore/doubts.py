@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, compat, text
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.restore.match_objects import Live, Match
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import identity, object_graph, seeds, vocabularies
 from tf_ckpt_ext._src.storage import index
 

@@ -12,7 +12,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import capture, object_graph, plain_state, saveables, seeds, shapes
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import TensorRequest

@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, garbage
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.state import children as children_lib
 from tf_ckpt_ext._src.state import saveables
 

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import metadata

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 
 NAME = "seed_generator_state"  # What Keras and our RNN wrappers call the variable.

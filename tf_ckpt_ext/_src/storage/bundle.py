@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, journal, layout, threads
+from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, journal, layout
 
 _BYTES_PER_THREAD = 8 << 20
 _BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading this much.

@@ -13,7 +13,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import files, journal, layout, threads, writing
+from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.storage import files, journal, layout, writing
 from tf_ckpt_ext._src.storage.writing import Value
 
 _WORTH_HASHING = 4 << 10  # Bytes. Writing a smaller tensor costs less.

@@ -13,16 +13,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import garbage, text
-from tf_ckpt_ext._src.storage import (
-    background,
-    diagnosis,
-    files,
-    journal,
-    layout,
-    locks,
-    state_file,
-)
+from tf_ckpt_ext._src.runtime import background, garbage, text
+from tf_ckpt_ext._src.storage import diagnosis, files, journal, layout, locks, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 _Result = TypeVar("_Result")

@@ -12,7 +12,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src.storage import deletion, files, journal, layout, locks, threads
+from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.storage import deletion, files, journal, layout, locks
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 _ABANDONED_AFTER_SECONDS = 3600

@@ -16,8 +16,8 @@ from absl import logging
 from google.protobuf import text_format
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime.text import printable
 from tf_ckpt_ext._src.storage import files, journal, layout
-from tf_ckpt_ext._src.text import printable
 
 DEFAULT_NAME = "checkpoint"
 MAX_BYTES = journal.MAX_BYTES  # A state file takes about 100 bytes for each checkpoint.

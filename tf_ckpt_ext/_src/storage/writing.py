@@ -10,7 +10,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import files, layout, threads
+from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.storage import files, layout
 
 # Several shards per core let one shard's fsync overlap the next one's write.
 _SHARD_BYTES = 32 << 20

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.restore import eager
 from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
@@ -77,7 +77,7 @@ def warm_start(
     if not tf.executing_eagerly():
         raise RuntimeError("warm_start needs eager execution. In a graph, use a Saver with a dict.")
 
-    def prepare(bundle: Bundle) -> tuple[eager.Assignment, Report]:
+    def prepare(bundle: Bundle) -> tuple[Assignment, Report]:
         planner = Planner(bundle, patterns)
         if isinstance(target, Mapping):
             for name, obj in target.items():
@@ -99,7 +99,7 @@ def warm_start(
         plan_lib.check(plan, bundle.entries, bundle.prefix)
         loaded = {load.name: "; ".join([load.source, *load.notes]) for load in planner.loads}
         options = RestoreOptions()
-        assignment = eager.Assignment(plan, PendingValues(bundle, options), options)
+        assignment = Assignment(plan, PendingValues(bundle, options), options)
         return assignment, Report(loaded, planner.skipped, planner.unused())
 
     assignment, report = locate.read(path, prepare)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 
-from tf_ckpt_ext._src import text
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.warm_start.trees import Unit, Weight
 
 Shapes = Callable[[Weight], tuple[int, ...]]

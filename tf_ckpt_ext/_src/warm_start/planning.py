@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat, text
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.warm_start import embeddings, pairing, tf1, trees
 from tf_ckpt_ext._src.warm_start.loads import Load

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import text
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.storage import index
 

@@ -1,10 +1,9 @@
-"""`verify`, and the facts that the command shows, for checkpoints and snapshots alike."""
+"""The facts that the command shows, for checkpoints and snapshots alike."""
 
 from __future__ import annotations
 
 import functools
 import math
-import os
 import re
 from typing import Any
 
@@ -12,43 +11,16 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, policies
-from tf_ckpt_ext._src.data.snapshots import contents, loading
-from tf_ckpt_ext._src.manager import directory
+from tf_ckpt_ext._src import compat, verification
+from tf_ckpt_ext._src.data.snapshots import loading
+from tf_ckpt_ext._src.manager import directory, policies
 from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import files, layout, locate, verification
+from tf_ckpt_ext._src.storage import files, layout, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 Row = dict[str, Any]
 Progress = verification.Progress
 _CHUNK = 1 << 22  # Elements converted to float64 at a time.
-
-
-def verify(path: files.Path) -> verification.Report:
-    """Checks every checksum of a checkpoint, of all those in a directory, or of a snapshot.
-
-    >>> path = tce.Checkpoint(v=tf.Variable(1.0)).save("runs/verify/ckpt")
-    >>> print(tce.verify(path))
-    runs/verify/ckpt-1: ok
-
-    Args:
-        path: A prefix, any file of a checkpoint, a directory or a dataset snapshot.
-
-    Returns:
-        A report with `.ok` and `.problems`. `str()` gives it in words. Damage, and a path that
-        names nothing, are problems in the report and are not raised.
-    """
-    try:
-        return verify_existing(os.fsdecode(path))
-    except errors.CheckpointError as error:
-        return verification.Report({os.fsdecode(path): [str(error)]})
-
-
-def verify_existing(path: str, progress: Progress | None = None) -> verification.Report:
-    """As `verify`, but raises if `path` names nothing."""
-    if contents.is_snapshot(path):
-        return verification.Report({path: loading.verify(path)})
-    return verification.verify_checkpoints(path, progress)
 
 
 def checkpoints(path: str) -> list[Row]:

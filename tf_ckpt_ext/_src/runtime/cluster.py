@@ -15,7 +15,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, interrupts
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import interrupts
 
 _Result = TypeVar("_Result")
 _PATIENCE_MS = 10_000  # How long the chief waits for a worker to hear one announcement.

@@ -11,10 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat, garbage, stock_ops, text
-from tf_ckpt_ext._src.restore import carry
+from tf_ckpt_ext._src import collect, compat, stock_ops
+from tf_ckpt_ext._src.runtime import background, cluster, garbage, text
+from tf_ckpt_ext._src.save import carry
 from tf_ckpt_ext._src.state import capture, finiteness, identity, object_graph, omissions, saveables
-from tf_ckpt_ext._src.storage import background, cluster, commit, files, writing
+from tf_ckpt_ext._src.storage import commit, files, writing
 
 _PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
 # Attributes that we give a Checkpoint, ours or TensorFlow's.

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src.storage import background, locate
+from tf_ckpt_ext._src.data.snapshots import contents, loading
+from tf_ckpt_ext._src.runtime import background
+from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 # Called with what is being checked, the bytes done and the bytes in all.
@@ -75,3 +78,30 @@ def verify_checkpoints(path: str, progress: Progress | None = None) -> Report:
         except tf.errors.OpError as error:
             results[prefix] = [f"{prefix} could not be read: {error.message}"]
     return Report(results)
+
+
+def verify(path: files.Path) -> Report:
+    """Checks every checksum of a checkpoint, of all those in a directory, or of a snapshot.
+
+    >>> path = tce.Checkpoint(v=tf.Variable(1.0)).save("runs/verify/ckpt")
+    >>> print(tce.verify(path))
+    runs/verify/ckpt-1: ok
+
+    Args:
+        path: A prefix, any file of a checkpoint, a directory or a dataset snapshot.
+
+    Returns:
+        A report with `.ok` and `.problems`. `str()` gives it in words. Damage, and a path that
+        names nothing, are problems in the report and are not raised.
+    """
+    try:
+        return verify_existing(os.fsdecode(path))
+    except errors.CheckpointError as error:
+        return Report({os.fsdecode(path): [str(error)]})
+
+
+def verify_existing(path: str, progress: Progress | None = None) -> Report:
+    """As `verify`, but raises if `path` names nothing."""
+    if contents.is_snapshot(path):
+        return Report({path: loading.verify(path)})
+    return verify_checkpoints(path, progress)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat, garbage
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Item, Plan
+from tf_ckpt_ext._src.runtime import garbage, threads
 from tf_ckpt_ext._src.state import shapes
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.saveables import Action, CheckedSaveable, DataPosition
-from tf_ckpt_ext._src.storage import threads
 
 _MOST_INTERRUPTS = 20  # A saveable that raises one itself must not hold the program for ever.
 

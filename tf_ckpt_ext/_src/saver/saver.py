@@ -11,25 +11,19 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import builder as builder_lib
-from tf_ckpt_ext._src import collect, compat, garbage, policies
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.restore import eager, match_names, ops
+from tf_ckpt_ext._src.restore import match_names, ops
 from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
+from tf_ckpt_ext._src.runtime import cluster, garbage
+from tf_ckpt_ext._src.saver import builder as builder_lib
+from tf_ckpt_ext._src.saver import meta_graphs, retention
 from tf_ckpt_ext._src.state import capture
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import (
-    cluster,
-    commit,
-    files,
-    layout,
-    locate,
-    meta_graphs,
-    state_file,
-    writing,
-)
+from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 _v1 = tf.compat.v1
@@ -74,7 +68,7 @@ class Saver(tf.compat.v1.train.Saver):
     """
 
     _var_list: collect.VarList | None
-    _last_checkpoints: policies.Dated
+    _last_checkpoints: retention.Dated
     _next_checkpoint_time: float
 
     def __init__(
@@ -307,7 +301,7 @@ class Saver(tf.compat.v1.train.Saver):
             own = {files.canonical(path) for path, _ in known}
             listed = files.inside(locate.catalog(directory, state_name).listed, directory)
             known = _dated([path for path in listed if files.canonical(path) not in own]) + known
-        kept, old, next_time = policies.prune_for_saver(
+        kept, old, next_time = retention.prune_for_saver(
             [
                 *(pair for pair in known if not layout.is_same(pair[0], prefix)),
                 (prefix, time.time()),
@@ -402,7 +396,7 @@ class Saver(tf.compat.v1.train.Saver):
         options: RestoreOptions,
         wholes: list[str],
         bundle: Bundle,
-    ) -> eager.Assignment:
+    ) -> Assignment:
         entries, values = bundle.entries, PendingValues(bundle, options)
         items = [plan_lib.item_for(s, entries, reshape=options.reshape) for s in saveables]
         if builder_lib.reads_its_own_way(self._builder):
@@ -418,7 +412,7 @@ class Saver(tf.compat.v1.train.Saver):
         else:
             plan = match_names.for_saver(items, bundle, wholes)
         plan_lib.check(plan, entries, bundle.prefix)
-        return eager.Assignment(plan, values, options)
+        return Assignment(plan, values, options)
 
     def _ops(self, sess: tf.compat.v1.Session | None) -> ops.SaverOps:
         if not self.saver_def:
@@ -429,7 +423,7 @@ class Saver(tf.compat.v1.train.Saver):
         return self._restore_ops
 
 
-def _dated(prefixes: Sequence[str]) -> policies.Dated:
+def _dated(prefixes: Sequence[str]) -> retention.Dated:
     """Those that exist, with the times of their files."""
     found = zip(prefixes, layout.checkpoint_files(prefixes), strict=True)
     return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]

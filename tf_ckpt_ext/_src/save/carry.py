@@ -5,8 +5,9 @@ from __future__ import annotations
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, text
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import coordinator, deferred
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import children, identity, object_graph, saveables, vocabularies
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 

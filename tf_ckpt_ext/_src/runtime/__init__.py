@@ -1,0 +1,1 @@
+"""The process itself: signals, threads, the garbage collector, workers and warnings."""

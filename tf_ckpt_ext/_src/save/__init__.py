@@ -1,0 +1,1 @@
+"""The one save: collect, capture, write, commit."""

@@ -1,0 +1,1 @@
+"""Saver and what it is made of."""
