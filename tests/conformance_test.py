@@ -14,7 +14,7 @@ import tf_ckpt_ext as tce
 from tests import goldens, util
 from tests.pipelines import epochs, plain
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
 
 RESTORE = "save_path, options=None, *, strict=False, on_pipeline_change='error', "
 RESTORE += "memory_limit=None"
@@ -210,9 +210,11 @@ class ApiTest(util.TestCase):
         with self.assertRaisesRegex(ImportError, "needs tensorflow.python.gone.Name.*2.18 to 2.22"):
             compat.symbols._python("gone.Name")
 
-    def test_a_newer_format_is_refused(self):
+    def test_each_kind_of_record_has_its_own_version(self):
+        old, raised = records.Kind({"a": int}), records.Kind({"a": int}, version=2)
+        self.assertEqual(raised.decode(old.encode(a=1), "It"), {"a": 1})
         with self.assertRaisesRegex(tce.errors.CheckpointError, "version 2.*Upgrade"):
-            metadata.decode('{"version": 2}', "It")
+            old.decode(raised.encode(a=1), "It")
 
 
 @util.parameterized.named_parameters((path.name, path) for path in RELEASES)

@@ -30,6 +30,7 @@ REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"
 # `make test-fast` leaves out what is marked `slow`, every use of `python`, most of a `table`, and
 # all but the first of a test's numbered cases.
 IS_FAST = bool(os.environ.get("TF_CKPT_FAST_TESTS"))
+WRONG_TYPES = [None, 7, "x", [1], {"a": [None]}, True]
 _SLOW = "It is slow. `make test` runs it."
 slow = unittest.skipIf(IS_FAST, _SLOW)
 
@@ -80,6 +81,16 @@ def keys(prefix):
     return sorted(name for name, _ in tf.train.list_variables(str(prefix)))
 
 
+def rewrite(prefix, key, text):
+    """Replaces a string in a checkpoint of one data file, with good checksums."""
+    dtypes = tf.train.load_checkpoint(prefix).get_variable_to_dtype_map()
+    names = {"prefix": prefix, "tensor_names": list(dtypes), "shape_and_slices": [""] * len(dtypes)}
+    tensors = dict(
+        zip(dtypes, tf.raw_ops.RestoreV2(**names, dtypes=list(dtypes.values())), strict=True)
+    )
+    tf.raw_ops.SaveV2(**names, tensors=list({**tensors, key: tf.constant(text)}.values()))
+
+
 def mutations(original, count):
     """Seeded variants of some bytes: changed, cut, lengthened or with a part removed."""
     rng = random.Random(0)
@@ -96,6 +107,19 @@ def mutations(original, count):
             end = {"cut": len(data), "insert": at, "remove": at + 3}[kind]
             data[at:end] = rng.randbytes(3) if kind == "insert" else b""
         yield bytes(data)
+
+
+def with_a_wrong_type(container):
+    """Copies with one value replaced, at any depth. Of a long list, only the first few are."""
+    is_dict = isinstance(container, dict)
+    for key, value in container.items() if is_dict else enumerate(container[:4]):
+        deeper = with_a_wrong_type(value) if isinstance(value, dict | list | tuple) else []
+        for wrong in [*WRONG_TYPES, *deeper]:
+            yield (
+                {**container, key: wrong}
+                if is_dict
+                else [*container[:key], wrong, *container[key + 1 :]]
+            )
 
 
 @contextlib.contextmanager

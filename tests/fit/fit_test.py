@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import io
+import json
 import os
 import signal
 import unittest
@@ -314,6 +315,18 @@ class BehaviourTest(FitCase):
         ):
             with self.assertWarnsOnce(pattern):
                 self.fit(directory=str(number), epochs=2, **arguments)
+
+    def test_a_field_of_the_progress_with_a_wrong_type(self):
+        self.fit(model := make_model())
+        prefix, key = tce.latest_checkpoint(self.dir / "run"), "fit/.ATTRIBUTES/py_state"
+        record = json.loads(tf.train.load_variable(prefix, key))
+        names, stored = progress = record["fields"]["progress"]["dict"]
+        self.assertContainsSubset(["epoch", "source", "version"], names)
+        for place, name in enumerate(names):
+            progress[1] = [*stored[:place], 0.5, *stored[place + 1 :]]
+            util.rewrite(prefix, key, json.dumps(record))
+            cause = "not written by" if name == "version" else f"its {name} is not valid"
+            self.assertRaisesRegex(tce.errors.CheckpointError, cause, self.fit, model)
 
     def test_bad_arguments(self):
         for arguments, pattern in [

@@ -19,8 +19,6 @@ import tf_ckpt_ext as tce
 from tests import util
 from tf_ckpt_ext._src.storage import files, locks, staging
 
-WRONG_TYPES = [None, 7, "x", [1], {"a": [None]}, True]
-
 
 def run(directory, keep=1, **options):
     variable = tf.Variable(tf.zeros([1000]))
@@ -130,7 +128,7 @@ class JournalTest(util.TestCase):
 
     def test_wrong_types_in_a_journal(self):
         fields = json.loads(self.stopped_after_its_journal().read_text())
-        for field, value in itertools.product(fields, WRONG_TYPES):
+        for field, value in itertools.product(fields, util.WRONG_TYPES):
             journal = self.stopped_after_its_journal()
             journal.write_text(json.dumps({**json.loads(journal.read_text()), field: value}))
             with contextlib.suppress(tce.errors.CheckpointError):
@@ -139,33 +137,26 @@ class JournalTest(util.TestCase):
     def test_wrong_types_in_a_record(self):
         def make():
             model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])
-            numbers = tf.data.Dataset.range(3)
-            checkpoint = tce.Checkpoint(m=model, d=tce.ResumableDataset(numbers), i=iter(numbers))
+            numbers, noise = tf.data.Dataset.range(3), tf.random.Generator.from_seed(1)
+            noisy = numbers.map(lambda _: noise.normal([]))
+            checkpoint = tce.Checkpoint(m=model, d=tce.ResumableDataset(noisy), i=iter(numbers))
+            tf.random.set_seed(1), tf.random.get_global_generator(), tf.keras.random.normal([1])
             checkpoint.r, checkpoint.s = tce.GlobalRandomState(), tce.State(a=1)
             return tce.CheckpointManager(checkpoint, self.dir, 1, best_metric="loss")
 
         manager, edits = make(), 0
         prefix = manager.save(metrics={"loss": 1})
         dtypes = tf.train.load_checkpoint(prefix).get_variable_to_dtype_map()
-        names = {
-            "prefix": prefix,
-            "tensor_names": list(dtypes),
-            "shape_and_slices": [""] * len(dtypes),
-        }
-        tensors = tf.raw_ops.RestoreV2(**names, dtypes=list(dtypes.values()))
-        for place, tensor in enumerate(tensors):
-            is_record = tensor.dtype == tf.string and tensor.numpy().startswith(b"{")
-            fields = json.loads(tensor.numpy()) if is_record else {}
-            for field, value in itertools.product(fields, WRONG_TYPES):
-                edited = tf.constant(json.dumps({**fields, field: value}))
-                tf.raw_ops.SaveV2(
-                    **names, tensors=[*tensors[:place], edited, *tensors[place + 1 :]]
-                )
+        for key in [key for key in dtypes if dtypes[key] == tf.string]:
+            text = tf.train.load_variable(prefix, key)
+            for record in util.with_a_wrong_type(json.loads(text) if text[:1] == b"{" else {}):
+                util.rewrite(prefix, key, json.dumps(record))
                 with contextlib.suppress(tce.errors.CheckpointError):
                     util.command("ls", self.dir), manager.best_checkpoint
                     manager.restore_or_initialize()
                 edits += 1
-        self.assertGreater(edits, 150)
+            util.rewrite(prefix, key, text)
+        self.assertGreater(edits, 400)
 
     @unittest.skipUnless(os.name == "posix", "It makes sparse files.")
     @util.parameterized.parameters(("ckpt-2.index", 1), ("checkpoint", 2))

@@ -10,7 +10,14 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, ResumableSaveable
-from tf_ckpt_ext._src.state import children, object_graph, omissions, plain_state, saveables
+from tf_ckpt_ext._src.state import (
+    children,
+    object_graph,
+    omissions,
+    plain_state,
+    random_state,
+    saveables,
+)
 
 Saveables = list[compat.SaveableObject]
 VarList = Mapping[str, object] | Sequence[object]
@@ -97,6 +104,8 @@ def _special(obj: object, name: str) -> compat.SaveableObject | None:
             raise ValueError(f"A Saver cannot save the Python state {name} in a graph.")
         if isinstance(obj, plain_state.State):
             return plain_state.StateSaveable(obj, name)
+        if type(obj) is random_state.GlobalRandomState:
+            return random_state.GlobalRandomSaveable(obj, name)
         return saveables.PythonStateSaveable(obj, name)
     return None
 

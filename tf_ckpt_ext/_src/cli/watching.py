@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import os
 import pathlib
 import re
@@ -17,8 +16,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
+from tf_ckpt_ext._src.data import readers
 from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import layout, metadata
+from tf_ckpt_ext._src.storage import layout, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 _POLL_SECONDS = 0.005
@@ -42,10 +42,10 @@ def content_of(prefix: str, *, exact: bool) -> Content:
     bundle, content = Bundle(prefix), Content()
     for key, entry in bundle.entries.items():
         is_buffer = entry.dtype == tf.variant or key.endswith("_ANCHOR")
-        if is_buffer or key.startswith((metadata.PREFIX, object_graph.KEY, "save_counter/")):
+        if is_buffer or key.startswith((records.PREFIX, object_graph.KEY, "save_counter/")):
             continue
         if key.endswith("_PLACE"):  # Of a ResumableDataset. Its other fields say how to get there.
-            record = json.loads(bundle.text(key, directly=True) or "{}")
+            record = bundle.record(key, readers.RECORD) or {}
             content[key] = (record.get("place"), record.get("digests", [])[-1:])
         elif entry.checksum is not None and not exact:
             content[key] = (entry.dtype, entry.shape, entry.checksum)

@@ -17,6 +17,7 @@ from tf_ckpt_ext._src.data import description, graphs, iterator_ops
 from tf_ckpt_ext._src.data import traits as traits_lib
 from tf_ckpt_ext._src.data.cache_locks import CacheLocks
 from tf_ckpt_ext._src.runtime import interrupts
+from tf_ckpt_ext._src.storage import records
 
 END = object()
 DIGESTED = 3  # The last elements are kept by reference, and digested only at a save.
@@ -79,7 +80,8 @@ class Cursor:
     def set_random_values(self, values: Values) -> None:
         if len(values) == len(self.traits.random_variables):
             for variable, value in zip(self.traits.random_variables, values, strict=True):
-                variable.assign(value)
+                with records.interpreting("The saved state of a pipeline's random variables"):
+                    variable.assign(value)
 
     def next(self) -> Element:
         """The next element, or END once for each epoch.

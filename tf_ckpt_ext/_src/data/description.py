@@ -19,16 +19,18 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import file_sizes, graphs
 from tf_ckpt_ext._src.runtime import text, threads
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
 
 Description = dict[str, Any]
-FORM: metadata.Form = {
-    "element_type": str,
-    "stages": metadata.Optional([(str, {str: str})]),
-    "cycles": metadata.Optional([str]),
-    "workers": int | None,
-    "file_sizes": str | None,
-}
+RECORD = records.Kind(
+    {
+        "element_type": str,
+        "stages": records.Optional([(str, {str: str})]),
+        "cycles": records.Optional([str]),
+        "workers": int | None,
+        "file_sizes": str | None,
+    }
+)
 
 _IRRELEVANT = {
     *("num_parallel_calls", "buffer_output_elements", "prefetch_input_elements", "parallel_copy"),

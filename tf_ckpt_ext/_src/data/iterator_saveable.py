@@ -13,7 +13,6 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops, traits
 from tf_ckpt_ext._src.state import saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import metadata
 
 _SNAPSHOT_WRITER = b"SnapshotWriter"  # In the keys of an iterator's state.
 _known_traits: weakref.WeakKeyDictionary[object, traits.Traits] = weakref.WeakKeyDictionary()
@@ -134,23 +133,26 @@ class IteratorSaveable(saveables.DataPosition):
         return {**self._traits(session).description, "element_type": element_type}
 
     def _record(self, session: tf.compat.v1.Session | None = None) -> str:
-        return metadata.encode(**self._description(session))
+        return description.RECORD.encode(**self._description(session))
 
     def _applies(
         self,
-        records: saveables.Records,
+        read_record: saveables.RecordReader,
         options: RestoreOptions,
         session: tf.compat.v1.Session | None = None,
     ) -> bool:
         """Whether the saved position belongs to this pipeline. Raises as `options` say."""
-        saved = records(self._record_key, description.FORM)
+        saved = read_record(self._record_key, description.RECORD)
         live, paths = self._description(session), self._traits(session).files
         return not saved or description.check(saved, live, paths, options, self.name)
 
     def _prepare(
-        self, tensors: Sequence[tf.Tensor], records: saveables.Records, options: RestoreOptions
+        self,
+        tensors: Sequence[tf.Tensor],
+        read_record: saveables.RecordReader,
+        options: RestoreOptions,
     ) -> saveables.Action:
-        if not self._applies(records, options):
+        if not self._applies(read_record, options):
             return self._restart
         if (
             self._traits().has_snapshot

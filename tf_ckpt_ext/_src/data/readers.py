@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import random
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 from absl import logging
 
@@ -19,20 +17,23 @@ from tf_ckpt_ext._src.data import cursor as cursor_lib
 from tf_ckpt_ext._src.data import description, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
 from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.saveables import Action
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.storage.records import Record
 
-Record = dict[str, Any]
-FORM: metadata.Form = {
-    "place": (int, int),
-    "anchor": metadata.Optional((int, int)),
-    "digests": [str],
-    "initial": list,
-    "epoch_start": list | None,
-    "passes": metadata.Optional([int]),
-    "pipeline": metadata.Optional(description.FORM),
-}
+RECORD = records.Kind(
+    {
+        "place": (int, int),
+        "anchor": records.Optional((int, int)),
+        "digests": [str],
+        "initial": list,
+        "epoch_start": list | None,
+        "passes": records.Optional([int]),
+        "pipeline": records.Optional(dict(description.RECORD.fields)),
+    }
+)
 
 
 class Prepared(NamedTuple):
@@ -328,7 +329,7 @@ def _record(cursor: Cursor, pipeline: Pipeline) -> tuple[Record, Anchor | None]:
 
 def _go_to(cursor: Cursor, bookmark: Bookmark, digests: Sequence[str]) -> str | None:
     """Moves the cursor, and says so if the data on the way was not as it had been."""
-    target, before = bookmark.place, _python_randomness()
+    target, before = bookmark.place, random_state.states_of(generators.GLOBAL)
     try:
         cursor.seek(bookmark)
     except (
@@ -341,7 +342,7 @@ def _go_to(cursor: Cursor, bookmark: Bookmark, digests: Sequence[str]) -> str | 
         # Tuning, such as num_parallel_calls, changes the state's layout and not the stream.
         logging.warning("Replaying the data, as its saved state does not fit: %s", error.message)
         cursor.seek(bookmark._replace(anchor=None))
-    if _python_randomness() != before:
+    if random_state.states_of(generators.GLOBAL) != before:
         logging.warning(
             "This ResumableDataset's pipeline draws from Python's or NumPy's global generator, "
             "so it resumes exactly only if nothing else draws from or restores that. Give the "
@@ -364,7 +365,3 @@ def _without_warm_start(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.experimental_warm_start = False
     return dataset.with_options(options)
-
-
-def _python_randomness() -> object:
-    return random.getstate(), repr(np.random.get_state(legacy=False))

@@ -13,7 +13,6 @@ from tf_ckpt_ext._src.data import description, readers
 from tf_ckpt_ext._src.data.cursor import END, Element
 from tf_ckpt_ext._src.state import saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import metadata
 
 _MODES = ("auto", "state", "replay")
 _FIELDS = ("_PLACE", "_ANCHOR")
@@ -111,10 +110,13 @@ class ResumableSaveable(saveables.DataPosition):
         super().__init__(data, specs, name)
 
     def _prepare(
-        self, tensors: Sequence[tf.Tensor], records: saveables.Records, options: RestoreOptions
+        self,
+        tensors: Sequence[tf.Tensor],
+        read_record: saveables.RecordReader,
+        options: RestoreOptions,
     ) -> saveables.Action:
         reader, name = self._reader, self.name.removesuffix("/.ATTRIBUTES/") or "a ResumableDataset"
-        saved = metadata.decode(tensors[0].numpy(), name, readers.FORM)
+        saved = readers.RECORD.decode(tensors[0].numpy(), name)
         prepared = reader.prepare(saved, tensors[1], options, name)
         if prepared is None:
             return reader.restart
@@ -145,7 +147,10 @@ class ResumableSaveable(saveables.DataPosition):
 def _save(reader: readers.DatasetPerEpoch | readers.OneDataset) -> list[tf.Tensor]:
     _require_eager()
     record, anchor = reader.save()
-    return [tf.constant(metadata.encode(**record)), anchor.state if anchor else tf.constant("")]
+    return [
+        tf.constant(readers.RECORD.encode(**record)),
+        anchor.state if anchor else tf.constant(""),
+    ]
 
 
 def _require_eager() -> None:

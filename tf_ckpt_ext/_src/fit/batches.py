@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import random
-from collections.abc import Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,9 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state import plain_values
+from tf_ckpt_ext._src.storage import records
 
 Batch = Any  # A nest of tensors.
-GLOBAL_GENERATORS = (random, np.random)
 NEW_DATA_ADVICE = (
     "tce.fit resumes only on the same data. To train the saved weights on other data, load them "
     "with tce.warm_start and use a new directory."
@@ -43,6 +41,7 @@ class Source:
 
     length: int | None = None  # The batches in one pass, if that is known.
     kind: str  # For messages, and to tell that a run has changed to another.
+    fields: Mapping[str, records.Form] = {}  # The forms of what `save` returns.
 
     def __init__(self, class_weight: Mapping[int, float] | None) -> None:
         weigh = class_weight and compat.class_weight_function(class_weight)
@@ -84,6 +83,8 @@ class Source:
 class IndexedSource(Source):
     """Data whose batches can be had in any order, so that a position is two numbers."""
 
+    fields = {"identity": dict, "place": (numbers.Integral,) * 3}
+
     def __init__(self, reading: Reading, identity: Mapping[str, object]) -> None:
         """`identity` has all that decides the batches, by what a message is to call it."""
         super().__init__(reading.class_weight)
@@ -121,23 +122,3 @@ def to_tensors(batch: object) -> Batch:
     if isinstance(batch, list):
         batch = tuple(batch)
     return tf.nest.map_structure(compat.to_tensor, compat.lists_to_tuples(batch))
-
-
-def generator_states(generators: Sequence[object]) -> list[Any]:
-    """Comparable with `==`, and fit for a State."""
-    return [plain_values.encode(plain_values.generator_state(g), "", None) for g in generators]
-
-
-def set_generator_states(generators: Sequence[object], states: Sequence[Any]) -> None:
-    for generator, state in zip(generators, states, strict=False):
-        plain_values.set_generator_state(generator, plain_values.decode(state, ()))
-
-
-@contextlib.contextmanager
-def preserving(generators: Sequence[object]) -> Iterator[list[Any]]:
-    """Yields the generators' states, and puts them back at the end."""
-    states = generator_states(generators)
-    try:
-        yield states
-    finally:
-        set_generator_states(generators, states)

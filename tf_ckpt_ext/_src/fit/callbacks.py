@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.state import plain_state, plain_values
+from tf_ckpt_ext._src.state import generators, plain_state, random_state
 from tf_ckpt_ext._src.storage import files
 
 _keras = tf.keras.callbacks
@@ -184,8 +184,8 @@ def _fingerprint(value: Any, depth: int = 0) -> object:
         return repr(value)
     if isinstance(value, np.ndarray):
         return value.shape, hash(value.flat[:: max(1, value.size // 4096)].tobytes())
-    if isinstance(value, plain_values.GENERATORS):
-        return repr(plain_values.generator_state(value))
+    if isinstance(value, generators.KINDS):
+        return random_state.states_of([value])
     if isinstance(value, list | tuple | dict | set | collections.deque):
         items = list(value.values() if isinstance(value, dict) else value)
         return len(items), [_fingerprint(item, depth + 1) for item in items[-64:] if depth < 2]

@@ -16,7 +16,7 @@ from tf_ckpt_ext._src.data import cursor
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import batches
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
-from tf_ckpt_ext._src.state import plain_values
+from tf_ckpt_ext._src.state import generators, random_state
 
 _BASES = (compat.PyDataset, tf.keras.utils.Sequence)
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
@@ -48,6 +48,7 @@ class PyDatasetSource(IndexedSource):
     """
 
     kind = "a PyDataset"
+    fields = {**IndexedSource.fields, "hook_calls": [(str, list)], "generators": list}
 
     def __init__(self, dataset: compat.PyDataset, reading: Reading) -> None:
         self._dataset, self._shuffle = dataset, reading.shuffle
@@ -58,15 +59,15 @@ class PyDatasetSource(IndexedSource):
         self._pool: concurrent.futures.Executor | None = None
         self._loading: collections.deque[concurrent.futures.Future[object]] = collections.deque()
         self._own_generators = [
-            v for v in vars(dataset).values() if isinstance(v, plain_values.GENERATORS)
+            v for v in vars(dataset).values() if isinstance(v, generators.KINDS)
         ]
-        self._generators = [*batches.GLOBAL_GENERATORS, *self._own_generators]
+        self._generators = [*generators.GLOBAL, *self._own_generators]
         self._hook_calls: list[tuple[str, list[Any]]] = []
         self._order: np.ndarray | None = None
         self.length = self._count()
-        with batches.preserving(self._generators) as states:
+        with random_state.preserving(self._generators) as states:
             first = cursor.digest(batches.to_tensors(dataset[0]))
-            draws = batches.generator_states(self._generators) != states
+            draws = random_state.states_of(self._generators) != states
         if draws and self._has_pool:
             logging.warning(
                 "This PyDataset draws random numbers in parallel workers, so it cannot resume "
@@ -122,20 +123,20 @@ class PyDatasetSource(IndexedSource):
     def _call_hook(self, name: str) -> None:
         if has_hooks(self._dataset) and hasattr(self._dataset, name):
             self.close()  # What the workers have loaded ahead, and their copies, go out of date.
-            before = batches.generator_states(self._generators)
+            before = random_state.states_of(self._generators)
             getattr(self._dataset, name)()
-            has_drawn = batches.generator_states(self._generators) != before
+            has_drawn = random_state.states_of(self._generators) != before
             self._hook_calls.append((name, before if has_drawn else []))
             self.length, self._order = self._count(), None
 
     def save(self) -> dict[str, Any]:
-        own = batches.generator_states(self._own_generators)
+        own = random_state.states_of(self._own_generators)
         return {**super().save(), "hook_calls": self._hook_calls, "generators": own}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         super().restore(saved)
-        with batches.preserving(batches.GLOBAL_GENERATORS):
+        with random_state.preserving(generators.GLOBAL):
             for name, states in saved["hook_calls"]:
-                batches.set_generator_states(self._generators, states)
+                random_state.set_states(self._generators, states)
                 self._call_hook(name)
-        batches.set_generator_states(self._own_generators, saved["generators"])
+        random_state.set_states(self._own_generators, saved["generators"])

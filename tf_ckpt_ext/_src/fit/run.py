@@ -29,8 +29,21 @@ from tf_ckpt_ext._src.fit.validation import Validation
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.state import capture, object_graph, saveables
+from tf_ckpt_ext._src.storage import records
 
-_VERSION = 1
+_PROGRESS = records.Kind(
+    {
+        **dict.fromkeys(["epoch", "batch", "step"], numbers.Integral),
+        **dict.fromkeys(["is_in_epoch", "has_pass_ended"], bool),
+        "stopped_among": records.Optional([str]),
+        "logs": dict,
+        "batch_spec": bytes,
+        "source_kind": str,
+        "source": dict,
+        "callbacks": {str: {"built_in": dict, "own": dict, "file": bytes | None}},
+        "running_values": [np.ndarray],
+    }
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +71,6 @@ class Progress:
     source: dict[str, Any] = dataclasses.field(default_factory=dict)
     callbacks: callbacks_lib.Saved = dataclasses.field(default_factory=dict)
     running_values: list[np.ndarray] = dataclasses.field(default_factory=list)
-    version: int = _VERSION
 
 
 class _NothingToTrain(Exception):
@@ -150,11 +162,12 @@ class Run:
         saved = self._manager.checkpoint.fit.progress
         if saved is None:
             return
-        if not isinstance(saved, dict) or saved.get("version") != _VERSION:
-            raise errors.CheckpointError(f"{prefix} is from a later release. Upgrade tf_ckpt_ext.")
-        progress = self._progress = Progress(**saved)
+        what = f"The progress of tce.fit in {prefix}"
+        with records.interpreting(what):
+            progress = self._progress = Progress(**_PROGRESS.check(saved, what))
         if progress.source_kind != self._source.kind:
             raise batches.data_changed(f"it was {progress.source_kind}, is {self._source.kind}")
+        records.require_fields(progress.source, self._source.fields, what)
         self._source.restore(progress.source)
         self._has_source_begun = progress.is_in_epoch
         if not set(progress.stopped_among or ()).issubset(self._callbacks.names):
@@ -297,7 +310,7 @@ class Run:
         progress.source_kind, progress.source = self._source.kind, self._source.save()
         progress.callbacks = self._callbacks.save()
         progress.running_values = running.values(self._model, progress.is_in_epoch)
-        self._manager.checkpoint.fit.progress = dict(vars(progress))
+        self._manager.checkpoint.fit.progress = {**vars(progress), "version": _PROGRESS.version}
         self._manager.save(progress.step, check_interval=False, metrics=metrics)
 
 

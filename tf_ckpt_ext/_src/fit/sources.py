@@ -18,6 +18,7 @@ from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.fit import batches, py_dataset
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading, Source
+from tf_ckpt_ext._src.state import generators, random_state
 
 LEGACY_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
 _DIGESTED_ROWS = 1024
@@ -121,6 +122,7 @@ class _Generator(Source):
     """Resumes by running the generator up to where it was."""
 
     kind = "a generator"
+    fields = {"count": int, "digest": str, "states": list}
 
     def __init__(self, generator: Iterator[object], reading: Reading) -> None:
         super().__init__(reading.class_weight)
@@ -130,7 +132,7 @@ class _Generator(Source):
 
     def next(self) -> Batch:
         if not self._count:
-            self._first_states = batches.generator_states(batches.GLOBAL_GENERATORS)
+            self._first_states = random_state.states_of(generators.GLOBAL)
         batch = next(self._generator, END)
         if batch is not END:
             batch = self._last = batches.to_tensors(batch)
@@ -146,8 +148,8 @@ class _Generator(Source):
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._count, self._first_states = saved["count"], saved["states"]
-        with batches.preserving(batches.GLOBAL_GENERATORS):
-            batches.set_generator_states(batches.GLOBAL_GENERATORS, self._first_states)
+        with random_state.preserving(generators.GLOBAL):
+            random_state.set_states(generators.GLOBAL, self._first_states)
             last = collections.deque(itertools.islice(self._generator, self._count), 1)
         self._last = batches.to_tensors(last[0]) if last else None
         if cursor.digest(self._last) != saved["digest"]:

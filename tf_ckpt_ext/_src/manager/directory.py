@@ -12,11 +12,12 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.policies import History, Ranking, Saved
-from tf_ckpt_ext._src.storage import commit, files, journal, layout, locate, metadata, state_file
+from tf_ckpt_ext._src.storage import commit, files, journal, layout, locate, records, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
-_RETENTION_KEY = metadata.PREFIX + "retention"
-_RETENTION_FORM: metadata.Form = {"rankings": [(str, str, int)], "keep_every_n_steps": int | None}
+_METRICS_KEY, _RETENTION_KEY = records.PREFIX + "metrics", records.PREFIX + "retention"
+_METRICS = records.Kind({"metrics": {str: int | float}})
+_RETENTION = records.Kind({"rankings": [(str, str, int)], "keep_every_n_steps": int | None})
 
 _Statuses = list[files.Status | None]  # Of a checkpoint's files.
 
@@ -117,12 +118,12 @@ class CheckpointDirectory:
     ) -> tuple[Saved, dict[str, str]]:
         """A checkpoint that is about to be saved, and the records that will say so in its file."""
         rankings, every = self._retention.rankings(self.on_disk), self._retention.keep_every_n_steps
-        records = {metadata.METRICS: metadata.encode(metrics=metrics)} if metrics else {}
+        entries = {_METRICS_KEY: _METRICS.encode(metrics=metrics)} if metrics else {}
         if metrics or rankings or every:
-            records[_RETENTION_KEY] = metadata.encode(rankings=rankings, keep_every_n_steps=every)
+            entries[_RETENTION_KEY] = _RETENTION.encode(rankings=rankings, keep_every_n_steps=every)
         number = layout.series(files.split(prefix)[1])[1]
         new = Saved(prefix, number, metrics=metrics, rankings=rankings, keep_every_n_steps=every)
-        return new, records
+        return new, entries
 
     def plan_save(self, new: Saved, prefix: str) -> commit.Update:
         """Runs under the directory's lock, when the new checkpoint has been staged."""
@@ -221,8 +222,9 @@ def _state(history: History) -> state_file.State:
 def describe(bundle: Bundle) -> Saved:
     """What a checkpoint says about itself. The time of its writing is left to the caller."""
     number = layout.series(files.split(bundle.prefix)[1])[1]
-    saved = Saved(bundle.prefix, number, metrics=metadata.metrics(bundle), rankings=None)
-    if record := metadata.read(bundle, _RETENTION_KEY, _RETENTION_FORM):
+    metrics = (bundle.record(_METRICS_KEY, _METRICS) or {}).get("metrics", {})
+    saved = Saved(bundle.prefix, number, metrics=metrics, rankings=None)
+    if record := bundle.record(_RETENTION_KEY, _RETENTION):
         rankings = [Ranking(*row) for row in record["rankings"]]
         return saved._replace(
             rankings=rankings, keep_every_n_steps=record.get("keep_every_n_steps")

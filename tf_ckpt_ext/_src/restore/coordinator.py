@@ -23,7 +23,7 @@ from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, voca
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.saveables import Action
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 _SPARE_BYTES = 16 << 20  # Less is not worth holding a checkpoint's files open.
@@ -109,7 +109,7 @@ class ObjectRestore(compat.RestoreCoordinator):
         if self.restore_options.strict or not is_large(unused):
             return set()
         unawaited = unused - self._awaited_keys(dict(_bindings(found)))
-        spare = {key for key in unawaited if not key.startswith(metadata.PREFIX)}
+        spare = {key for key in unawaited if not key.startswith(records.PREFIX)}
         return spare if is_large(spare) else set()
 
     def check_whole(self, found: Match, plan: Plan) -> list[object_graph.Node]:

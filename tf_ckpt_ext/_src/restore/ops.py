@@ -14,9 +14,8 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import match_names
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.coordinator import ObjectRestore
-from tf_ckpt_ext._src.state import object_graph, saveables, shapes
+from tf_ckpt_ext._src.state import object_graph, shapes
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import metadata
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 Feeds = dict[tf.Tensor, str | list[str]]
@@ -34,7 +33,7 @@ def prepare_objects(
     ) -> tuple[list[compat.SaveableObject], list[object_graph.Attribute]]:
         iterator = stock_ops.iterator_saveable(obj, stem)
         can_compare = iterator and (session or tf.executing_eagerly())
-        if iterator and can_compare and not iterator._applies(_records(bundle), options, session):
+        if iterator and can_compare and not iterator._applies(bundle.record, options, session):
             restarting.append((obj, iterator))
         is_plain = type(collect.unwrapped(obj)) in object_graph.LEAVES
         return collect.of_object(obj, stem) if is_plain else ([], [])  # The rest would add ops.
@@ -56,10 +55,6 @@ def prepare_objects(
         return status
 
     return finish
-
-
-def _records(bundle: Bundle) -> saveables.Records:
-    return lambda key, form: metadata.read(bundle, key, form)
 
 
 class SaverOps:
@@ -102,9 +97,7 @@ class SaverOps:
         # A seed can be skipped only if an op of its own reads it.
         plan.items += [self._items[tensor] for tensor in absent if len(tensor.op.outputs) > 1]
         plan_lib.check(plan, bundle.entries, bundle.prefix)
-        restarting = [
-            s for s in self._iterators if not s._applies(_records(bundle), options, session)
-        ]
+        restarting = [s for s in self._iterators if not s._applies(bundle.record, options, session)]
         restarted = {spec.name for saveable in restarting for spec in saveable.specs}
         skipped = absent | {tensor for tensor, key in keys.items() if key in restarted}
         reads = [read for read in self._reads if absent.isdisjoint(read.outputs)]

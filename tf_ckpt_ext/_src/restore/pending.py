@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Iterable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import index, metadata
+from tf_ckpt_ext._src.storage import index, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 
@@ -97,9 +96,9 @@ class PendingValues:
             return None
         return self.get(TensorRequest(key)).numpy()
 
-    def record(self, key: str, form: metadata.Form) -> dict[str, Any] | None:
+    def record(self, key: str, kind: records.Kind) -> records.Record | None:
         data = self.text(key)
-        return metadata.decode(data, f"{key} in {self.prefix}", form) if data else None
+        return kind.decode(data, f"{key} in {self.prefix}") if data else None
 
     def release(self, requests: Iterable[TensorRequest]) -> None:
         if self._reusable and not self._options.memory_limit:
@@ -113,7 +112,7 @@ class PendingValues:
         self._tensors = {
             name: tensor
             for name, tensor in self._tensors.items()
-            if name[0] in keys or name[0].startswith(metadata.PREFIX)
+            if name[0] in keys or name[0].startswith(records.PREFIX)
         }
 
     # With these, TensorFlow's restore coordinator takes this for a checkpoint reader.

@@ -12,15 +12,17 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import object_graph, vocabularies
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
-KEY = metadata.PREFIX + "identity"
-_FORM: metadata.Form = {
-    "layers": [(int, str, str, bool)],
-    "optimizers": [(int, str, [str], [int | None])],
-    "vocabularies": [(int, str, int, str)],
-}
+KEY = records.PREFIX + "identity"
+_RECORD = records.Kind(
+    {
+        "layers": [(int, str, str, bool)],
+        "optimizers": [(int, str, [str], [int | None])],
+        "vocabularies": [(int, str, int, str)],
+    }
+)
 _FRAMEWORK_MODULES = ("keras.", "tf_keras.", "tensorflow.")
 
 
@@ -59,12 +61,14 @@ class Identity:
         """The entries to add to a checkpoint, by key."""
         if not self.layers and not self.optimizers:
             return {}
-        rows = {name: [[n, *row] for n, row in getattr(self, name).items()] for name in _FORM}  # type: ignore[union-attr]
-        return {KEY: metadata.encode(**rows), **self.words}
+        rows = {
+            name: [[n, *row] for n, row in getattr(self, name).items()] for name in _RECORD.fields
+        }
+        return {KEY: _RECORD.encode(**rows), **self.words}
 
 
 def read(bundle: Bundle) -> Identity:
-    rows = metadata.read(bundle, KEY, _FORM)
+    rows = bundle.record(KEY, _RECORD)
     if rows is None:
         return Identity()
     return Identity(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import random
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,10 +12,10 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state import children, object_graph
+from tf_ckpt_ext._src.state import children, generators, object_graph
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_GENERATORS = (*generators.KINDS, np.random.BitGenerator)
 _CALLBACKS = (compat.KerasCallback, tf.keras.callbacks.Callback)
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
 _USE_STATE = "Keep it in a tce.State, as in tce.State(step=0, rng=rng)"

@@ -16,7 +16,9 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
+
+_RECORD = records.Kind({"fields": dict})
 
 
 class State(tf.train.experimental.PythonState):
@@ -98,18 +100,13 @@ def assign(state: State, fields: Mapping[str, object]) -> None:
 
 def _encode(state: State, arrays: list[np.ndarray] | None) -> str:
     fields = fields_of(state).items()
-    return metadata.encode(fields={k: plain_values.encode(v, k, arrays) for k, v in fields})
+    return _RECORD.encode(fields={k: plain_values.encode(v, k, arrays) for k, v in fields})
 
 
 def _decode(data: str | bytes, arrays: Sequence[np.ndarray], what: str) -> dict[str, object]:
-    fields = metadata.decode(data, what, {"fields": dict})["fields"]
-    try:
+    fields = _RECORD.decode(data, what)["fields"]
+    with records.interpreting(what):
         return {name: plain_values.decode(value, arrays) for name, value in fields.items()}
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise errors.CheckpointError(
-            f"{what} cannot be read ({error!r}). It has been altered, or it has arrays, which "
-            "only tf_ckpt_ext's classes restore, and only eagerly."
-        ) from None
 
 
 class StateSaveable(saveables.CheckedSaveable):
@@ -134,7 +131,10 @@ class StateSaveable(saveables.CheckedSaveable):
         return [self.name, *itertools.takewhile(keys.__contains__, arrays)]
 
     def _prepare(
-        self, tensors: Sequence[tf.Tensor], records: saveables.Records, options: RestoreOptions
+        self,
+        tensors: Sequence[tf.Tensor],
+        read_record: saveables.RecordReader,
+        options: RestoreOptions,
     ) -> saveables.Action:
         where = self.name.partition("/.ATTRIBUTES/")[0]
         arrays = [compat.numpy_view(tensor) for tensor in tensors[1:]]

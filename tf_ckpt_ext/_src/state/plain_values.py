@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from tf_ckpt_ext import errors
+from tf_ckpt_ext._src.state import generators
 
 Json = Any
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_NUMPY_GENERATORS = {"Generator": np.random.Generator, "RandomState": np.random.RandomState}
 _SUPPORTED = (
     "numbers, strings, bytes, None, lists, tuples, dicts, sets, deques, NumPy arrays and scalars, "
     "and Python's and NumPy's random generators"
@@ -64,9 +64,9 @@ def _encode(value: Any, path: str, arrays: list[np.ndarray] | None) -> Json:
     if kind is random.Random:
         version, words, gauss = value.getstate()
         return {"random": [version, np.asarray(words, "<u4").tobytes().hex(), gauss]}
-    if kind in (np.random.Generator, np.random.RandomState):
-        state = generator_state(value)
-        if state["bit_generator"] in _BIT_GENERATORS:
+    if kind in _NUMPY_GENERATORS.values():
+        state = generators.state_of(value)
+        if state["bit_generator"] in generators.BIT_GENERATORS:
             return {kind.__name__: _encode(state, path, None)}
     raise _refusal(path, f"is a {kind.__module__}.{kind.__qualname__}")
 
@@ -113,50 +113,30 @@ def decode(data: Json, arrays: Sequence[np.ndarray]) -> Any:
     if kind in ("array", "scalar"):
         description, shape, stored = decode(content, arrays)
         dtype = np.lib.format.descr_to_dtype(description)
+        if not arrays and not isinstance(stored, str):
+            raise errors.CheckpointError(
+                "The saved State has arrays, which only tf_ckpt_ext's classes restore, and only "
+                "eagerly."
+            )
         raw = base64.b64decode(stored) if isinstance(stored, str) else arrays[stored].tobytes()
         array = np.frombuffer(raw, dtype).reshape(shape).copy() if raw else np.zeros(shape, dtype)
         return array if kind == "array" else array[()]
-    return _decode_generator(kind, content)
-
-
-def _decode_generator(kind: str, content: Json) -> Any:
-    generator: Any
     if kind == "random":
         words = np.frombuffer(bytes.fromhex(content[1]), "<u4").tolist()
-        generator, state = random.Random(0), (content[0], tuple(words), content[2])
-    else:
-        state = decode(content, ())
-        bits = {name: getattr(np.random, name) for name in _BIT_GENERATORS}[state["bit_generator"]]
-        generator = {"Generator": np.random.Generator, "RandomState": np.random.RandomState}[kind]
-        generator = generator(bits(0))
-    set_generator_state(generator, state)
-    return generator
-
-
-def generator_state(generator: Any) -> Any:
-    """Also takes the modules `random` and `np.random`, for their global generators."""
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False)
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+        return generators.from_state((content[0], tuple(words), content[2]))
+    return generators.from_state(decode(content, ()), _NUMPY_GENERATORS[kind])
 
 
 def with_live_generators(saved: Any, live: Any) -> Any:
     """Returns `saved`, but with each generator's state put into the live one in its place."""
     if type(saved) is not type(live):
         return saved
-    if isinstance(saved, GENERATORS):
-        state = generator_state(saved)
+    if isinstance(saved, generators.KINDS):
+        state = generators.state_of(saved)
         is_numpy = isinstance(state, dict)
-        if is_numpy and state["bit_generator"] != generator_state(live)["bit_generator"]:
+        if is_numpy and state["bit_generator"] != generators.state_of(live)["bit_generator"]:
             return saved
-        set_generator_state(live, state)
+        generators.set_state(live, state)
         return live
     if type(saved) is dict:
         return {key: with_live_generators(item, live.get(key)) for key, item in saved.items()}

@@ -1,25 +1,31 @@
-"""The global random generators, as one checkpointable object."""
+"""The states of several random generators at once, and of all the global ones."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import random
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.state import generators, plain_values, saveables
+from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.storage import records
 
 _KERAS_GENERATOR = "global_seed_generator"
 _PYTHON_FORM = (int, [int], float | None)
-_FORM: metadata.Form = {
-    "python": _PYTHON_FORM,
-    "numpy": {"bit_generator": str, "state": dict},
-    "op_seeds": metadata.Optional(_PYTHON_FORM),
-    "tensorflow": metadata.Optional((int, [int])),
-    "keras": metadata.Optional((int, int)),
-}
+_RECORD = records.Kind(
+    {
+        "python": _PYTHON_FORM,
+        "numpy": {"bit_generator": str, "state": dict},
+        "op_seeds": records.Optional(_PYTHON_FORM),
+        "tensorflow": records.Optional((int, [int])),
+        "keras": records.Optional((int, int)),
+    }
+)
 
 
 class GlobalRandomState(tf.train.experimental.PythonState):
@@ -41,10 +47,10 @@ class GlobalRandomState(tf.train.experimental.PythonState):
         generator = compat.existing_global_generator()
         keras = compat.keras_global(_KERAS_GENERATOR)
         op_seeds = _op_seeds()
-        return metadata.encode(
-            python=random.getstate(),
-            numpy=_plain(np.random.get_state(legacy=False)),
-            op_seeds=op_seeds and op_seeds.getstate(),
+        return _RECORD.encode(
+            python=generators.state_of(random),
+            numpy=_plain(generators.state_of(np.random)),
+            op_seeds=op_seeds and generators.state_of(op_seeds),
             tensorflow=generator and [int(generator.algorithm), _plain(generator.state)],
             keras=keras and _plain(keras.state),
         )
@@ -58,25 +64,52 @@ class GlobalRandomState(tf.train.experimental.PythonState):
         Raises:
             CheckpointError: The string is not one that `serialize` returned.
         """
-        saved = metadata.decode(string_value, "The saved GlobalRandomState", _FORM)
+        _assign(_decode(string_value))
+
+
+class GlobalRandomSaveable(saveables.CheckedSaveable, saveables.PythonStateSaveable):
+    def _prepare(
+        self,
+        tensors: Sequence[tf.Tensor],
+        read_record: saveables.RecordReader,
+        options: RestoreOptions,
+    ) -> saveables.Action:
+        return functools.partial(_assign, _decode(tensors[0].numpy()))
+
+
+def _decode(data: str | bytes) -> records.Record:
+    """Tries each state on a generator of its own, so that a bad one changes none in use."""
+    what = "The saved GlobalRandomState"
+    saved = _RECORD.decode(data, what)
+    with records.interpreting(what):
+        for name in filter(saved.get, ("python", "op_seeds")):
+            version, words, gauss = saved[name]
+            saved[name] = generators.state_of(generators.from_state((version, tuple(words), gauss)))
+        generators.from_state(saved["numpy"])
         if saved.get("tensorflow"):
             algorithm, state = saved["tensorflow"]
-            generator = compat.existing_global_generator()
-            if generator and int(generator.algorithm) == algorithm:
-                generator.reset(state)  # In place: traced functions hold on to it.
-            else:
-                tf.random.set_global_generator(tf.random.Generator.from_state(state, algorithm))
-        keras = None
-        if saved.get("keras"):
-            keras = compat.keras_global(_KERAS_GENERATOR) or compat.SeedGenerator(0)
-            keras.state.assign(saved["keras"])
-        compat.set_keras_global(_KERAS_GENERATOR, keras)
-        if saved.get("op_seeds") and (op_seeds := _op_seeds()):
-            # Kernels are cached by their seed, and one that has run would not repeat itself.
-            tf.random.set_seed(compat.global_seed(compat.context()))
-            (_op_seeds() or op_seeds).setstate(_tuples(saved["op_seeds"]))
-        np.random.set_state(saved["numpy"])
-        random.setstate(_tuples(saved["python"]))
+            saved["tensorflow"] = tf.random.Generator.from_state(state, algorithm), state
+    return saved
+
+
+def _assign(saved: records.Record) -> None:
+    if saved.get("tensorflow"):
+        (new, state), live = saved["tensorflow"], compat.existing_global_generator()
+        if live and int(live.algorithm) == int(new.algorithm):
+            live.reset(state)  # In place: traced functions hold on to it.
+        else:
+            tf.random.set_global_generator(new)
+    keras = None
+    if saved.get("keras"):
+        keras = compat.keras_global(_KERAS_GENERATOR) or compat.SeedGenerator(0)
+        keras.state.assign(saved["keras"])
+    compat.set_keras_global(_KERAS_GENERATOR, keras)
+    if saved.get("op_seeds") and _op_seeds():
+        # Kernels are cached by their seed, and one that has run would not repeat itself.
+        tf.random.set_seed(compat.global_seed(compat.context()))
+        generators.set_state(_op_seeds(), saved["op_seeds"])
+    generators.set_state(np.random, saved["numpy"])
+    generators.set_state(random, saved["python"])
 
 
 def _op_seeds() -> random.Random | None:
@@ -85,11 +118,26 @@ def _op_seeds() -> random.Random | None:
     return None if compat.global_seed(context) is None else compat.op_seed_generator(context)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return np.asarray(value).tolist() if hasattr(value, "shape") else value
+def _plain(value: object) -> object:
+    return tf.nest.map_structure(lambda leaf: np.asarray(leaf).tolist(), value)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def states_of(sources: Sequence[object]) -> list[plain_values.Json]:
+    """The states of some generators, comparable with `==` and fit for a State."""
+    return [plain_values.encode(generators.state_of(source), "", None) for source in sources]
+
+
+def set_states(sources: Sequence[object], states: Sequence[plain_values.Json]) -> None:
+    with records.interpreting("The saved state of a random generator"):
+        for source, state in zip(sources, states, strict=False):
+            generators.set_state(source, plain_values.decode(state, ()))
+
+
+@contextlib.contextmanager
+def preserving(sources: Sequence[object]) -> Iterator[list[plain_values.Json]]:
+    """Yields the states of some generators, and puts them back at the end."""
+    states = states_of(sources)
+    try:
+        yield states
+    finally:
+        set_states(sources, states)

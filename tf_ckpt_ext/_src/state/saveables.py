@@ -10,11 +10,11 @@ import tensorflow as tf
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
 
 Action = Callable[[], object]
 # Gives the checkpoint's record under a key, if it has one, after checking its form.
-Records = Callable[[str, metadata.Form], dict[str, Any] | None]
+RecordReader = Callable[[str, records.Kind], records.Record | None]
 Shapes = Sequence[tf.TensorShape | tf.Tensor] | None
 
 PLAIN_VARIABLES = (compat.ResourceVariable, compat.UnliftedVariable)
@@ -139,7 +139,7 @@ class CheckedSaveable(SaveableObject):
     """A saveable that can tell whether stored values suit it, before anything is assigned."""
 
     def _prepare(
-        self, tensors: Sequence[tf.Tensor], records: Records, options: RestoreOptions
+        self, tensors: Sequence[tf.Tensor], read_record: RecordReader, options: RestoreOptions
     ) -> Action:
         """Raises if the values do not suit. Otherwise returns a function that restores them."""
         raise NotImplementedError
@@ -147,12 +147,12 @@ class CheckedSaveable(SaveableObject):
     def restore(
         self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Shapes
     ) -> tf.Operation | None:
-        self._prepare(restored_tensors, lambda key, form: None, RestoreOptions())()
+        self._prepare(restored_tensors, lambda key, kind: None, RestoreOptions())()
         return None
 
 
 def pipeline_record_key(key: str) -> str:
-    return f"{metadata.PREFIX}pipeline/{key}"
+    return f"{records.PREFIX}pipeline/{key}"
 
 
 class DataPosition(CheckedSaveable):

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import metadata
+from tf_ckpt_ext._src.storage import records
 
 
 class Vocabulary(NamedTuple):
@@ -36,7 +36,7 @@ def _is_lookup(layer: object) -> bool:
 
 
 def key_of(digest: str) -> str:
-    return f"{metadata.PREFIX}vocabulary/{digest}"
+    return f"{records.PREFIX}vocabulary/{digest}"
 
 
 def of(layer: tf.keras.layers.Layer) -> Vocabulary | None:

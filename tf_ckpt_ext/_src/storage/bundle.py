@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import threads
-from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, journal, layout
+from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, journal, layout, records
 
 _BYTES_PER_THREAD = 8 << 20
 _BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading this much.
@@ -199,6 +199,10 @@ class Bundle:
                 return value
         with compat.eager_mode():
             return self.read([TensorRequest(key)])[0].numpy()
+
+    def record(self, key: str, kind: records.Kind) -> records.Record | None:
+        data = self.text(key, directly=True)
+        return kind.decode(data, f"{key} in {self.prefix}") if data else None
 
     def read(
         self, requests: Sequence[TensorRequest], io_device: str | None = None

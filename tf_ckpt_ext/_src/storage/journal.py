@@ -8,18 +8,25 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import json
 from collections.abc import Sequence
 
 from absl import logging
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src.storage import deletion, files, index, layout
+from tf_ckpt_ext._src.storage import deletion, files, index, layout, records
 
 FILE = "tf-ckpt-commit.json"
 MAX_BYTES = 64 << 20
 REPLACED = "replaced"  # The part of a staging folder that takes an overwritten checkpoint.
-_SAVE_VERSION, _ROLLBACK_VERSION = 1, 2
+_RECORD = records.Kind(
+    {
+        **dict.fromkeys(["name", "state_staged", "state_after"], str),
+        **dict.fromkeys(["index_before", "index_after", "state_before", "state_file"], str | None),
+        **dict.fromkeys(["moves", "prune"], [str]),
+        "set_aside": records.Optional({str: str}),
+    },
+    version=2,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +46,10 @@ class Journal:
 
     def write(self, staging: str) -> None:
         record = dataclasses.asdict(self)
-        record["version"] = _SAVE_VERSION if self.moves else _ROLLBACK_VERSION
-        if self.moves:
+        if self.moves:  # Only a rollback needs version 2, so release 0.1 can finish a save.
+            record["version"] = 1
             del record["set_aside"]
-        files.write(files.join(staging, FILE), json.dumps(record).encode())
+        files.write(files.join(staging, FILE), _RECORD.encode(**record).encode())
 
     def is_placed(self, directory: str) -> bool:
         if not self.moves:
@@ -102,18 +109,10 @@ class Journal:
             for shard, needed in parsed.shard_sizes().items()
         )
 
-    def _is_well_formed(self) -> bool:
-        containers = (self.moves, list), (self.prune, list), (self.set_aside, dict)
-        if not all(isinstance(value, kind) for value, kind in containers):
-            return False
+    def _stays_in_its_directory(self) -> bool:
         names = [self.name, *self.moves, *self.prune, *self.set_aside, *self.set_aside.values()]
         names += [] if self.state_file is None else [self.state_file]
-        fingerprints = self.index_before, self.index_after, self.state_before
-        return (
-            all(isinstance(text, str) for text in (*names, self.state_staged, self.state_after))
-            and all(isinstance(text, str | None) for text in fingerprints)
-            and not any(files.split(name)[0] or name == ".." or "\0" in name for name in names)
-        )
+        return not any(files.split(name)[0] or name == ".." or "\0" in name for name in names)
 
 
 def fingerprint(path: str) -> str | None:
@@ -142,20 +141,16 @@ def read(staging: str) -> Journal | None:
         logging.warning("Ignoring %s, which is damaged: it has over %d bytes.", path, MAX_BYTES)
         return None
     try:
-        record = json.loads(files.read(path) or b"")
-        version = record.pop("version")
-        if type(version) is int and version > _ROLLBACK_VERSION:
-            raise errors.CheckpointError(
-                f"{path} has format version {version}: a later release of tf_ckpt_ext was saving "
-                "here. Nothing was changed. Upgrade tf_ckpt_ext to go on in this directory."
-            )
-        found = Journal(**record)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):  # Cut or edited.
+        fields = _RECORD.decode(files.read(path) or b"", path)
+        set_aside = fields.pop("set_aside", None)
+        found = Journal(**fields, set_aside=set_aside or {})
+    except records.FromLaterRelease:
+        raise
+    except (errors.CheckpointError, TypeError):  # It was cut short or edited.
         return None
-    if not found._is_well_formed():
-        return None
-    is_known = version == (_SAVE_VERSION if found.moves else _ROLLBACK_VERSION)
-    return found if is_known and found.counts(staging) else None
+    is_save_or_rollback = bool(found.moves) == (set_aside is None)
+    is_sound = is_save_or_rollback and found._stays_in_its_directory()
+    return found if is_sound and found.counts(staging) else None
 
 
 def withdraw(staging: str) -> None:

@@ -13,11 +13,12 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import graphs
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.storage import files, index, layout, metadata
+from tf_ckpt_ext._src.storage import files, index, layout, records
 
 METADATA = layout.SNAPSHOT_METADATA
 SPEC = "dataset_spec.pb"
 MANIFEST = layout.SNAPSHOT_MANIFEST
+MANIFEST_RECORD = records.Kind({"element_spec": str, "sizes": {str: int}})
 _CHUNK = re.compile(r"chunk_(\d+)_(\d+)_(\d+)")
 _ONE_FOR_ONE = {"map", "prefetch", "shuffle", "cache", "assert_cardinality"}
 
@@ -110,7 +111,7 @@ def _check_manifest(path: str, run: str) -> bytes | None:
     if (data := files.read(manifest)) is None:
         return None
     try:
-        fields = metadata.decode(data, "It", {"element_spec": str, "sizes": {str: int}})
+        fields = MANIFEST_RECORD.decode(data, "It")
         spec = bytes.fromhex(fields["element_spec"])
         sizes = {files.join(run, name): int(size) for name, size in fields["sizes"].items()}
     except (errors.CheckpointError, ValueError) as error:

@@ -16,11 +16,12 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import traits
 from tf_ckpt_ext._src.data.snapshots import loading
-from tf_ckpt_ext._src.data.snapshots.contents import MANIFEST, METADATA, SPEC
-from tf_ckpt_ext._src.storage import deletion, files, journal, layout, metadata, staging
+from tf_ckpt_ext._src.data.snapshots.contents import MANIFEST, MANIFEST_RECORD, METADATA, SPEC
+from tf_ckpt_ext._src.storage import deletion, files, journal, layout, records, staging
 
 _COMPRESSIONS = ("", "GZIP", "SNAPPY", "ZLIB")
 _PIPELINE_FILE = "tf-ckpt-pipeline.json"
+_PIPELINE_RECORD = records.Kind({"pipeline": str})
 
 
 def save_dataset(
@@ -91,7 +92,7 @@ def _save_with_checkpoints(
     checkpoint_args: Mapping[str, Any],
 ) -> None:
     folder = files.join(directory, layout.UNFINISHED_SNAPSHOT)
-    record = metadata.encode(pipeline=pipeline).encode()
+    record = _PIPELINE_RECORD.encode(pipeline=pipeline).encode()
     if files.read(files.join(folder, _PIPELINE_FILE)) == record:
         try:
             _write_from(writer(folder), folder, checkpoint_args, resume=True)
@@ -172,7 +173,7 @@ def _install(source: str, directory: str) -> None:
         "/".join([files.split(files.split(file)[0])[1], files.split(file)[1]]): files.size(file)
         for file in staged.data_files
     }
-    manifest = metadata.encode(element_spec=spec.hex(), sizes=sizes)
+    manifest = MANIFEST_RECORD.encode(element_spec=spec.hex(), sizes=sizes)
     files.make_directory(folder)
     files.write(files.join(folder, MANIFEST), manifest.encode())
     for name, file in zip(sizes, staged.data_files, strict=True):
