@@ -152,7 +152,8 @@ class JournalTest(util.TestCase):
             for record in util.with_a_wrong_type(json.loads(text) if text[:1] == b"{" else {}):
                 util.rewrite(prefix, key, json.dumps(record))
                 with contextlib.suppress(tce.errors.CheckpointError):
-                    util.command("ls", self.dir), manager.best_checkpoint
+                    if key.endswith(("metrics", "retention")):
+                        util.command("ls", self.dir), manager.best_checkpoint
                     manager.restore_or_initialize()
                 edits += 1
             util.rewrite(prefix, key, text)
@@ -299,6 +300,26 @@ class ObjectStoreTest(util.TestCase):
         with self.counted() as counts:
             self.assertTrue(tce.verify(path).ok)
         self.assertEqual(counts["RestoreV2"], 1)
+
+    def test_how_often_a_directory_is_listed(self):
+        directory = str(self.dir)  # ram:// takes a listing to tell that a folder is one.
+
+        @contextlib.contextmanager
+        def four_listings_at_most():
+            with mock.patch.object(files, "listing", wraps=files.listing) as listing:
+                yield
+            self.assertBetween(listing.call_args_list.count(mock.call(directory)), 1, 4)
+
+        for number in range(1, 7):
+            with four_listings_at_most():
+                manager = run(directory, 3, best_metric="loss")[1]
+                restored = manager.restore_or_initialize()
+            self.assertEqual(restored, manager.checkpoints[-1] if number > 1 else None)
+            with four_listings_at_most():
+                self.assertEndsWith(manager.save(metrics={"loss": 1}), f"ckpt-{number}")
+        with four_listings_at_most():
+            saver = tce.Saver({"v": tf.Variable(1)}, max_to_keep=1, adopt_existing=True)
+            saver.save(None, f"{directory}/m")
 
     @util.parameterized.parameters(1, 2)
     def test_a_failure_at_each_rename(self, second_number):

@@ -63,13 +63,19 @@ class FindingTest(util.TestCase):
     def test_the_state_file_decides(self):
         earlier = self.saver.save(None, self.prefix, 2)
         text = self.state.read_text()
+        encodings = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
         for variant in (
-            text.encode("utf-8-sig"),
-            text.encode("utf-16"),
+            *map(text.encode, encodings),
+            f"# caf\u00e9\n{text}".encode("cp1252"),
+            f"Notes\n{text}".encode(),
+            text.replace("\n", "\r").encode(),
             text.replace('"c', '"D:/c').encode(),
         ):
             self.state.write_bytes(variant)
             self.assertEqual(tce.latest_checkpoint(self.dir), earlier)
+        other = self.saver.save(None, self.dir / "\u6a21\u578b")
+        self.state.write_text('model_checkpoint_path: "\u6a21\u578b"', "utf-16")
+        self.assertEqual(tce.latest_checkpoint(self.dir), other)
 
     def test_mutated_state_files(self):
         original = self.state.read_bytes()

@@ -13,6 +13,7 @@ from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 
 class Checkpoint(tf.train.Checkpoint):
@@ -174,5 +175,5 @@ class Checkpoint(tf.train.Checkpoint):
         return status
 
 
-def _only_latest(prefix: str) -> commit.Update:
-    return commit.Update(state_file.State([prefix]))
+def _only_latest(prefix: str, view: DirectoryView) -> commit.Update:
+    return commit.Update(state_file.StateFile([prefix]))

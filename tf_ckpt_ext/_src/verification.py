@@ -1,4 +1,4 @@
-"""Checks every byte of a checkpoint, or of all in a directory."""
+"""Checks every byte of a checkpoint, of all in a directory, or of a dataset snapshot."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src.data.snapshots import contents, loading
-from tf_ckpt_ext._src.runtime import background
 from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -19,7 +18,7 @@ Progress = Callable[[str, int, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class VerifyReport:
     """The result of `verify`. `str()` gives it in words."""
 
     _results: dict[str, list[str]]  # The problems of each thing checked.
@@ -43,15 +42,11 @@ class Report:
         return "\n".join(lines)
 
 
-def prefixes(path: str) -> list[str]:
-    """All the checkpoints that `path` stands for, oldest first."""
-    background.wait_for_all()
-    folder = locate.as_directory(path)
-    found = locate.catalog(*folder) if folder else None
-    return (found and found.scanned + found.listed) or [locate.resolve(path)]
+def problems_of_each(path: str, progress: Progress | None = None) -> dict[str, list[str]]:
+    """The problems of each thing that `path` stands for. Raises if it stands for nothing."""
+    if contents.is_snapshot(path):
+        return {path: loading.verify(path)}
 
-
-def verify_checkpoints(path: str, progress: Progress | None = None) -> Report:
     def check(bundle: Bundle) -> None:
         done, total = 0, sum(entry.size for entry in bundle.entries.values())
 
@@ -64,23 +59,23 @@ def verify_checkpoints(path: str, progress: Progress | None = None) -> Report:
         bundle.require_intact(progress=advance)
 
     results: dict[str, list[str]] = {}
-    for prefix in prefixes(path):
+    for prefix in locate.all_of(path)[1]:
         try:
             locate.read(prefix, check)
             results[prefix] = []
         except errors.CheckpointNotFoundError:
             if not locate.as_directory(path):
                 raise
-            if prefix in prefixes(path):  # Else it was pruned meanwhile.
+            if prefix in locate.all_of(path)[1]:  # Else it was pruned meanwhile.
                 results[prefix] = [f"{prefix} is listed in the state file, but has no files."]
         except errors.CorruptCheckpointError as error:
             results[prefix] = [str(error)]
         except tf.errors.OpError as error:
             results[prefix] = [f"{prefix} could not be read: {error.message}"]
-    return Report(results)
+    return results
 
 
-def verify(path: files.Path) -> Report:
+def verify(path: files.Path) -> VerifyReport:
     """Checks every checksum of a checkpoint, of all those in a directory, or of a snapshot.
 
     >>> path = tce.Checkpoint(v=tf.Variable(1.0)).save("runs/verify/ckpt")
@@ -95,13 +90,6 @@ def verify(path: files.Path) -> Report:
         names nothing, are problems in the report and are not raised.
     """
     try:
-        return verify_existing(os.fsdecode(path))
+        return VerifyReport(problems_of_each(os.fsdecode(path)))
     except errors.CheckpointError as error:
-        return Report({os.fsdecode(path): [str(error)]})
-
-
-def verify_existing(path: str, progress: Progress | None = None) -> Report:
-    """As `verify`, but raises if `path` names nothing."""
-    if contents.is_snapshot(path):
-        return Report({path: loading.verify(path)})
-    return verify_checkpoints(path, progress)
+        return VerifyReport({os.fsdecode(path): [str(error)]})

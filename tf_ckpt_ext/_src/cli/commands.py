@@ -144,8 +144,9 @@ def _show(arguments: argparse.Namespace, progress: _Progress) -> Result:
 
 
 def _verify(arguments: argparse.Namespace, progress: _Progress) -> Result:
-    report = verification.verify_existing(arguments.path, progress)
-    data = {"ok": report.ok, "problems": report.problems, "checked": list(report._results)}
+    results = verification.problems_of_each(arguments.path, progress)
+    report = verification.VerifyReport(results)
+    data = {"ok": report.ok, "problems": report.problems, "checked": list(results)}
     return GOOD if report.ok else BAD, data, str(report).split("\n")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from typing import Any
@@ -25,22 +24,24 @@ _CHUNK = 1 << 22  # Elements converted to float64 at a time.
 
 def checkpoints(path: str) -> list[Row]:
     """One row for each checkpoint. Looks at indexes and file sizes, not at checksums."""
-    folder, prefixes = locate.as_directory(path), verification.prefixes(path)
-    listing_of = functools.cache(layout.Listing)
-    listed = locate.catalog(*folder).listed if folder else []
-    if folder:
-        known = set(prefixes)
-        aside = [files.join(folder[0], name) for name in listing_of(folder[0]).set_aside()]
-        prefixes = [*(prefix for prefix in aside if prefix not in known), *prefixes]
+    view, prefixes = locate.all_of(path)
+    is_directory = locate.as_directory(path) is not None
+    listed = view.catalog.listed if is_directory else []
+    if is_directory:
+        aside = {view.path(name) for name in view.v2_files if layout.parse(name).set_aside}
+        prefixes = [*sorted(aside.difference(prefixes)), *prefixes]
     rows, on_disk = [], []
-    for prefix, saved in zip(prefixes, locate.read_each(prefixes, directory.describe), strict=True):
-        parent, name = files.split(prefix)
-        statuses = list(filter(None, map(files.status, listing_of(parent).paths(name))))
-        reason = None if prefix in listed[-1:] else layout.origin(name)[1]
+    descriptions = locate.read_each(view, prefixes, directory.describe)
+    for prefix, saved in zip(prefixes, descriptions, strict=True):
+        name, statuses = (
+            layout.parse(prefix),
+            list(filter(None, map(files.status, view.paths(prefix)))),
+        )
+        reason = None if prefix in listed[-1:] else name.set_aside
         row: Row = {
-            "name": name,
+            "name": files.split(prefix)[1],
             "prefix": prefix,
-            "step": layout.series(name)[1],
+            "step": name.step,
             "time": max((status.modified_nanoseconds / 1e9 for status in statuses), default=None),
             "size": sum(status.size for status in statuses),
             "state": "ok",
@@ -53,7 +54,7 @@ def checkpoints(path: str) -> list[Row]:
             if isinstance(saved, Exception):  # This read waits for a writer, and says more.
                 saved = locate.read(prefix, directory.describe)
         except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
-            if not folder and not statuses:
+            if not is_directory and not statuses:
                 raise
             row.update({"state": "damaged"} | ({} if reason else {"problem": str(error)}))
             continue

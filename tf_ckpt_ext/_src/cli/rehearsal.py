@@ -134,8 +134,10 @@ def _is_earlier(seen: Seen, other: Seen, whole: Trial) -> bool:
     if first is not None and second is not None:
         return first < second
     # Saves by the clock fall on other steps in each run, so only their numbers can tell.
-    (series, first), (other_series, second) = map(layout.series, (seen.name, other.name))
-    return series == other_series and (first or 0) < (second or 0)
+    name, other_name = layout.parse(seen.name), layout.parse(other.name)
+    is_beside = os.path.dirname(seen.name) == os.path.dirname(other.name)
+    is_one_series = is_beside and name.series == other_name.series
+    return is_one_series and (name.step or 0) < (other_name.step or 0)
 
 
 def _differing(first: Content, second: Content) -> list[str]:

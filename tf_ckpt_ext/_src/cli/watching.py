@@ -20,11 +20,10 @@ from tf_ckpt_ext._src.data import readers
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _POLL_SECONDS = 0.005
 _OUTPUT_BYTES = 2000
-# A part of a save in progress is no checkpoint yet, and an exported model is none at all.
-_INDEX = re.compile(r"(?!part-\d{5}-of-\d{5}\.|variables\.index).*\.index")
 Content = dict[str, object]  # By key, something that is equal just when the tensors are.
 
 
@@ -116,17 +115,22 @@ class Trial:
     def _look(self) -> bool:
         """Returns whether there is a new checkpoint."""
         count, stamps = len(self.seen), {}
-        for folder, folders, names in os.walk(self.directory):
+        for folder, folders, _ in os.walk(self.directory):
             folders[:] = [name for name in folders if not layout.is_staging_name(name)]
-            for path in (pathlib.Path(folder, name) for name in names if _INDEX.fullmatch(name)):
+            for name in filter(_is_checkpoint, DirectoryView(folder).v2_files):
                 with contextlib.suppress(OSError):
-                    stamps[path] = ((status := path.stat()).st_mtime_ns, status.st_ino)
-        fresh = [path for path, stamp in stamps.items() if stamp != self._stamps.get(path)]
-        for path in sorted(fresh, key=lambda path: (stamps[path][0], len(path.name), path.name)):
-            prefix = path.with_suffix("")
+                    status = os.stat(os.path.join(folder, f"{name}.index"))
+                    stamps[pathlib.Path(folder, name)] = status.st_mtime_ns, status.st_ino
+        fresh = [prefix for prefix, stamp in stamps.items() if stamp != self._stamps.get(prefix)]
+        for prefix in sorted(fresh, key=lambda p: (stamps[p][0], len(p.name), p.name)):
             with contextlib.suppress(errors.CheckpointError, tf.errors.OpError, OSError):
-                if layout.origin(prefix.name)[1] is None:  # Else it was only set aside.
-                    content = content_of(str(prefix), exact=False)
-                    self.seen.append(Seen(str(prefix.relative_to(self.directory)), content))
-                self._stamps[path] = stamps[path]
+                content = content_of(str(prefix), exact=False)
+                self.seen.append(Seen(str(prefix.relative_to(self.directory)), content))
+                self._stamps[prefix] = stamps[prefix]
         return len(self.seen) > count
+
+
+def _is_checkpoint(name: str) -> bool:
+    """Neither a part of TensorFlow's save in progress, nor an exported model, nor one set aside."""
+    is_other = re.fullmatch(r"part-\d{5}-of-\d{5}|variables", name)
+    return not is_other and not layout.parse(name).set_aside

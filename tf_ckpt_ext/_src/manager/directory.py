@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from absl import logging
 
@@ -12,8 +12,9 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.policies import History, Ranking, Saved
-from tf_ckpt_ext._src.storage import commit, files, journal, layout, locate, records, state_file
+from tf_ckpt_ext._src.storage import commit, files, layout, locate, records, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _METRICS_KEY, _RETENTION_KEY = records.PREFIX + "metrics", records.PREFIX + "retention"
 _METRICS = records.Kind({"metrics": {str: int | float}})
@@ -25,7 +26,7 @@ _Statuses = list[files.Status | None]  # Of a checkpoint's files.
 class CheckpointDirectory:
     def __init__(self, stem: str, retention: policies.Retention) -> None:
         """`stem` is a prefix without its number."""
-        self._directory, self._series = files.split(stem)
+        self.path, self.series = files.split(stem)
         self._retention = retention
         self._passed_over: set[str] = set()
         self._unlisted_numbers: set[int] = set()
@@ -33,77 +34,69 @@ class CheckpointDirectory:
         self.latest: str | None = None
         self.history = History({}, 0)
         self.on_disk: list[Saved] = []  # Listed or not, as of the last look.
-        self.load()
-        state = state_file.read(self._directory)
+        state = self.load().state
         if state and (lag := state.last_preserved - time.time()) > 0:
             compat.tensorflow_logging.warning(
                 f"time.time() returned a value {lag:f} seconds behind the last preserved "
                 "checkpoint timestamp."
             )
 
-    def load(self) -> None:
+    def load(self) -> DirectoryView:
         try:
-            self.resume(lambda bundle: bundle.prefix)
+            found: locate.Newest[None] = locate.newest(self.path, series=self.series)
         except errors.CorruptCheckpointError:
             # Not None, which callers take for a fresh start: restoring this one says what is wrong.
-            damaged = locate.candidates(self._directory, state_file.DEFAULT_NAME, self._series)
-            self._passed_over.update(damaged)
-            self._read_history()
-            self.latest = damaged[0]
+            view = DirectoryView(self.path)
+            damaged = locate.candidates(view, self.series)
+            found = locate.Newest(view, damaged[0], passed_over=[*self._passed_over, *damaged])
+        self.continue_from(found)
+        return found.view
 
-    def resume(self, use: Callable[[Bundle], str]) -> str | None:
-        """Applies `use` to the newest intact checkpoint, and takes note of those passed over."""
-        self.latest, passed_over = locate.newest(self._directory, use, series=self._series)
-        self._passed_over = set(passed_over)
-        self._read_history()
-        return self.latest
+    def continue_from(self, found: locate.Newest) -> None:
+        """Takes note of the newest intact checkpoint, and of those that were passed over."""
+        self.latest, self._passed_over = found.prefix, set(found.passed_over)
+        self._read_history(found.view)
 
-    def _read_history(self) -> None:
-        state, now = state_file.read(self._directory), time.time()
+    def _read_history(self, view: DirectoryView) -> None:
+        state, now = view.state, time.time()
         last_preserved = min(state.last_preserved, now) if state else now - 1
         # As in TensorFlow, only what a manager has dated comes under retention.
         dated = dict(zip(state.prefixes, state.times, strict=False)) if state else {}
-        own = [p for p in files.inside(dated, self._directory) if p not in self._passed_over]
+        own = [p for p in files.inside(dated, self.path) if p not in self._passed_over]
         self.history = History({self._own(p): min(dated[p], now) for p in own}, last_preserved)
-        best = self._retention.best(self.look())
+        best = self._retention.best(self.look(view))
         listed = {p: t for p, t in self.history.listed.items() if t > last_preserved or p in best}
         self.history = History(listed, last_preserved)
-        found = [] if state and state.is_whole else layout.scan(self._directory)
-        numbers = [
-            layout.series(name) for name in found if self._own(name) not in self._passed_over
-        ]
+        found = [] if state and state.is_whole else map(view.path, view.checkpoint_names)
+        names = [layout.parse(prefix) for prefix in found if prefix not in self._passed_over]
         self._unlisted_numbers = {
-            number for series, number in numbers if series == self._series and number is not None
+            name.step for name in names if name.series == self.series and name.step is not None
         }
 
     def _own(self, prefix: str) -> str:
         """One spelling for a checkpoint of this directory."""
-        return files.join(self._directory, files.split(prefix)[1])
+        return files.join(self.path, files.split(prefix)[1])
 
-    def _names(self, listing: layout.Listing) -> set[str]:
+    def _prefixes(self, view: DirectoryView) -> set[str]:
         """The run's checkpoints, listed or not, without those that were damaged or rolled back."""
-        names = {
-            name
-            for name in listing.v2_names()
-            if layout.series(name)[0] == self._series
-            and layout.origin(name)[1] in (None, layout.BEST)
-        }
-        for record in journal.unfinished(self._directory).values():
-            names |= {record.name} if layout.series(record.name)[0] == self._series else set()
-            names -= record.set_aside.keys()
-        return names | {files.split(prefix)[1] for prefix in self.history.listed}
+        names = {*view.v2_files, *(record.name for record in view.journals.values())}
+        names -= {name for record in view.journals.values() for name in record.set_aside}
+        found = set(self.history.listed)
+        for prefix in map(view.path, names):
+            name = layout.parse(prefix)
+            if name.series == self.series and name.set_aside in (None, layout.BEST):
+                found.add(prefix)
+        return found
 
-    def look(self) -> list[Saved]:
-        """Finds what is on disk now. Only a checkpoint whose files have changed is read again."""
-        listing = layout.Listing(self._directory)
+    def look(self, view: DirectoryView) -> list[Saved]:
+        """Finds what is on disk. Only a checkpoint whose files have changed is read again."""
         statuses = {
-            self._own(name): [files.status(path) for path in listing.paths(name)]
-            for name in sorted(self._names(listing))
-            if self._own(name) not in self._passed_over
+            prefix: [files.status(path) for path in view.paths(prefix)]
+            for prefix in sorted(self._prefixes(view) - self._passed_over)
         }
         known = {p: pair for p, pair in self._descriptions.items() if statuses.get(p) == pair[0]}
         unknown = [prefix for prefix in statuses if prefix not in known]
-        for prefix, saved in zip(unknown, locate.read_each(unknown, describe), strict=True):
+        for prefix, saved in zip(unknown, locate.read_each(view, unknown, describe), strict=True):
             if isinstance(saved, Saved):
                 known[prefix] = _dated(saved, statuses[prefix])
         self._descriptions, self.on_disk = known, [saved for _, saved in known.values()]
@@ -121,21 +114,23 @@ class CheckpointDirectory:
         entries = {_METRICS_KEY: _METRICS.encode(metrics=metrics)} if metrics else {}
         if metrics or rankings or every:
             entries[_RETENTION_KEY] = _RETENTION.encode(rankings=rankings, keep_every_n_steps=every)
-        number = layout.series(files.split(prefix)[1])[1]
+        number = layout.parse(prefix).step
         new = Saved(prefix, number, metrics=metrics, rankings=rankings, keep_every_n_steps=every)
         return new, entries
 
-    def plan_save(self, new: Saved, prefix: str) -> commit.Update:
+    def plan_save(self, new: Saved, prefix: str, view: DirectoryView) -> commit.Update:
         """Runs under the directory's lock, when the new checkpoint has been staged."""
-        self._set_aside_damaged()
-        on_disk, listing = list(self.look()), layout.Listing(self._directory)
+        if self._passed_over:
+            self._set_aside_damaged(view)
+            view = DirectoryView(self.path)
+        on_disk = list(self.look(view))
         # Another writer, or the user, may have deleted some.
         listed = {p: t for p, t in self.history.listed.items() if layout.exists(p)}
         old = next((saved for saved in on_disk if layout.is_same(saved.prefix, prefix)), None)
         kept_as = None
         if old:
             on_disk.remove(old)
-            name = listing.name_to_set_aside(files.split(prefix)[1], layout.BEST)
+            name = view.name_to_set_aside(prefix, layout.BEST)
             moved = old._replace(prefix=self._own(name))
             is_repeat = old.metrics == new.metrics
             if not is_repeat and moved.prefix in self._retention.best([*on_disk, moved, new]):
@@ -156,57 +151,52 @@ class CheckpointDirectory:
 
         return commit.Update(
             _state(history),
-            [path for p in doomed for path in listing.checkpoint_files(files.split(p)[1])],
+            [path for p in doomed for path in view.checkpoint_files(p)],
             on_commit=remember,
             on_finish=remember_files,
             keep_overwritten_as=kept_as,
         )
 
-    def _set_aside_damaged(self) -> None:
+    def _set_aside_damaged(self, view: DirectoryView) -> None:
         """All of them: once they are off the list, a later run would not know to spare them."""
         while self._passed_over:
             prefix = self._passed_over.pop()
-            listing, name = layout.Listing(self._directory), files.split(prefix)[1]
-            is_ours = files.inside([prefix], self._directory) and listing.checkpoint_files(name)
-            if is_ours and not _is_intact(prefix):  # It may only have been half copied.
-                aside = self._own(listing.name_to_set_aside(name, layout.DAMAGED))
+            is_ours = files.inside([prefix], self.path) and view.checkpoint_files(prefix)
+            if is_ours and not _is_intact(prefix, view):  # It may only have been half copied.
+                aside = self._own(view.name_to_set_aside(prefix, layout.DAMAGED))
                 layout.rename(prefix, aside)
                 logging.warning("Moved the damaged %s to %s.", prefix, aside)
 
     def require_own(self, prefix: str) -> None:
-        if not files.inside([prefix], self._directory):
+        if not files.inside([prefix], self.path):
             raise ValueError(
-                f"{prefix} is not in this manager's directory, {self._directory}. To go on from "
+                f"{prefix} is not in this manager's directory, {self.path}. To go on from "
                 "another run's checkpoint, restore it and then save."
             )
 
     def roll_back(self, prefix: str) -> None:
         """Makes `prefix` the latest checkpoint, and sets the later ones aside."""
-        commit.roll_back(self._directory, lambda: self._plan_rollback(self._own(prefix)))
+        commit.roll_back(self.path, lambda: self._plan_rollback(self._own(prefix)))
 
-    def _plan_rollback(self, target: str) -> tuple[state_file.State, dict[str, str]]:
-        self._read_history()
-        state, listing = state_file.read(self._directory), layout.Listing(self._directory)
-        order = [
-            self._own(p) for p in files.inside(state.prefixes if state else (), self._directory)
-        ]
+    def _plan_rollback(self, target: str) -> tuple[state_file.StateFile, dict[str, str]]:
+        view = DirectoryView(self.path)
+        self._read_history(view)
+        state = view.state
+        order = [self._own(p) for p in files.inside(state.prefixes if state else (), self.path)]
         places = {prefix: place for place, prefix in enumerate(order)}
-
-        def number(prefix: str) -> int:
-            return layout.series(files.split(prefix)[1])[1] or 0
 
         def is_later(prefix: str) -> bool:
             if prefix in places and target in places:
                 return places[prefix] > places[target]
-            return number(prefix) > number(target)
+            return layout.step_or_zero(prefix) > layout.step_or_zero(target)
 
-        everything = {*order, *map(self._own, self._names(listing))}
+        everything = {*order, *self._prefixes(view)}
         later = {prefix for prefix in everything if prefix != target and is_later(prefix)}
         listed = {p: t for p, t in self.history.listed.items() if p not in later and p != target}
         # Without a time, a checkpoint that had been kept for good still is.
         listed[target] = self.history.listed.get(target, 0.0)
         names = sorted(files.split(prefix)[1] for prefix in later)
-        new_names = {name: listing.name_to_set_aside(name, layout.ROLLED_BACK) for name in names}
+        new_names = {name: view.name_to_set_aside(name, layout.ROLLED_BACK) for name in names}
         return _state(self.history._replace(listed=listed)), new_names
 
 
@@ -215,13 +205,15 @@ def _dated(saved: Saved, statuses: _Statuses) -> tuple[_Statuses, Saved]:
     return statuses, saved._replace(written=max(times, default=0) / 1e9)
 
 
-def _state(history: History) -> state_file.State:
-    return state_file.State([*history.listed], [*history.listed.values()], history.last_preserved)
+def _state(history: History) -> state_file.StateFile:
+    return state_file.StateFile(
+        [*history.listed], [*history.listed.values()], history.last_preserved
+    )
 
 
 def describe(bundle: Bundle) -> Saved:
     """What a checkpoint says about itself. The time of its writing is left to the caller."""
-    number = layout.series(files.split(bundle.prefix)[1])[1]
+    number = layout.parse(bundle.prefix).step
     metrics = (bundle.record(_METRICS_KEY, _METRICS) or {}).get("metrics", {})
     saved = Saved(bundle.prefix, number, metrics=metrics, rankings=None)
     if record := bundle.record(_RETENTION_KEY, _RETENTION):
@@ -232,7 +224,7 @@ def describe(bundle: Bundle) -> Saved:
     return saved
 
 
-def _is_intact(prefix: str) -> bool:
+def _is_intact(prefix: str, view: DirectoryView) -> bool:
     with contextlib.suppress(errors.CorruptCheckpointError, errors.CheckpointNotFoundError):
-        return not Bundle(prefix).find_damage()
+        return not Bundle(prefix, view).find_damage()
     return False

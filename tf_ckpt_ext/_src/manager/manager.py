@@ -26,6 +26,7 @@ from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, incremental, locate, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _IncrementalWriter = incremental.Writer  # The constructor has an argument of the module's name.
 
@@ -158,7 +159,10 @@ class CheckpointManager(tf.train.CheckpointManager):
     @property
     def best_checkpoint(self) -> str | None:
         """The checkpoint on disk now that has the best `best_metric`, whoever saved it."""
-        best = self._ranking.best(self._settled_directory().look()) if self._ranking else []
+        if self._ranking is None:
+            return None
+        directory = self._settled_directory()
+        best = self._ranking.best(directory.look(DirectoryView(directory.path)))
         return best[0].prefix if best else None
 
     def _settled_directory(self) -> CheckpointDirectory:
@@ -307,7 +311,14 @@ class CheckpointManager(tf.train.CheckpointManager):
             prepared[:] = [objects.prepare(self._objects, bundle, options)]
             return bundle.prefix
 
-        prefix = cluster.by_chief("restore", lambda: self._run_directory.resume(prepare))()
+        def resume() -> str | None:
+            directory = self._run_directory
+            directory.continue_from(
+                locate.newest(directory.path, series=directory.series, use=prepare)
+            )
+            return directory.latest
+
+        prefix = cluster.by_chief("restore", resume)()
         if prefix is None:
             if self._init_fn is not None:
                 self._init_fn()

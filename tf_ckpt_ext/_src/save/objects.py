@@ -16,6 +16,7 @@ from tf_ckpt_ext._src.runtime import background, cluster, garbage, text
 from tf_ckpt_ext._src.save import carry
 from tf_ckpt_ext._src.state import capture, finiteness, identity, object_graph, omissions, saveables
 from tf_ckpt_ext._src.storage import commit, files, writing
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
 # Attributes that we give a Checkpoint, ours or TensorFlow's.
@@ -30,7 +31,7 @@ class Extras:
     """What a manager adds to a save."""
 
     async_save: bool = False  # Holds where the call has no CheckpointOptions.
-    update: Callable[[str], commit.Update] | None = None
+    update: Callable[[str, DirectoryView], commit.Update] | None = None
     records: Records = dataclasses.field(default_factory=dict)  # More entries, by key.
     write: Callable[[str, Sequence[writing.Value], str | None], None] = writing.write_values
     require_finite: bool = False

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage import diagnosis, files, journal, layout, locate
+from tf_ckpt_ext._src.storage import diagnosis, files, layout, locate
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _WEIGHTS = "The weights are still readable: with `tf-ckpt show`, or a Saver of your own variables."
 
@@ -31,18 +32,20 @@ def read(meta_graph_or_file: Any) -> tf.compat.v1.MetaGraphDef:
 
 def _find(path: str) -> str:
     """The meta graph of whatever stands for a checkpoint, or `path` if it is one itself."""
-    meta = path
+    meta, view = path, DirectoryView.around(path)
     is_file = files.size(path) is not None
     is_v1 = is_file and files.size(compat.meta_graph_filename(path)) is not None
     if not is_file or is_v1 or layout.v2_prefix(path) or locate.as_directory(path):
         try:
             meta = (
-                path if path.endswith(".meta") else compat.meta_graph_filename(locate.resolve(path))
+                path
+                if path.endswith(".meta")
+                else compat.meta_graph_filename(locate.resolve(path, view))
             )
         except errors.CheckpointNotFoundError as error:
             raise error._with_tf_types(OSError, phrase="File does not exist") from None
     if meta.endswith(".meta"):
-        meta = journal.source(meta.removesuffix(".meta")) + ".meta"
+        meta = view.source(meta.removesuffix(".meta")) + ".meta"
     if files.size(meta) is None:
         absent = errors.CheckpointNotFoundError(f"There is no meta graph at {meta}.")
         raise absent._with_tf_types(OSError, phrase="File does not exist")

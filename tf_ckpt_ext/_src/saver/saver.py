@@ -25,6 +25,7 @@ from tf_ckpt_ext._src.state import capture
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _v1 = tf.compat.v1
 
@@ -293,14 +294,16 @@ class Saver(tf.compat.v1.train.Saver):
 
         return write
 
-    def _retain(self, state_name: str, meta_suffix: str, prefix: str) -> commit.Update:
+    def _retain(
+        self, state_name: str, meta_suffix: str, prefix: str, view: DirectoryView
+    ) -> commit.Update:
         directory, adopts = files.split(prefix)[0], self._adopt_existing
         state_path = files.canonical(files.join(directory, state_name))
         known = self._last_checkpoints
         if adopts and state_path not in self._adopted:
             own = {files.canonical(path) for path, _ in known}
-            listed = files.inside(locate.catalog(directory, state_name).listed, directory)
-            known = _dated([path for path in listed if files.canonical(path) not in own]) + known
+            listed = files.inside(DirectoryView(directory, state_name).catalog.listed, directory)
+            known = _dated([p for p in listed if files.canonical(p) not in own], view) + known
         kept, old, next_time = retention.prune_for_saver(
             [
                 *(pair for pair in known if not layout.is_same(pair[0], prefix)),
@@ -311,7 +314,7 @@ class Saver(tf.compat.v1.train.Saver):
             self._next_checkpoint_time,
             catch_up=adopts,
         )
-        doomed = [path for paths in layout.checkpoint_files(old) for path in paths]
+        doomed = [path for prefix in old for path in view.checkpoint_files(prefix)]
         doomed += [compat.meta_graph_filename(path, meta_suffix) for path in old]
 
         def remember() -> None:
@@ -320,7 +323,7 @@ class Saver(tf.compat.v1.train.Saver):
                 self._last_checkpoints, self._next_checkpoint_time = kept, next_time
 
         # Another writer, or the user, may have deleted some.
-        state = state_file.State([*(p for p, _ in kept[:-1] if layout.exists(p)), prefix])
+        state = state_file.StateFile([*(p for p, _ in kept[:-1] if layout.exists(p)), prefix])
         return commit.Update(state, doomed, state_name, self._save_relative_paths, remember)
 
     def recover_last_checkpoints(self, checkpoint_paths: Sequence[files.Path]) -> None:
@@ -329,7 +332,9 @@ class Saver(tf.compat.v1.train.Saver):
         Args:
             checkpoint_paths: Their prefixes, oldest first. Those without files are left out.
         """
-        self.set_last_checkpoints_with_time(_dated(list(map(os.fsdecode, checkpoint_paths))))
+        prefixes = list(map(os.fsdecode, checkpoint_paths))
+        dated = _dated(prefixes, DirectoryView.around(prefixes[0])) if prefixes else []
+        self.set_last_checkpoints_with_time(dated)
 
     def export_meta_graph(
         self, filename: files.Path | None = None, *args: object, **kwargs: object
@@ -423,9 +428,9 @@ class Saver(tf.compat.v1.train.Saver):
         return self._restore_ops
 
 
-def _dated(prefixes: Sequence[str]) -> retention.Dated:
+def _dated(prefixes: Sequence[str], view: DirectoryView) -> retention.Dated:
     """Those that exist, with the times of their files."""
-    found = zip(prefixes, layout.checkpoint_files(prefixes), strict=True)
+    found = ((prefix, view.checkpoint_files(prefix)) for prefix in prefixes)
     return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]
 
 

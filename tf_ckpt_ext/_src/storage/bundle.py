@@ -16,7 +16,8 @@ import tensorflow as tf
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import threads
-from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, journal, layout, records
+from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, layout, records
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _BYTES_PER_THREAD = 8 << 20
 _BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading this much.
@@ -50,16 +51,17 @@ class TensorRequest(NamedTuple):
 class Bundle:
     """A checkpoint whose index is sound and whose files are long enough for it."""
 
-    def __init__(self, prefix: str, commits: dict[str, journal.Journal] | None = None) -> None:
+    def __init__(self, prefix: str, view: DirectoryView | None = None) -> None:
+        view = view or DirectoryView.around(prefix)
         self.prefix = prefix
-        self._source = journal.source(prefix, commits)
+        self._source = view.source(prefix)
         self._pinned_prefix: str | None = None
         self._is_settled = False
         self._index_bytes = self._read_index()
         self.is_v1 = self._index_bytes is None
         self._index = index.Index({}, [], 0)
         if self._index_bytes is None:
-            self._open_v1()
+            self._open_v1(view.paths(self._source))
         else:
             with _parsing(self._source + ".index"):
                 self._index = index.parse(self._index_bytes)
@@ -75,8 +77,7 @@ class Bundle:
             raise diagnosis.error([diagnosis.problem(path, cause)])
         return files.read(path)
 
-    def _open_v1(self) -> None:
-        present = layout.paths(self._source)
+    def _open_v1(self, present: Sequence[str]) -> None:
         if not present:
             message = f"There is no checkpoint at {self.prefix}."
             raise errors.CheckpointNotFoundError(message)._with_tf_types(

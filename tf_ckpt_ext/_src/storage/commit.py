@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src.storage import files, journal, layout, staging, state_file
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
     """What a save does to its directory besides adding a checkpoint."""
 
-    state: state_file.State
+    state: state_file.StateFile
     prune: Sequence[str] = ()  # Paths of files.
     state_name: str = state_file.DEFAULT_NAME
     relative: bool = True
@@ -27,7 +28,7 @@ class Update:
 def commit(
     prefix: str,
     write: Callable[[str], str | None],
-    update: Callable[[str], Update] | None = None,
+    update: Callable[[str, DirectoryView], Update] | None = None,
 ) -> tuple[str, int]:
     """Saves a checkpoint so that a failure at any moment leaves the old or the new one whole.
 
@@ -35,7 +36,8 @@ def commit(
         prefix: Where the checkpoint goes.
         write: Writes all its files at the prefix that it is given. Returns the prefix to read
             them by, if that is another one (a sharded V1 checkpoint).
-        update: Given the final prefix, plans the state file and the pruning. Runs under the lock.
+        update: Given the final prefix and the directory, plans the state file and the pruning.
+            Runs under the lock.
 
     Returns:
         The prefix to read the checkpoint by, and its size in bytes.
@@ -47,12 +49,13 @@ def commit(
             written = files.split(write(staged) or staged)[1]
             prefix = prefix.removesuffix(name) + written
             size = sum(files.size(path) or 0 for path in layout.paths(files.join(folder, written)))
-            planned = update(prefix) if update else None
+            view = DirectoryView(directory)
+            planned = update(prefix, view) if update else None
             if planned and planned.keep_overwritten_as:
-                for path in layout.paths(prefix):
+                for path in view.paths(prefix):
                     copy = planned.keep_overwritten_as + files.split(path)[1][len(written) :]
                     files.link_or_copy(path, files.join(folder, copy))
-            record = _seal(folder, written, planned)
+            record = _seal(folder, written, planned, view)
         except BaseException:
             with contextlib.suppress(OSError, tf.errors.OpError):
                 journal.discard(folder)
@@ -70,7 +73,7 @@ def commit(
 
 
 def roll_back(
-    directory: str, plan: Callable[[], tuple[state_file.State, Mapping[str, str]]]
+    directory: str, plan: Callable[[], tuple[state_file.StateFile, Mapping[str, str]]]
 ) -> None:
     """Replaces the state file and renames checkpoints, all at one stroke.
 
@@ -96,7 +99,7 @@ def roll_back(
         journal.discard(folder)
 
 
-def _seal(folder: str, name: str, update: Update | None) -> journal.Journal:
+def _seal(folder: str, name: str, update: Update | None, view: DirectoryView) -> journal.Journal:
     """Syncs what was staged and marks it complete."""
     directory = files.split(folder)[0]
     staged = [n for n in files.listing(folder) if not files.is_directory(files.join(folder, n))]
@@ -112,7 +115,7 @@ def _seal(folder: str, name: str, update: Update | None) -> journal.Journal:
     for file in moves:
         files.sync(files.join(folder, file))
     # The old save's shards are left over if it had another number of them.
-    prune = [n for n in files.listing(directory) if layout.v2_prefix(n) == name and n not in moves]
+    prune = [n for n in view.v2_files.get(name, ()) if n not in moves]
     record = journal.Journal(
         name=name,
         moves=moves,

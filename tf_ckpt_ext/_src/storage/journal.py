@@ -128,12 +128,6 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def staging_folders(directory: str) -> list[str]:
-    names = (name for name in files.listing(directory) if name.startswith(layout.STAGING))
-    paths = (files.join(directory, name) for name in names if layout.staging_writer(name))
-    return [path for path in paths if not files.is_link(path) and files.is_directory(path)]
-
-
 def read(staging: str) -> Journal | None:
     """The folder's journal, if it counts."""
     path = files.join(staging, FILE)
@@ -160,22 +154,3 @@ def withdraw(staging: str) -> None:
 def discard(staging: str) -> None:
     withdraw(staging)  # First, so that a part is never taken for the whole.
     deletion.delete(staging)
-
-
-def unfinished(directory: str) -> dict[str, Journal]:
-    """The commits in a directory that count but are not finished, by staging folder."""
-    found = {staging: read(staging) for staging in staging_folders(directory)}
-    return {staging: journal for staging, journal in found.items() if journal}
-
-
-def source(prefix: str, commits: dict[str, Journal] | None = None) -> str:
-    """Where a checkpoint's index is: at its prefix, or still in staging.
-
-    `commits` are the directory's unfinished ones, for a caller that has looked for them already.
-    """
-    directory, name = files.split(prefix)
-    for staging, journal in (unfinished(directory) if commits is None else commits).items():
-        is_staged = journal.name == name and not journal.is_placed(directory)
-        if is_staged and files.size(files.join(staging, journal.moves[-1])) is not None:
-            return files.join(staging, name)
-    return prefix

@@ -1,12 +1,10 @@
-"""Which files make up a checkpoint, and which checkpoints a folder's files make up."""
+"""Which files make up a checkpoint, and what their names say."""
 
 from __future__ import annotations
 
-import collections
-import functools
-import itertools
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tf_ckpt_ext._src.storage import files, index
 
@@ -22,6 +20,29 @@ _V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
 _NUMBERED = re.compile(r"(.*)-(\d+)(\.[A-Za-z]\w*|-[\d?]{5}-of-\d{5})?", re.DOTALL)
 _SET_ASIDE = re.compile(rf"(.*)\.({DAMAGED}|{ROLLED_BACK}|{BEST})\d*", re.DOTALL)
 _STAGING_NAME = re.compile(rf"{STAGING}(\w+)-(\d+)-\w+")
+
+
+class Name(NamedTuple):
+    """What a checkpoint's name says: "ckpt-12.damaged" is step 12 of "ckpt", and was set aside."""
+
+    series: str
+    step: int | None
+    set_aside: str | None  # The reason.
+
+
+def parse(prefix: str) -> Name:
+    name, reasons = files.split(prefix)[1], []
+    while set_aside := _SET_ASIDE.fullmatch(name):
+        name = set_aside[1]
+        reasons.append(set_aside[2])
+    reason, numbered = next(iter(reasons), None), _NUMBERED.fullmatch(name)
+    if not numbered or (_V1_SHARD.fullmatch(name) and not numbered[3]):
+        return Name(name, None, reason)
+    return Name(numbered[1] + (numbered[3] or ""), int(numbered[2]), reason)
+
+
+def step_or_zero(prefix: str) -> int:
+    return parse(prefix).step or 0
 
 
 def staging_writer(name: str) -> tuple[str, int] | None:
@@ -52,6 +73,14 @@ def v1_files(prefix: str) -> list[str]:
     return [f"{match[1]}-{shard:05d}-of-{match[3]}" for shard in range(int(match[3]))]
 
 
+def v1_prefix(name: str) -> tuple[str, str]:
+    """The prefix that a V1 file belongs to, and the name of its meta graph."""
+    shard = _V1_SHARD.fullmatch(name)
+    if not shard:
+        return name, f"{name}.meta"
+    return f"{shard[1]}-?????-of-{shard[3]}" if int(shard[3]) > 1 else name, f"{shard[1]}.meta"
+
+
 def members(name: str, names: Iterable[str]) -> list[str]:
     """Those of `names` that hold the tensors of the checkpoint `name`."""
     names = list(names)
@@ -59,54 +88,11 @@ def members(name: str, names: Iterable[str]) -> list[str]:
     return v2 or [n for n in v1_files(name) if n in names]
 
 
-class Listing:
-    """A directory's files, listed once however many checkpoints are asked about."""
-
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-        self._names = set(files.listing(directory))
-        self._v2: dict[str, list[str]] = collections.defaultdict(list)
-        for name in sorted(self._names):
-            if (prefix := v2_prefix(name)) is not None:
-                self._v2[prefix].append(name)
-
-    def paths(self, name: str) -> list[str]:
-        """The existing files that hold the tensors of the checkpoint `name`."""
-        names = self._v2.get(name) or [n for n in v1_files(name) if n in self._names]
-        found = [files.join(self._directory, n) for n in names]
-        return [path for path in found if not files.is_directory(path)]
-
-    def checkpoint_files(self, name: str) -> list[str]:
-        """As `paths`, but none if they are another program's, such as a script or its index."""
-        found = self.paths(name)
-        has_data = any(
-            v2_prefix(path) is not None and not path.endswith(".index") for path in found
-        )
-        return found if has_data or any(is_table(p) and not files.is_link(p) for p in found) else []
-
-    def v2_names(self) -> list[str]:
-        return list(self._v2)
-
-    def set_aside(self) -> dict[str, str]:
-        """The checkpoints that have been set aside, each with the reason."""
-        return {name: reason for name in self._v2 if (reason := origin(name)[1])}
-
-    def name_to_set_aside(self, name: str, reason: str) -> str:
-        options = (f"{name}.{reason}{n or ''}" for n in itertools.count())
-        return next(option for option in options if not self.paths(option))
-
-
 def paths(prefix: str) -> list[str]:
+    """The files of a checkpoint at this moment, for a writer that is moving them."""
     directory, name = files.split(prefix)
-    return Listing(directory).paths(name)
-
-
-def checkpoint_files(prefixes: Iterable[str]) -> list[list[str]]:
-    """`Listing.checkpoint_files` for each prefix."""
-    listing_of = functools.cache(Listing)
-    return [
-        listing_of(folder).checkpoint_files(name) for folder, name in map(files.split, prefixes)
-    ]
+    found = (files.join(directory, member) for member in members(name, files.listing(directory)))
+    return [path for path in found if not files.is_directory(path)]
 
 
 def is_same(first: str, second: str) -> bool:
@@ -121,42 +107,8 @@ def is_same(first: str, second: str) -> bool:
     )
 
 
-def origin(name: str) -> tuple[str, str | None]:
-    """The name that a checkpoint was saved under, and why it has been set aside if it has."""
-    match = _SET_ASIDE.fullmatch(name)
-    return (origin(match[1])[0], match[2]) if match else (name, None)
-
-
 def exists(prefix: str) -> bool:
     return any(files.size(path) is not None for path in (prefix + ".index", v1_files(prefix)[0]))
-
-
-def series(name: str) -> tuple[str, int | None]:
-    """Splits "ckpt-12" into the name of its series and its step."""
-    name = origin(name)[0]
-    match = _NUMBERED.fullmatch(name)
-    if not match or (_V1_SHARD.fullmatch(name) and not match[3]):
-        return name, None
-    return match[1] + (match[3] or ""), int(match[2])
-
-
-def scan(directory: str) -> list[str]:
-    """The names of the checkpoints that have files in a directory, damaged ones included."""
-    names = set(files.listing(directory))
-    found = set()
-    for name in names:
-        path = files.join(directory, name)
-        prefix = v2_prefix(name)
-        if prefix is not None:
-            # Other programs write ".index" files too.
-            if not name.endswith(".index") or series(prefix)[1] is not None or is_table(path):
-                found.add(prefix)
-        elif not name.endswith(".meta") and files.size(path) is not None:
-            shard = _V1_SHARD.fullmatch(name)
-            if is_table(path) or (shard[1] if shard else name) + ".meta" in names:
-                several = shard and int(shard[3]) > 1
-                found.add(f"{shard[1]}-?????-of-{shard[3]}" if shard and several else name)
-    return sorted(name for name in found if not _SET_ASIDE.fullmatch(name))
 
 
 def is_table(path: str) -> bool:

@@ -3,86 +3,63 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src.runtime import background, garbage, text
-from tf_ckpt_ext._src.storage import diagnosis, files, journal, layout, locks, state_file
+from tf_ckpt_ext._src.storage import diagnosis, files, layout, locks, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _Result = TypeVar("_Result")
 _UNUSABLE = (errors.CorruptCheckpointError, errors.CheckpointNotFoundError)
 _ATTEMPTS = 8
-_SHARDS = r"-[\d?]{5}-of-\d{5}"
+_SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
 
 
-class Catalog(NamedTuple):
-    """A directory's checkpoints, oldest first."""
+@dataclasses.dataclass(frozen=True)
+class Newest(Generic[_Result]):
+    """What came of looking for a directory's newest undamaged checkpoint."""
 
-    listed: list[str]  # By the state file.
-    scanned: list[str]  # Found only by their files.
-    doomed: list[str]  # To be pruned by a commit that is not finished.
-    is_whole: bool  # Whether there is a state file, and it was not cut short.
-
-
-def catalog(directory: str, state_name: str = state_file.DEFAULT_NAME) -> Catalog:
-    state = state_file.read(directory, state_name)
-    listed = list(state.prefixes) if state else []
-    names, doomed = set(layout.scan(directory)), set()
-    for commit in journal.unfinished(directory).values():
-        doomed |= {layout.v2_prefix(name) or name for name in commit.prune} - {commit.name}
-        names = (names | {commit.name}) - commit.set_aside.keys()
-    shards = [path for prefix in listed for path in layout.v1_files(prefix)]
-    known = {files.split(path)[1] for path in files.inside(shards, directory)}
-    unlisted = [name for name in names if layout.v1_files(name)[0] not in known]
-    unlisted.sort(key=lambda name: (layout.series(name)[1] or 0, name))
-    return Catalog(
-        listed,
-        [files.join(directory, name) for name in unlisted if name not in doomed],
-        [files.join(directory, name) for name in unlisted if name in doomed],
-        bool(state and state.is_whole),
-    )
+    view: DirectoryView
+    prefix: str | None = None  # None if there is no checkpoint at all.
+    result: _Result | None = None
+    passed_over: Sequence[str] = ()
 
 
-def candidates(directory: str, state_name: str, series: str | None = None) -> list[str]:
+def candidates(view: DirectoryView, series: str | None = None) -> list[str]:
     """The checkpoints to resume from, best first."""
-    listed, scanned, doomed, is_whole = catalog(directory, state_name)
+    listed, scanned, doomed = view.catalog
     if listed and series is None:
-        series = _series(listed[-1])
-    scanned += [prefix for prefix in doomed if listed and layout.exists(prefix)]
+        series = layout.parse(listed[-1]).series
+    scanned = [*scanned, *(prefix for prefix in doomed if listed and layout.exists(prefix))]
     if series is not None:
-        scanned = [prefix for prefix in scanned if _series(prefix) == series]
-    elif len(set(map(_series, scanned))) > 1:
+        scanned = [prefix for prefix in scanned if layout.parse(prefix).series == series]
+    elif len({layout.parse(prefix).series for prefix in scanned}) > 1:
         raise errors.CheckpointError(
-            f"{directory} holds several checkpoints and no state file that says which is the "
+            f"{view.directory} holds several checkpoints and no state file that says which is the "
             f"latest. Pass one of: {text.some(scanned, 20)}."
         )._with_tf_types(ValueError)
-    if not listed:
+    if view.state is None:
         return scanned[::-1]
     latest, *older = listed[::-1]
-    if not is_whole:  # The file was cut short, so it lacks the newer of the older checkpoints.
+    if (
+        not view.state.is_whole
+    ):  # The file was cut short, so it lacks the newer of the older checkpoints.
         older, scanned = [], older[::-1] + scanned
+    step = layout.step_or_zero
     # A step beyond the latest's is from a branch that the run has left.
-    beyond = [prefix for prefix in scanned[::-1] if _step(prefix) > _step(latest)]
-    before = sorted(
-        (p for p in scanned[::-1] if _step(p) <= _step(latest)), key=_step, reverse=True
-    )
+    beyond = [prefix for prefix in scanned[::-1] if step(prefix) > step(latest)]
+    before = sorted((p for p in scanned[::-1] if step(p) <= step(latest)), key=step, reverse=True)
     return [latest, *older, *before, *beyond]
-
-
-def _step(prefix: str) -> int:
-    return layout.series(files.split(prefix)[1])[1] or 0
-
-
-def _series(prefix: str) -> str:
-    return layout.series(files.split(prefix)[1])[0]
 
 
 def latest_checkpoint(
@@ -109,23 +86,24 @@ def latest_checkpoint(
         CheckpointError: There are several series, and no state file to choose among them.
     """
     directory = _saved_model_variables(os.fsdecode(checkpoint_dir))
-    state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
-    return newest(directory, lambda bundle: bundle.prefix, state_name)[0]
+    return newest(directory, os.fsdecode(latest_filename or state_file.DEFAULT_NAME)).prefix
 
 
 def newest(
     directory: str,
-    use: Callable[[Bundle], _Result],
     state_name: str = state_file.DEFAULT_NAME,
+    *,
     series: str | None = None,
-) -> tuple[_Result | None, list[str]]:
-    """Applies `use` to the newest undamaged checkpoint. Also returns those passed over."""
+    use: Callable[[Bundle], _Result] | None = None,
+) -> Newest[_Result]:
+    """Finds the newest checkpoint that can be opened, and in which `use` meets no damage."""
 
-    def attempt(settled: bool) -> tuple[_Result | None, list[str]]:
+    def attempt(settled: bool) -> Newest[_Result]:
+        view = DirectoryView(directory, state_name)
         damage: dict[str, Exception] = {}
-        for prefix in candidates(directory, state_name, series):
+        for prefix in candidates(view, series):
             try:
-                result = _use(prefix, use)
+                result = _use(prefix, use or (lambda bundle: None), view)
             except _UNUSABLE as error:
                 if not settled:
                     raise
@@ -133,13 +111,13 @@ def newest(
                 continue
             for bad, cause in damage.items():
                 logging.warning("Passing over %s for %s. %s", bad, prefix, cause)
-            return result, list(damage)
+            return Newest(view, prefix, result, list(damage))
         if damage:
             raise errors.CorruptCheckpointError(
                 "\n".join([f"No checkpoint in {directory} is usable.", *map(str, damage.values())])
                 + "\nCopy the files again. To start afresh, empty the directory or use another."
             )
-        return None, []
+        return Newest(view)
 
     return _retry_during_write(directory, attempt)
 
@@ -152,8 +130,9 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
     def attempt(settled: bool) -> _Result:
         nonlocal prefix
         prefix = None
-        prefix = resolve(path)
-        return _use(prefix, use)
+        view = DirectoryView.around(path)
+        prefix = resolve(path, view)
+        return _use(prefix, use, view)
 
     try:
         return _retry_during_write(
@@ -166,27 +145,19 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
 
 
 def read_each(
-    prefixes: Sequence[str], use: Callable[[Bundle], _Result]
+    view: DirectoryView, prefixes: Sequence[str], use: Callable[[Bundle], _Result]
 ) -> Iterator[_Result | Exception]:
-    """Applies `use` to each checkpoint, and lists a directory only once. Yields errors too."""
-    directories = {files.split(prefix)[0] for prefix in prefixes}
-    commits = {directory: journal.unfinished(directory) for directory in directories}
+    """Applies `use` to each checkpoint, without waiting for a writer. Yields errors too."""
     for prefix in prefixes:
         try:
-            result: _Result | Exception
-            result = _use(prefix, use, commits[files.split(prefix)[0]])
+            yield _use(prefix, use, view)
         except (errors.CheckpointError, tf.errors.OpError) as error:
-            result = error
-        yield result
+            yield error
 
 
 @garbage.paused()
-def _use(
-    prefix: str,
-    use: Callable[[Bundle], _Result],
-    commits: dict[str, journal.Journal] | None = None,
-) -> _Result:
-    bundle = Bundle(prefix, commits)
+def _use(prefix: str, use: Callable[[Bundle], _Result], view: DirectoryView) -> _Result:
+    bundle = Bundle(prefix, view)
     result = use(bundle)
     bundle.require_unchanged()
     return result
@@ -216,14 +187,15 @@ def _retry_during_write(directory: str, attempt: Callable[[bool], _Result]) -> _
 
 
 def _way_out(prefix: str, error: Exception) -> str:
-    found = catalog(files.split(prefix)[0])
+    view = DirectoryView.around(prefix)
+    found = view.catalog
     others = [other for other in reversed(found.scanned + found.listed) if other != prefix]
     if isinstance(error, errors.CheckpointNotFoundError):
         return f"The directory holds {text.some(others, 5)}." if others else ""
-    shared = [path for path in layout.paths(prefix) if files.has_other_links(path)]
+    shared = [path for path in view.paths(prefix) if files.has_other_links(path)]
     for other in others:
         with contextlib.suppress(errors.CheckpointError, tf.errors.OpError):
-            bundle = Bundle(other)
+            bundle = Bundle(other, view)
             if shared:  # An incremental save may have passed the damage on.
                 bundle.require_intact()
             return f"Copy the file again, or resume from {other}, whose files are complete."
@@ -231,13 +203,11 @@ def _way_out(prefix: str, error: Exception) -> str:
 
 
 def _saved_model_variables(directory: str) -> str:
-    names = files.listing(directory)
-    is_model = {"saved_model.pb", "saved_model.pbtxt"} & set(names) or (
-        "variables" in names and not layout.scan(directory)
-    )
-    if is_model and state_file.DEFAULT_NAME not in names:
-        return files.join(directory, "variables")
-    return directory
+    view = DirectoryView(directory)
+    has_only_variables = "variables" in view.names and not view.checkpoint_names
+    is_model = has_only_variables or not view.names.isdisjoint(_SAVED_MODEL)
+    is_run = state_file.DEFAULT_NAME in view.names
+    return view.path("variables") if is_model and not is_run else directory
 
 
 def as_directory(path: str) -> tuple[str, str] | None:
@@ -247,7 +217,7 @@ def as_directory(path: str) -> tuple[str, str] | None:
         return None
     if files.is_directory(path):
         return _saved_model_variables(path), state_file.DEFAULT_NAME
-    if name in ("saved_model.pb", "saved_model.pbtxt"):
+    if name in _SAVED_MODEL:
         return _saved_model_variables(directory), state_file.DEFAULT_NAME
     if state_file.is_state_file(path) or (
         name == state_file.DEFAULT_NAME and files.size(path) == 0
@@ -256,12 +226,21 @@ def as_directory(path: str) -> tuple[str, str] | None:
     return None
 
 
-def resolve(path: str) -> str:
+def all_of(path: str) -> tuple[DirectoryView, list[str]]:
+    """All the checkpoints that `path` stands for, oldest first, with their directory."""
+    background.wait_for_all()
+    folder = as_directory(path)
+    view = DirectoryView(*folder) if folder else DirectoryView.around(path)
+    prefixes = view.catalog.scanned + view.catalog.listed if folder else []
+    return view, prefixes or [resolve(path, view)]
+
+
+def resolve(path: str, view: DirectoryView) -> str:
     """The prefix for a prefix, any file of a checkpoint, a state file or a directory."""
-    if journal.source(path) != path:
+    if view.source(path) != path:
         return path
     if folder := as_directory(path):
-        prefix = latest_checkpoint(*folder)
+        prefix = newest(*folder).prefix
         if prefix is None:
             message = f"There is no checkpoint in {folder[0]}."
             raise errors.CheckpointNotFoundError(message)._with_tf_types(
@@ -270,14 +249,12 @@ def resolve(path: str) -> str:
         return prefix
     if files.size(path + ".index") is not None:
         return path
-    if path.endswith(".meta"):
-        directory, name = files.split(path.removesuffix(".meta"))
-        sharded = [n for n in layout.scan(directory) if n.startswith(f"{name}-") and "-of-" in n]
-        alone = not layout.paths(files.join(directory, name)) and len(sharded) == 1
-        return files.join(directory, sharded[0] if alone else name)
-    if any_shards := re.fullmatch(r"(.*)-\?{5}-of-\?{5}", path, re.DOTALL):
-        directory, name = files.split(any_shards[1])
-        sharded = [n for n in layout.scan(directory) if re.fullmatch(_SHARDS, n.removeprefix(name))]
-        return files.join(directory, sharded[0]) if len(sharded) == 1 else path
+    stem = re.sub(r"\.meta$|-\?{5}-of-\?{5}$", "", path)
+    if stem != path:  # It may stand for the shards of a V1 checkpoint.
+        shards = re.compile(re.escape(files.split(stem)[1]) + r"-[\d?]{5}-of-\d{5}")
+        sharded = [view.path(name) for name in view.checkpoint_names if shards.fullmatch(name)]
+        if path.endswith(".meta") and (view.paths(stem) or len(sharded) != 1):
+            return stem
+        return sharded[0] if len(sharded) == 1 else path
     prefix = layout.v2_prefix(path)
     return path if prefix is None else prefix

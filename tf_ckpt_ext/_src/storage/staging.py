@@ -15,6 +15,7 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src.runtime import threads
 from tf_ckpt_ext._src.storage import deletion, files, journal, layout, locks
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _ABANDONED_AFTER_SECONDS = 3600
 _left_by_this_process: set[str] = set()
@@ -26,9 +27,9 @@ def writing_in(directory: str) -> Iterator[str]:
     files.make_directory(directory)
     with locks.directory_lock(directory) as is_locked:
         # All are read first: one from a later release is an error that must touch nothing.
-        records = {folder: journal.read(folder) for folder in journal.staging_folders(directory)}
-        for folder, record in records.items():
-            is_abandoned = _is_abandoned(folder, is_locked)
+        view = DirectoryView(directory)
+        for folder in view.staging_folders:
+            record, is_abandoned = view.journals.get(folder), _is_abandoned(folder, is_locked)
             if record and _passes_checksums(directory, record):
                 carry_out(folder, record)
             if is_abandoned:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import dataclasses
 import functools
-import io
-import json
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from absl import logging
 from google.protobuf import text_format
@@ -24,7 +23,7 @@ MAX_BYTES = journal.MAX_BYTES  # A state file takes about 100 bytes for each che
 
 
 @dataclasses.dataclass(frozen=True)
-class State:
+class StateFile:
     """Prefixes, oldest first; the last is the latest. Only a manager records times."""
 
     prefixes: Sequence[str]
@@ -61,18 +60,20 @@ def is_state_file(path: str) -> bool:
     return "model_checkpoint_path" in _decode(files.read(path, 0, 1 << 16) or b"")
 
 
-def read(directory: str, name: str = DEFAULT_NAME) -> State | None:
-    """What can be read of a state file. None if it is missing or names no checkpoint."""
-    pending = [
-        commit.state_after
-        for staging, commit in journal.unfinished(directory).items()
-        if commit.state_file == name and commit.owns_state(staging)
-    ]
+def read(directory: str, name: str, names: Iterable[str], pending: str | None) -> StateFile | None:
+    """What can be read of a state file. None if it is missing or names no checkpoint.
+
+    Args:
+        directory: Where the file is.
+        name: Its name.
+        names: All the names in the directory.
+        pending: The text that an unfinished commit is about to write there, if any.
+    """
     path = files.join(directory, name)
-    if not pending and (size := files.size(path) or 0) > MAX_BYTES:
+    if pending is None and (size := files.size(path) or 0) > MAX_BYTES:
         _warn(path, f"It has {size:,} bytes, against at most {MAX_BYTES:,}.")
         return None
-    data = pending[-1].encode() if pending else files.read(path)
+    data = files.read(path) if pending is None else pending.encode()
     if data is None:
         return None
     proto, cause = _parse(_decode(data))
@@ -81,7 +82,7 @@ def read(directory: str, name: str = DEFAULT_NAME) -> State | None:
     if not proto.model_checkpoint_path:
         return None
     listed = list(filter(None, proto.all_model_checkpoint_paths))
-    prefixes = _locate(directory, [*listed, proto.model_checkpoint_path])
+    prefixes = _locate(directory, names, [*listed, proto.model_checkpoint_path])
     stamps = proto.all_model_checkpoint_timestamps
     times = dict(zip(prefixes, stamps, strict=False)) if len(stamps) == len(listed) else {}
     prefixes = list(dict.fromkeys(reversed(prefixes)))[::-1]
@@ -89,7 +90,7 @@ def read(directory: str, name: str = DEFAULT_NAME) -> State | None:
         not cause and proto.model_checkpoint_path in listed and len(stamps) in (0, len(listed))
     )
     dates = [times.get(prefix, 0.0) for prefix in prefixes] if times else []
-    return State(prefixes, dates, proto.last_preserved_timestamp, is_whole)
+    return StateFile(prefixes, dates, proto.last_preserved_timestamp, is_whole)
 
 
 @functools.lru_cache(maxsize=16)  # One restore reads the file several times.
@@ -102,10 +103,11 @@ def _warn(path: str, cause: str) -> None:
 
 
 def _decode(data: bytes) -> str:
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+    """The file is UTF-8 unless a byte order mark says otherwise. NULs are padding in any case."""
+    encoding = "utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+    return data.decode(encoding, "ignore").replace("\0", "").replace("\r", "\n")
 
 
-@functools.lru_cache(maxsize=1)
 def _parse(text: str) -> tuple[compat.CheckpointState, str | None]:
     """The state, and the parser's complaint if only some lines could be read."""
     try:
@@ -113,7 +115,7 @@ def _parse(text: str) -> tuple[compat.CheckpointState, str | None]:
     except text_format.ParseError as error:
         cause = f"{printable(str(error))[:200].rstrip('.')}."
     proto = compat.CheckpointState()
-    for line in re.findall(r"^\s*(?:all_model|model|last)_[^\n\0]*", text, re.MULTILINE):
+    for line in re.findall(r"^\s*(?:all_model|model|last)_.*", text, re.MULTILINE):
         with contextlib.suppress(text_format.ParseError):
             proto.MergeFrom(_merge(line))
     return proto, cause
@@ -131,9 +133,9 @@ def _merge(text: str) -> compat.CheckpointState:
         return text_format.Merge(text.replace("\\", "\\\\"), compat.CheckpointState())
 
 
-def _locate(directory: str, paths: list[str]) -> list[str]:
+def _locate(directory: str, names: Iterable[str], paths: list[str]) -> list[str]:
     """Maps stored paths to prefixes. In a copied or moved folder, those are the folder's own."""
-    here = {layout.v2_prefix(name) or name for name in files.listing(directory)}
+    here = {layout.v2_prefix(name) or name for name in names}
     bare = [path if path in here else re.split(r"[/\\]", path)[-1] for path in paths]
     copied = any(layout.v1_files(name)[0] in here for name in set(bare) - set(paths))
     located = []

@@ -1,0 +1,142 @@
+"""One look at a directory: its files, its unfinished commits and its state file."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from typing import NamedTuple
+
+from tf_ckpt_ext._src.storage import files, journal, layout, state_file
+
+
+class Catalog(NamedTuple):
+    """A directory's checkpoints, oldest first."""
+
+    listed: list[str]  # By the state file.
+    scanned: list[str]  # Found only by their files.
+    doomed: list[str]  # To be pruned by a commit that is not finished.
+
+
+class DirectoryView:
+    """Lists a directory once, since on a bucket each listing is a round trip.
+
+    The journals and the state file are read at their first use. No answer changes after that: to
+    see what has happened since, make another view. A question about a prefix in another directory
+    goes to a view of that one.
+    """
+
+    def __init__(self, directory: str, state_name: str = state_file.DEFAULT_NAME) -> None:
+        self.directory, self.state_name = directory, state_name
+        self.names = frozenset(files.listing(directory))
+        self._elsewhere: dict[str, DirectoryView] = {}
+
+    @classmethod
+    def around(cls, path: str) -> DirectoryView:
+        return cls(files.split(path)[0])
+
+    def _around(self, path: str) -> DirectoryView:
+        directory, name = files.split(path)
+        if files.join(directory, name) == self.path(name):
+            return self
+        if directory not in self._elsewhere:
+            self._elsewhere[directory] = DirectoryView(directory)
+        return self._elsewhere[directory]
+
+    def path(self, name: str) -> str:
+        return files.join(self.directory, name)
+
+    @functools.cached_property
+    def staging_folders(self) -> list[str]:
+        paths = sorted(self.path(name) for name in self.names if layout.staging_writer(name))
+        return [path for path in paths if not files.is_link(path) and files.is_directory(path)]
+
+    @functools.cached_property
+    def journals(self) -> dict[str, journal.Journal]:
+        """The commits that count but are not finished, by staging folder."""
+        found = {staging: journal.read(staging) for staging in self.staging_folders}
+        return {staging: commit for staging, commit in found.items() if commit}
+
+    @functools.cached_property
+    def state(self) -> state_file.StateFile | None:
+        """The state file, as it will be once the unfinished commits are."""
+        texts = [
+            commit.state_after
+            for staging, commit in self.journals.items()
+            if commit.state_file == self.state_name and commit.owns_state(staging)
+        ]
+        pending = texts[-1] if texts else None
+        return state_file.read(self.directory, self.state_name, self.names, pending)
+
+    def source(self, prefix: str) -> str:
+        """Where a checkpoint's index is: at its prefix, or still in staging."""
+        directory, name = files.split(prefix)
+        for staging, commit in self._around(prefix).journals.items():
+            is_staged = commit.name == name and not commit.is_placed(directory)
+            if is_staged and files.size(files.join(staging, commit.moves[-1])) is not None:
+                return files.join(staging, name)
+        return prefix
+
+    @functools.cached_property
+    def v2_files(self) -> dict[str, list[str]]:
+        """The names of the index and data files, by the name of their checkpoint."""
+        found = collections.defaultdict(list)
+        for name in sorted(self.names):
+            if (prefix := layout.v2_prefix(name)) is not None:
+                found[prefix].append(name)
+        return dict(found)
+
+    def paths(self, prefix: str) -> list[str]:
+        """The files that hold a checkpoint's tensors."""
+        view, name = self._around(prefix), files.split(prefix)[1]
+        names = view.v2_files.get(name) or [n for n in layout.v1_files(name) if n in view.names]
+        return [path for path in map(view.path, names) if not files.is_directory(path)]
+
+    def checkpoint_files(self, prefix: str) -> list[str]:
+        """As `paths`, but none if they are another program's, such as a script or its index."""
+        found = self.paths(prefix)
+        has_data = any(
+            layout.v2_prefix(path) is not None and not path.endswith(".index") for path in found
+        )
+        is_ours = has_data or any(layout.is_table(p) and not files.is_link(p) for p in found)
+        return found if is_ours else []
+
+    def name_to_set_aside(self, prefix: str, reason: str) -> str:
+        options = (f"{files.split(prefix)[1]}.{reason}{n or ''}" for n in itertools.count())
+        return next(name for name in options if not self.paths(self.path(name)))
+
+    @functools.cached_property
+    def checkpoint_names(self) -> list[str]:
+        """Of all that have files here and have not been set aside, damaged ones included."""
+        found = {name for name in self.v2_files if not self._is_foreign_index(name)}
+        for name in self.names:
+            is_other = layout.v2_prefix(name) is None and not name.endswith(".meta")
+            if is_other and files.size(self.path(name)) is not None:
+                prefix, meta_graph = layout.v1_prefix(name)
+                if layout.is_table(self.path(name)) or meta_graph in self.names:
+                    found.add(prefix)
+        return sorted(name for name in found if not layout.parse(name).set_aside)
+
+    def _is_foreign_index(self, name: str) -> bool:
+        """Other programs write ".index" files too."""
+        is_alone = self.v2_files[name] == [index := f"{name}.index"]
+        return (
+            is_alone and layout.parse(name).step is None and not layout.is_table(self.path(index))
+        )
+
+    @functools.cached_property
+    def catalog(self) -> Catalog:
+        listed = list(self.state.prefixes) if self.state else []
+        names, doomed = set(self.checkpoint_names), set()
+        for commit in self.journals.values():
+            doomed |= {layout.v2_prefix(name) or name for name in commit.prune} - {commit.name}
+            names = (names | {commit.name}) - commit.set_aside.keys()
+        shards = [path for prefix in listed for path in layout.v1_files(prefix)]
+        known = {files.split(path)[1] for path in files.inside(shards, self.directory)}
+        unlisted = [name for name in names if layout.v1_files(name)[0] not in known]
+        unlisted.sort(key=lambda name: (layout.step_or_zero(name), name))
+        return Catalog(
+            listed,
+            [self.path(name) for name in unlisted if name not in doomed],
+            [self.path(name) for name in unlisted if name in doomed],
+        )
