@@ -328,6 +328,21 @@ class BehaviourTest(FitCase):
             cause = "not written by" if name == "version" else f"its {name} is not valid"
             self.assertRaisesRegex(tce.errors.CheckpointError, cause, self.fit, model)
 
+    def test_what_a_built_in_callback_changes_is_not_blamed_on_its_subclass(self):
+        arguments = {
+            "CSVLogger": [str(self.dir / "log.csv")],
+            "EarlyStopping": ["val_accuracy", 0.01, 9],
+            "LearningRateScheduler": [lambda epoch, rate: rate / 2],
+            "ModelCheckpoint": [str(self.dir / "{epoch}.keras")],
+            "ReduceLROnPlateau": ["loss", 0.5, 0],
+            "TensorBoard": [str(self.dir / "logs"), 1],
+            **dict.fromkeys(["History", "LambdaCallback", "ProgbarLogger", "TerminateOnNaN"], []),
+        }
+        given = [type(n, (getattr(callbacks, n),), {})(*args) for n, args in arguments.items()]
+        with self.assertSilent(), contextlib.redirect_stdout(io.StringIO()):
+            history = self.fit(epochs=2, validation_data=VALIDATION, callbacks=given, verbose=1)
+        self.assertEqual(history.epoch, [0, 1])
+
     def test_bad_arguments(self):
         for arguments, pattern in [
             ({"callbacks": [callbacks.BackupAndRestore(self.prefix)]}, "Remove BackupAndRestore"),

@@ -17,6 +17,7 @@ from tf_ckpt_ext._src.state import (
     plain_state,
     random_state,
     saveables,
+    variables,
 )
 
 Saveables = list[compat.SaveableObject]
@@ -26,26 +27,14 @@ _VALUE = object_graph.VARIABLE_VALUE
 _PythonState = tf.train.experimental.PythonState
 
 
-def is_variable(obj: object) -> bool:
-    return isinstance(obj, compat.KerasVariable | tf.Variable)
-
-
-def unwrapped(obj: compat.Trackable) -> compat.Trackable:
-    """A Keras variable's `tf.Variable`, if it has one yet. `.value` could be a cast or a copy."""
-    if type(obj) in saveables.PLAIN_VARIABLES or not isinstance(obj, compat.KerasVariable):
-        return obj
-    variable = compat.backend_variable(obj)
-    return obj if variable is None else variable
-
-
 def has_state(obj: compat.Trackable) -> bool:
     return type(obj) in object_graph.LEAVES or bool(compat.saveable_factories(obj))
 
 
 def of_variable(variable: compat.Trackable, key: str) -> compat.SaveableObject:
     """The one saveable of any variable: plain, Keras's or distributed."""
-    variable = unwrapped(variable)
-    if type(variable) in saveables.PLAIN_VARIABLES:
+    variable = variables.unwrapped(variable)
+    if type(variable) in variables.PLAIN:
         return saveables.VariableSaveable(variable, key)
     if isinstance(variable, compat.KerasVariable):
         return saveables.UninitializedSaveable(variable, key)
@@ -54,10 +43,9 @@ def of_variable(variable: compat.Trackable, key: str) -> compat.SaveableObject:
 
 def of_object(obj: compat.Trackable, stem: str) -> tuple[Saveables, list[object_graph.Attribute]]:
     """An object's own saveables, under keys from `stem`, and its attributes in the graph."""
-    obj = unwrapped(obj)
+    obj = variables.unwrapped(obj)
     if type(obj) in object_graph.LEAVES or isinstance(obj, compat.KerasVariable):
-        name = obj.path if isinstance(obj, compat.KerasVariable) else compat.shared_name(obj)
-        return [of_variable(obj, stem + _VALUE)], [(_VALUE, stem + _VALUE, name)]
+        return [of_variable(obj, stem + _VALUE)], [(_VALUE, stem + _VALUE, variables.name_of(obj))]
     if isinstance(obj, children.StandIn):
         return _of_stored(obj.stored, stem)
     # From the type: asking a sync-on-read variable for what it lacks makes all workers read it.
@@ -65,7 +53,7 @@ def of_object(obj: compat.Trackable, stem: str) -> tuple[Saveables, list[object_
     special = _special(
         obj, stem + ("py_state" if isinstance(obj, _PythonState) else legacy_name or "")
     )
-    full_name = compat.shared_name(obj) if isinstance(obj, tf.Variable) else ""
+    full_name = variables.name_of(obj)
     found, attributes = [], []
     factories = {"": special} if special else compat.saveable_factories(obj)
     for name, factory in factories.items():
@@ -151,7 +139,7 @@ class Collector:
         if not isinstance(var_list, Mapping | list | tuple):
             return of_var_list(var_list)
         values = var_list.values() if isinstance(var_list, Mapping) else var_list
-        if not set(map(type, values)).issubset(saveables.PLAIN_VARIABLES):
+        if not set(map(type, values)).issubset(variables.PLAIN):
             return of_var_list(var_list)
         key = list(var_list) if isinstance(var_list, Mapping) else None, list(map(id, values))
         if key != self._key:
@@ -166,10 +154,9 @@ def _with_names(var_list: VarList) -> Iterable[tuple[str, object]]:
     for item in tf.nest.flatten(list(var_list)):
         if isinstance(item, iterator_ops.KINDS):
             item = IteratorSaveable(item)
-        if isinstance(item, compat.KerasVariable):
-            ours[id(item)] = item.path, item
-        elif _is_eager_variable(item) and not compat.slice_info(item):
-            ours[id(item)] = compat.shared_name(item), item
+        is_whole_variable = _is_eager_variable(item) and not compat.slice_info(item)
+        if is_whole_variable or isinstance(item, compat.KerasVariable):
+            ours[id(item)] = variables.name_of(item), item
         elif isinstance(item, compat.SaveableObject):
             ours[id(item)] = item.name, item
         elif isinstance(item, ResumableDataset):
@@ -189,7 +176,7 @@ def _with_names(var_list: VarList) -> Iterable[tuple[str, object]]:
 
 
 def _is_eager_variable(obj: compat.Trackable) -> bool:
-    plain = type(obj) in saveables.PLAIN_VARIABLES
+    plain = type(obj) in variables.PLAIN
     return plain and not compat.in_graph_mode(obj) and tf.executing_eagerly()
 
 
@@ -197,7 +184,11 @@ def is_composite(obj: compat.Trackable) -> bool:
     """A module, an optimizer or the like: its state is in children, which a Saver would miss."""
     if type(obj) in object_graph.LEAVES:
         return False
-    if not isinstance(obj, compat.Trackable) or is_variable(obj) or isinstance(obj, list | tuple):
+    if (
+        not isinstance(obj, compat.Trackable)
+        or variables.is_variable(obj)
+        or isinstance(obj, list | tuple)
+    ):
         return isinstance(obj, children.HOLDERS + children.DISTRIBUTED)
     if isinstance(obj, tf.saved_model.experimental.TrackableResource):  # A table, static or not.
         return False
@@ -206,7 +197,7 @@ def is_composite(obj: compat.Trackable) -> bool:
 
 def of_named(value: compat.Trackable, name: str) -> Saveables:
     """The saveables for one entry of a `var_list` dict."""
-    value = unwrapped(value)
+    value = variables.unwrapped(value)
     if _is_eager_variable(value) and isinstance(name, str):
         return [saveables.VariableSaveable(value, name)]
     if not isinstance(name, str) or isinstance(value, compat.SaveableObject):
@@ -232,7 +223,7 @@ def of_named(value: compat.Trackable, name: str) -> Saveables:
         stem = f"{name}/{node.path}{object_graph.ATTRIBUTES}"
         found += (
             of_named(node.obj, stem + _VALUE)
-            if is_variable(node.obj)
+            if variables.is_variable(node.obj)
             else of_object(node.obj, stem)[0]
         )
     return found

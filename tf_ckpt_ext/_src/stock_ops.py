@@ -11,17 +11,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.state import object_graph, saveables
+from tf_ckpt_ext._src.state import object_graph, variables
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
 def is_needed(objects: Iterable[object]) -> bool:
-    others = [obj for obj in objects if type(obj) not in saveables.PLAIN_VARIABLES]
+    others = [obj for obj in objects if type(obj) not in variables.PLAIN]
     return not tf.executing_eagerly() or any(
-        compat.is_dtensor(collect.unwrapped(obj))
+        compat.is_dtensor(variables.unwrapped(obj))
         or (type(obj) not in object_graph.LEAVES and compat.registered_saver_name(obj))
         for obj in others
     )

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
             if isinstance(error, errors.CorruptCheckpointError | errors.SnapshotError)
             else MISUSE
         )
-    _emit(json.dumps(_finite(data), indent=2).split("\n") if arguments.json else lines, sys.stdout)
+    _emit(_as_json(data) if arguments.json else lines, sys.stdout)
     return code
 
 
@@ -228,13 +228,13 @@ def _size(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
-def _finite(data: object) -> object:
-    """`data` in what strict JSON has: no NaN, infinity, bytes or complex number."""
-    if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [_finite(value) for value in data]
-    if isinstance(data, bytes):
-        return data.decode(errors="backslashreplace")
-    is_plain = isinstance(data, int | str | None) or isinstance(data, float) and math.isfinite(data)
-    return data if is_plain else str(data)
+def _as_json(data: object) -> list[str]:
+    """Strict JSON has no NaN, infinity, bytes or complex number, so those become strings."""
+
+    def plain(leaf: object) -> object:
+        if isinstance(leaf, bytes):
+            return leaf.decode(errors="backslashreplace")
+        is_finite = isinstance(leaf, float) and math.isfinite(leaf)
+        return leaf if is_finite or isinstance(leaf, int | str | None) else str(leaf)
+
+    return json.dumps(tf.nest.map_structure(plain, data), indent=2).split("\n")

@@ -48,7 +48,6 @@ def writer(name: str) -> Callable[[Any, Any], None]:
 dims = reader("_dims")
 handle = reader("_handle")
 in_graph_mode = reader("_in_graph_mode")
-shared_name = reader("_shared_name")
 slice_info = reader("_save_slice_info")
 creation_order = reader("_id")
 numpy_view = caller("_numpy")

@@ -33,6 +33,7 @@ set_initializer = attributes.writer("_initializer")
 functional_model = attributes.reader(FUNCTIONAL)
 optimizer_variables = attributes.reader(OPTIMIZER_VARIABLES)
 first_word_index = attributes.caller("_token_start_index")
+inbound_nodes = attributes.reader("_inbound_nodes")
 _optimized_weights = attributes.reader(OPTIMIZED_WEIGHTS)
 _legacy_key = attributes.caller("_var_key")
 
@@ -67,19 +68,6 @@ def takes_training(cell: object) -> bool:
         return known
     call: Callable[..., object] = getattr(cell, "call", cell)  # type: ignore[arg-type]
     return "training" in inspect.signature(call).parameters
-
-
-def layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
-    """The layers that a layer's input comes through in a functional model. Empty outside one."""
-    found, todo = [], list(attributes.reader("_inbound_nodes")(layer))
-    seen = set(map(id, todo))
-    while todo:
-        for node in todo.pop().parent_nodes:
-            if id(node) not in seen:
-                seen.add(id(node))
-                todo.append(node)
-                found.append(node.layer if symbols.LEGACY_KERAS else node.operation)
-    return found
 
 
 def build_optimizer(optimizer: tf.keras.optimizers.Optimizer, weights: list[tf.Variable]) -> None:

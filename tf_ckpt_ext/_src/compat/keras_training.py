@@ -43,11 +43,41 @@ _CALLBACK_STATE = {
     "SwapEMAWeights": ("_ema_weights_in_model",),
     "TensorBoard": ("_global_test_batch", "_global_train_batch"),
 }
+# The other attributes that they set while they run, and that a resumed run sets again.
+_CALLBACK_SCRATCH = {
+    "BaseLogger": ("seen", "totals"),
+    "Callback": ("params",),
+    "CSVLogger": ("append_header",),
+    "MonitorCallback": ("min_delta",),
+    "OrbaxCheckpoint": (
+        *("best", "_batches_seen_since_last_saving", "_last_batch_seen", "_total_batches_seen"),
+    ),
+    "ModelCheckpoint": ("_write_filepath",),
+    "ProgbarLogger": (
+        *("epochs", "seen", "stateful_metrics", "target", "verbose", "_call_batch_hooks"),
+        *("_called_in_fit", "_predict_step", "_test_step", "_train_step"),
+    ),
+    "SidecarEvaluatorModelExport": ("export_index",),
+    "TensorBoard": (
+        *("_batch_start_time", "_called_in_fit", "_epoch_start_time", "_is_tracing"),
+        *("_prev_summary_state", "_previous_epoch_iterations", "_profiler_started"),
+        *("_should_trace", "_should_write_train_graph", "_train_step", "_val_step", "_writers"),
+    ),
+}
+
+
+def _by_class(table: Mapping[str, tuple[str, ...]], callback: object) -> list[str]:
+    bases = [c for c in type(callback).__mro__ if c.__module__.startswith(("keras.", "tf_keras."))]
+    return [name for base in bases for name in table.get(base.__name__, ())]
 
 
 def callback_state(callback: object) -> list[str]:
-    bases = [c for c in type(callback).__mro__ if c.__module__.startswith(("keras.", "tf_keras."))]
-    return [name for base in bases for name in _CALLBACK_STATE.get(base.__name__, ())]
+    return _by_class(_CALLBACK_STATE, callback)
+
+
+def callback_attributes(callback: object) -> list[str]:
+    """Those that Keras's own classes among a callback's bases change while they run."""
+    return callback_state(callback) + _by_class(_CALLBACK_SCRATCH, callback)
 
 
 def step_counters(model: tf.keras.Model) -> list[tf.Variable]:

@@ -16,7 +16,7 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops
 from tf_ckpt_ext._src.data import traits as traits_lib
 from tf_ckpt_ext._src.data.cache_locks import CacheLocks
-from tf_ckpt_ext._src.runtime import interrupts
+from tf_ckpt_ext._src.runtime import interrupts, warn
 from tf_ckpt_ext._src.storage import records
 
 END = object()
@@ -129,7 +129,7 @@ class Cursor:
         try:
             state = tf.io.serialize_tensor(iterator_ops.state(self._iterator, graphs.Policy.IGNORE))
         except tf.errors.OpError as error:
-            logging.log_first_n(logging.WARNING, "A restore will replay the data: %s", 1, error)
+            warn.once(Cursor, "A restore will replay the data: %s", error)
             return
         if self.traits.is_whole(state, fresh=self.place.position == 0):
             self.last_anchor = Anchor(self.place, state)

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.storage import index
 
 Policy: TypeAlias = tf.data.experimental.ExternalStatePolicy
@@ -149,15 +150,14 @@ class Graph(Scope):
 
     def called_by(self, node: Node) -> Iterator[tuple[Node, Scope]]:
         """Every node in the functions that `node` calls, at any depth."""
-        todo, seen = self.callees(node), set()
-        while todo:
-            name = todo.pop()
-            if name not in seen:
-                seen.add(name)
-                scope = Scope(self.functions[name].node_def)
-                for inner in scope.nodes.values():
-                    yield inner, scope
-                    todo += self.callees(inner)
+
+        def called(name: str) -> list[str]:
+            return [f for inner in self.functions[name].node_def for f in self.callees(inner)]
+
+        # Stored descriptions list an interleave's cycles in this order.
+        for name in walk.reachable(self.callees(node), called, depth_first=True):
+            scope = Scope(self.functions[name].node_def)
+            yield from ((inner, scope) for inner in scope.nodes.values())
 
     def callees(self, node: Node) -> list[str]:
         names = [node.op]  # A TF1 function is called by its name.

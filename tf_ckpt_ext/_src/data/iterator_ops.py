@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs, traits
+from tf_ckpt_ext._src.runtime import walk
 
 KINDS = (compat.OwnedIterator, tf.compat.v1.data.Iterator, compat.NumpyIterator)
 
@@ -187,15 +188,9 @@ def graph_dataset(iterator: tf.data.Iterator) -> tf.Tensor | None:
     initializers = _initializers(iterator)
     if len(initializers) != 1:
         return None
-    todo, seen = [initializers[0].inputs[0].op], set()
-    while todo:
-        op = todo.pop()
-        if op.type in _NEEDS_SESSION_STATE:
-            return None
-        if op not in seen:
-            seen.add(op)
-            todo += [tensor.op for tensor in op.inputs]
-    return initializers[0].inputs[0]
+    dataset = initializers[0].inputs[0]
+    ops = walk.reachable([dataset.op], lambda op: [tensor.op for tensor in op.inputs])
+    return None if any(op.type in _NEEDS_SESSION_STATE for op in ops) else dataset
 
 
 def has_embedded_dataset(iterator: tf.data.Iterator) -> bool:

@@ -16,7 +16,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import cursor as cursor_lib
 from tf_ckpt_ext._src.data import description, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
-from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.runtime import cluster, warn
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.saveables import Action
@@ -171,7 +171,6 @@ class DatasetPerEpoch:
         self._epoch: _Epoch | None = None  # Made at its first read: there may be no such epoch.
         self._carried: Record = {}  # The state that the last epoch shares with later ones.
         self._passes: weakref.WeakKeyDictionary[tf.data.Dataset, int] = weakref.WeakKeyDictionary()
-        self._has_warned = False
 
     @property
     def place(self) -> Place:
@@ -189,8 +188,7 @@ class DatasetPerEpoch:
             *(v.handle for v in found.random_variables),
         ]
         shares_state = any(compat.creation_order(handle) < before for handle in handles)
-        if found.inexact and not self._has_warned:
-            self._has_warned = True
+        if found.inexact and warn.is_new(self, "inexact"):
             traits.warn_if_inexact(found, "This ResumableDataset")
         # With `start`, an anchor would not fit the dataset that a restore asks for.
         pipeline.is_anchored &= not self._takes_start

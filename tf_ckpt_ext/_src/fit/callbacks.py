@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import collections
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import logging
 
-from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.state import generators, plain_state, random_state
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk, warn
+from tf_ckpt_ext._src.state import generators, plain_state, random_state, variables
 from tf_ckpt_ext._src.storage import files
 
 _keras = tf.keras.callbacks
@@ -109,11 +108,10 @@ class Callbacks:
                     holder.assign(own[path])
 
     def _warn_of_changes(self, name: str, callback: tf.keras.callbacks.Callback) -> None:
-        before = self._first_seen.get(name)
-        now = {} if before is None else _fingerprints(callback)
-        if changed := [attribute for attribute in now if now[attribute] != before.get(attribute)]:  # type: ignore[union-attr]
-            del self._first_seen[name]
-            logging.warning(
+        before, now = self._first_seen.get(name, {}), _fingerprints(callback)
+        if changed := [attribute for attribute in now if now[attribute] != before.get(attribute)]:
+            warn.once(
+                callback,
                 "The callback %s changes its plain attributes during training, and a resumed run "
                 "would start them over: %s. Keep them in a tce.State attribute.",
                 type(callback).__name__,
@@ -140,19 +138,10 @@ def _with_names(
 
 
 def _holders(callback: tf.keras.callbacks.Callback) -> Iterator[tuple[str, Any]]:
-    """A callback's States and variables, directly in an attribute or in a list or dict there."""
+    """A callback's States and variables, each with its path."""
     for name, value in _own_attributes(callback).items():
-        is_flat = isinstance(value, list | tuple | dict)
-        members = (
-            (value.items() if isinstance(value, dict) else enumerate(value)) if is_flat else ()
-        )
-        for path, member in [(name, value), *((f"{name}/{key}", item) for key, item in members)]:
-            if _is_holder(member):
-                yield path, member
-
-
-def _is_holder(value: object) -> bool:
-    return isinstance(value, plain_state.State) or collect.is_variable(value)
+        if not isinstance(value, set | frozenset):  # Its members have no paths that last.
+            yield from walk.find(value, (plain_state.State, *variables.KINDS), name)
 
 
 def _read(holder: Any) -> object:
@@ -162,16 +151,8 @@ def _read(holder: Any) -> object:
 
 
 def _own_attributes(callback: tf.keras.callbacks.Callback) -> dict[str, Any]:
-    known = _names_used_by_keras(callback.__class__)
+    known = compat.callback_attributes(callback)
     return {name: value for name, value in vars(callback).items() if name not in known}
-
-
-@functools.cache
-def _names_used_by_keras(cls: type) -> set[str]:
-    """The attributes that Keras's own classes among a callback's bases may set."""
-    bases = [base for base in cls.__mro__ if base.__module__.startswith(("keras.", "tf_keras."))]
-    members = [getattr(m, "fset", m) for base in bases for m in vars(base).values()]
-    return {name for m in members if hasattr(m, "__code__") for name in m.__code__.co_names}
 
 
 def _fingerprints(callback: tf.keras.callbacks.Callback) -> dict[str, object]:
@@ -186,7 +167,7 @@ def _fingerprint(value: Any, depth: int = 0) -> object:
         return value.shape, hash(value.flat[:: max(1, value.size // 4096)].tobytes())
     if isinstance(value, generators.KINDS):
         return random_state.states_of([value])
-    if isinstance(value, list | tuple | dict | set | collections.deque):
-        items = list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, walk.CONTAINERS):
+        items = list(walk.members(value))
         return len(items), [_fingerprint(item, depth + 1) for item in items[-64:] if depth < 2]
     return id(value) if isinstance(value, tf.Tensor) else None

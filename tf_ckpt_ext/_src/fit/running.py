@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.state import variables
 
 
 def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:
@@ -31,11 +32,11 @@ def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:
 
 def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray]) -> bool:
     """Returns False, and assigns nothing, if the metrics or the replicas have changed."""
-    variables = _variables(model, is_in_epoch)
-    if [variable.shape for variable in variables] * cluster.workers() != [v.shape for v in saved]:
+    running = _variables(model, is_in_epoch)
+    if [variable.shape for variable in running] * cluster.workers() != [v.shape for v in saved]:
         return False
-    own = saved[cluster.rank() * len(variables) :]
-    for variable, value in zip(variables, own, strict=False):
+    own = saved[cluster.rank() * len(running) :]
+    for variable, value in zip(running, own, strict=False):
         variable.assign(value)
     return True
 
@@ -43,9 +44,9 @@ def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray
 def _variables(model: tf.keras.Model, is_in_epoch: bool) -> list[tf.Variable]:
     """Those that a checkpoint leaves out, or of which it keeps only the replicas' aggregate."""
     strategy, metrics = model.distribute_strategy, model.metrics if is_in_epoch else []
-    variables = [*compat.step_counters(model), *(v for m in metrics for v in m.variables)]
+    running = [*compat.step_counters(model), *(v for m in metrics for v in m.variables)]
     if strategy.num_replicas_in_sync > 1:
         on_read = tf.VariableSynchronization.ON_READ
-        variables += [v for v in model.variables if collect.unwrapped(v).synchronization == on_read]
-    parts = map(strategy.experimental_local_results, map(collect.unwrapped, variables))
+        running += [v for v in model.variables if variables.unwrapped(v).synchronization == on_read]
+    parts = map(strategy.experimental_local_results, map(variables.unwrapped, running))
     return [part for local in parts for part in local]

@@ -20,7 +20,7 @@ from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption
 from tf_ckpt_ext._src.restore import objects
-from tf_ckpt_ext._src.runtime import cluster, text
+from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
@@ -133,7 +133,6 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._last_saved: policies.Saved | None = None
         self._last_save_time = time.monotonic()
         self._is_eager = tf.executing_eagerly()
-        self._has_warned = isinstance(self._objects, Checkpoint)
         objects.listeners.add(self)
 
     @property
@@ -386,9 +385,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         return self._preemption.listening(self.sync)
 
     def _warn_of_stock_checkpoint(self) -> None:
-        if self._has_warned:
+        if isinstance(self._objects, Checkpoint) or not warn.is_new(self, "left out by stock"):
             return
-        self._has_warned = True
         reached = set(map(id, compat.graph_view(self._objects).breadth_first_traversal()[0]))
         missed = [
             node.path

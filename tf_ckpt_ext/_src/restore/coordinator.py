@@ -19,7 +19,7 @@ from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import garbage, text
-from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, vocabularies
+from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, variables, vocabularies
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.saveables import Action
@@ -44,7 +44,6 @@ class ObjectRestore(compat.RestoreCoordinator):
             graph.proto, bundle.prefix, None, self.values, {}, view, options.tensorflow, None
         )
         self.expect_partial = True  # Until it is applied, there is nothing to warn of.
-        self.has_reported_dropped = False
         self._has_reported_doubts = False
         self._open_slots = [
             (variable, slot) for variable, slots in self.slot_restorations.items() for slot in slots
@@ -77,7 +76,7 @@ class ObjectRestore(compat.RestoreCoordinator):
         owners = [
             number
             for number, obj in bound.items()
-            if not (collect.is_variable(obj) or children.is_container(obj))
+            if not (variables.is_variable(obj) or children.is_container(obj))
             and is_unbuilt(number, obj)
         ]
         return {key for number in graph.below(owners) for key in graph.keys(number)}
@@ -175,13 +174,13 @@ class ObjectRestore(compat.RestoreCoordinator):
         """Raises unless the values fit and belong, and everything in `live` has one."""
         for node in live:
             obj = node.obj
-            if id(collect.unwrapped(obj)) in found.served or not collect.has_state(obj):
+            if id(variables.unwrapped(obj)) in found.served or not collect.has_state(obj):
                 continue
             is_set = compat.last_restore(obj) >= self.restore_uid
             if is_set or node.path == object_graph.SAVE_COUNTER:
                 continue
             if not seeds.is_seed(obj, node.parent):
-                name = object_graph.describe(object_graph.user_name(obj), node.path or "The root")
+                name = object_graph.describe(variables.name_of(obj), node.path or "The root")
                 message = f"{name} has no value in the checkpoint."
                 plan.problems.append(Problem(message, (AssertionError,)))
             elif id(obj) not in self._reported_seeds:
@@ -290,9 +289,9 @@ class ObjectRestore(compat.RestoreCoordinator):
             return True
         position, made = deferred.DeferredNode(self, slot.slot_variable_id), None
         if isinstance(owner, MovingAverages):
-            if not isinstance(collect.unwrapped(variable), tf.Variable):
+            if not isinstance(variables.unwrapped(variable), tf.Variable):
                 return False  # It gets its value when Keras's symbolic call ends.
-            made = owner.make_slot(collect.unwrapped(variable))
+            made = owner.make_slot(variables.unwrapped(variable))
         elif compat.makes_slots(owner):
             made = compat.create_slot(
                 owner, slot_variable_position=position, variable=variable, slot_name=slot.slot_name

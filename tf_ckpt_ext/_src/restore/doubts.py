@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.match_objects import Live, Match
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import identity, object_graph, seeds, vocabularies
+from tf_ckpt_ext._src.state import identity, seeds, variables, vocabularies
 from tf_ckpt_ext._src.storage import index
 
 
@@ -56,7 +56,7 @@ def of_optimizer(
     # Slots beyond the live optimizer's last are those of weights that it no longer trains.
     count = compat.slot_count(optimizer)
     moved = [
-        object_graph.user_name(weight) or graph.path(known[was])  # type: ignore[arg-type]
+        variables.name_of(weight) or graph.path(known[was])  # type: ignore[arg-type]
         for was, now, weight in zip(known, places, weights, strict=True)
         if was != now and (now is not None or was < count)
     ]
@@ -132,7 +132,7 @@ def _of_ties(found: Match, graph: SavedGraph, entries: Mapping[str, index.Entry]
         return (entry.shape, entry.checksum) if entry and entry.checksum is not None else number
 
     for number, obj in found.tied:
-        first = found.served[id(collect.unwrapped(obj))]
+        first = found.served[id(variables.unwrapped(obj))]
         if content(first) != content(number) and not graph.is_incidental(number):
             yield (
                 f"{graph.describe(first)} and {graph.describe(number)} were saved with different "

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
-from tf_ckpt_ext._src.state import object_graph, saveables, seeds
+from tf_ckpt_ext._src.state import object_graph, seeds, variables
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -81,8 +81,6 @@ def for_objects(
 def _named_saveables(
     obj: compat.Trackable, coordinator: compat.NameBasedCoordinator
 ) -> Sequence[compat.SaveableObject]:
-    if isinstance(obj, compat.KerasVariable):  # Named as our Saver names it.
-        return collect.of_named(obj, obj.path)
-    if type(obj) in saveables.PLAIN_VARIABLES:
+    if type(obj) in variables.PLAIN or isinstance(obj, compat.KerasVariable):
         return collect.of_var_list([obj])
     return list(coordinator.globally_named_object_attributes(obj))

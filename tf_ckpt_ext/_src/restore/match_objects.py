@@ -11,7 +11,7 @@ from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, object_graph, plain_state, saveables
+from tf_ckpt_ext._src.state import children, object_graph, plain_state, saveables, variables
 from tf_ckpt_ext._src.storage import index
 
 Live: TypeAlias = compat.Trackable
@@ -68,7 +68,7 @@ def match(
             taker = found.valued.get(number, bound.get(number) if bound else None)
             if taker is None:
                 found.valued[number] = obj
-            elif collect.unwrapped(taker) is not collect.unwrapped(obj):
+            elif variables.unwrapped(taker) is not variables.unwrapped(obj):
                 found.conflicts.append((number, obj))
         else:
             found.others.append((number, obj))
@@ -130,7 +130,7 @@ def plan(
     """The plan for the objects in `found` that no later restore has set."""
     result = Plan()
     for number, obj in found.valued.items():
-        target = collect.unwrapped(obj)
+        target = variables.unwrapped(obj)
         if id(target) in found.served:
             found.tied.append((number, obj))
             continue
@@ -138,7 +138,7 @@ def plan(
             continue
         attributes = graph.nodes[number].attributes
         first = attributes[0].checkpoint_key
-        is_variable = type(target) in saveables.PLAIN_VARIABLES and len(attributes) == 1
+        is_variable = type(target) in variables.PLAIN and len(attributes) == 1
         if is_variable and first.endswith(object_graph.VARIABLE_VALUE):
             present, is_served = [saveables.VariableSaveable(target, first)], True
         elif isinstance(obj, plain_state.State) and saveables_of is collect.of_object:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,8 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import match_names
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.coordinator import ObjectRestore
-from tf_ckpt_ext._src.state import object_graph, shapes
+from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.state import object_graph, shapes, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
@@ -35,7 +36,7 @@ def prepare_objects(
         can_compare = iterator and (session or tf.executing_eagerly())
         if iterator and can_compare and not iterator._applies(bundle.record, options, session):
             restarting.append((obj, iterator))
-        is_plain = type(collect.unwrapped(obj)) in object_graph.LEAVES
+        is_plain = type(variables.unwrapped(obj)) in object_graph.LEAVES
         return collect.of_object(obj, stem) if is_plain else ([], [])  # The rest would add ops.
 
     found, plan = restore.plan(0, restore.graph_view.root, checked_saveables)
@@ -146,25 +147,22 @@ def _constant(tensor: tf.Tensor) -> np.ndarray | None:
     return tf.make_ndarray(tensor.op.get_attr("value")) if tensor.op.type == "Const" else None
 
 
-def _ungrouped(op: tf.Operation) -> Iterator[tf.Operation]:
-    if op.type == "NoOp":
-        for member in op.control_inputs:
-            yield from _ungrouped(member)
-    else:
-        yield op
+def _ungrouped(op: tf.Operation) -> list[tf.Operation]:
+    def members(group: tf.Operation) -> list[tf.Operation]:
+        return group.control_inputs if group.type == "NoOp" else []
+
+    return [member for member in walk.reachable([op], members) if member.type != "NoOp"]
 
 
 def _read_by(op: tf.Operation) -> list[tf.Tensor]:
     """The outputs of RestoreV2 ops that `op` takes its values from."""
-    found, todo, seen = [], [op], {op}
-    while todo:
-        current = todo.pop()
-        found += [tensor for tensor in current.inputs if tensor.op.type == "RestoreV2"]
-        for source in [*(tensor.op for tensor in current.inputs), *current.control_inputs]:
-            if source not in seen and source.type not in ("RestoreV2", "VariableV2", "VarHandleOp"):
-                seen.add(source)
-                todo.append(source)
-    return found
+
+    def sources(op: tf.Operation) -> list[tf.Operation]:
+        found = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        return [s for s in found if s.type not in ("RestoreV2", "VariableV2", "VarHandleOp")]
+
+    inputs = (tensor for user in walk.reachable([op], sources) for tensor in user.inputs)
+    return [tensor for tensor in inputs if tensor.op.type == "RestoreV2"]
 
 
 def _destination(tensor: tf.Tensor, reshaped: bool = False) -> tuple[tf.TensorShape | None, bool]:

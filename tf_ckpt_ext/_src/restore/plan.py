@@ -14,7 +14,15 @@ from absl import logging
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import capture, object_graph, plain_state, saveables, seeds, shapes
+from tf_ckpt_ext._src.state import (
+    capture,
+    object_graph,
+    plain_state,
+    saveables,
+    seeds,
+    shapes,
+    variables,
+)
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
@@ -135,7 +143,7 @@ def missing(key: str, message: str) -> Problem:
 
 def _misfit(request: TensorRequest, entry: index.Entry, owner: object) -> Problem | None:
     def problem(what: str, *stock_types: type, phrase: str) -> Problem:
-        name = object_graph.describe(object_graph.user_name(owner), request.key)
+        name = object_graph.describe(variables.name_of(owner), request.key)
         return Problem(
             f"{name} {what} in the program.",
             (*stock_types, tf.errors.InvalidArgumentError),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Iterable
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import identity, object_graph, seeds
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -40,21 +40,15 @@ class SavedGraph:
         return bool(node.children or node.attributes or node.slot_variables)
 
     def below(self, numbers: Iterable[int], without: Iterable[int] = ()) -> list[int]:
-        """The nodes with values at or below `numbers`, short of the nodes in `without`.
+        """The nodes with values at or below `numbers`, short of the nodes in `without`."""
+        reached = walk.reachable(numbers, self.owned_by, without=without)
+        return [number for number in reached if self.nodes[number].attributes]
 
-        The weights of an optimizer's model are not below the optimizer. Its slots are.
-        """
-        queue = collections.deque(numbers)
-        seen, found = {*without}, []
-        while queue:
-            number = queue.popleft()
-            if number not in seen:
-                seen.add(number)
-                node = self.nodes[number]
-                found += [number] if node.attributes else []
-                queue += [e.node_id for e in node.children if e.local_name != object_graph.BORROWED]
-                queue += [slot.slot_variable_node_id for slot in node.slot_variables]
-        return found
+    def owned_by(self, number: int) -> list[int]:
+        """An optimizer owns its slots, and not the weights of its model."""
+        node = self.nodes[number]
+        owned = [edge.node_id for edge in node.children if edge.local_name != object_graph.BORROWED]
+        return owned + [slot.slot_variable_node_id for slot in node.slot_variables]
 
     def path(self, number: int) -> str:
         """Of a node with values."""

@@ -7,7 +7,7 @@ from absl import logging
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import coordinator, deferred
-from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.runtime import text, warn
 from tf_ckpt_ext._src.state import children, identity, object_graph, saveables, vocabularies
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
@@ -108,9 +108,9 @@ class Carrier:
         ]
         if carried and not dropped:  # TensorFlow would say at exit that they were never restored.
             compat.RestoreCoordinator.expect_partial.fset(restore, True)
-        if dropped and not restore.has_reported_dropped:
-            restore.has_reported_dropped = True
-            logging.warning(
+        if dropped:
+            warn.once(
+                restore,
                 "This save leaves out values of %s that nothing has taken: %s. If that is meant, "
                 "call expect_partial() on the status of the restore.",
                 restore.values.prefix,

@@ -14,7 +14,14 @@ from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import collect, compat, stock_ops
 from tf_ckpt_ext._src.runtime import background, cluster, garbage, text
 from tf_ckpt_ext._src.save import carry
-from tf_ckpt_ext._src.state import capture, finiteness, identity, object_graph, omissions, saveables
+from tf_ckpt_ext._src.state import (
+    capture,
+    finiteness,
+    identity,
+    object_graph,
+    omissions,
+    variables,
+)
 from tf_ckpt_ext._src.storage import commit, files, writing
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
@@ -124,7 +131,7 @@ def count_save(checkpoint: tf.train.Checkpoint, amount: int = 1) -> int:
 
 
 def _is_trainable(obj: object) -> bool:
-    return collect.is_variable(obj) and obj.trainable  # type: ignore[attr-defined]
+    return variables.is_variable(obj) and obj.trainable  # type: ignore[attr-defined]
 
 
 def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:
@@ -140,7 +147,7 @@ def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> Non
 
 
 def _weight(node: object_graph.Node, tensor: tf.Tensor) -> tuple[str, str, tf.Tensor]:
-    return object_graph.user_name(node.obj), node.path, tensor
+    return variables.name_of(node.obj), node.path, tensor
 
 
 def _by_stock_ops(
@@ -163,8 +170,8 @@ def _by_stock_ops(
         **identity.of(numbered).records(),
     }
     trained = [node for node in nodes if extras.require_finite and _is_trainable(node.obj)]
-    variables = [collect.unwrapped(node.obj) for node in trained]
-    values = session.run(variables) if session else map(compat.host_value, variables)
+    live = [variables.unwrapped(node.obj) for node in trained]
+    values = session.run(live) if session else map(compat.host_value, live)
     with compat.eager_mode():
         weights = [_weight(n, tf.constant(v)) for n, v in zip(trained, values, strict=True)]
 
@@ -188,18 +195,18 @@ def _capture(
     for carrier in carriers:
         carrier.complete(nodes, recorded)
         carrier.warn_of_dropped(is_carrying=True)
-    plain, variables, values, weights, owners = [], [], [], [], {}
+    plain, live, values, weights, owners = [], [], [], [], {}
     for node in nodes:
-        variable = collect.unwrapped(node.obj)
-        if type(variable) in saveables.PLAIN_VARIABLES:
+        variable = variables.unwrapped(node.obj)
+        if type(variable) in variables.PLAIN:
             plain.append(node)
-            variables.append(variable)
+            live.append(variable)
         elif captured := _capture_node(node, detach):
             values += captured
             owners.update(dict.fromkeys([value.key for value in captured], node.obj))
             if extras.require_finite and _is_trainable(node.obj):
                 weights += [_weight(node, value.tensor) for value in captured]
-    tensors, names = capture.read_variables(variables), list(map(compat.shared_name, variables))
+    tensors, names = capture.read_variables(live), list(map(variables.name_of, live))
     if extras.require_finite:
         rows = zip(names, plain, tensors, strict=True)
         weights += [(name, node.path, tensor) for name, node, tensor in rows if node.obj.trainable]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import moving_averages
 
 _KERAS = (compat.KerasLayer, compat.KerasOptimizer, compat.KerasMetric)
@@ -22,7 +23,6 @@ HOLDERS = (compat.KerasMetric, compat.SeedGenerator, tf.train.ExponentialMovingA
 DISTRIBUTED = (compat.DistributedIterator, compat.DistributedDataset)
 # TensorFlow wraps a plain list, tuple or dict itself, unless its owner has opted out.
 _OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLDERS, *DISTRIBUTED)
-_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _STATELESS = {int, float, str, bytes, bool, type(None)}
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
 UNNAMED_VARIABLES, UNNAMED_LAYERS = "_unnamed_variables", "_unnamed_layers"
@@ -117,7 +117,7 @@ def _complete(
 
 
 def _complete_keras(obj: compat.Trackable, found: Children) -> None:
-    _complete(vars(obj).items(), found, (*_CONTAINERS, *_OVERLOOKED))
+    _complete(vars(obj).items(), found, (*walk.CONTAINERS, *_OVERLOOKED))
     if isinstance(obj, compat.KerasSequential):
         if compat.functional_model(obj) is None:
             # The path that its layers will have once it is built.
@@ -155,9 +155,9 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | No
         return StandIn({}, value)
     if isinstance(value, tf.train.ExponentialMovingAverage):
         return moving_averages.node_for(value)
-    if isinstance(value, _CONTAINERS) and _STATELESS.issuperset(map(type, members(value))):
+    if isinstance(value, walk.CONTAINERS) and _STATELESS.issuperset(map(type, walk.members(value))):
         return None  # At once, for a vocabulary of a million words.
-    if id(value) in parents or not isinstance(value, (*_CONTAINERS, *HOLDERS)):
+    if id(value) in parents or not isinstance(value, (*walk.CONTAINERS, *HOLDERS)):
         return None
     nodes = {}
     for name, item in _items(value):
@@ -179,20 +179,12 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | No
     return StandIn(named, value)
 
 
-def members(container: Iterable[object]) -> Iterable[object]:
-    return container.values() if isinstance(container, Mapping) else container
-
-
 def _items(value: Any) -> Iterable[tuple[object, object]]:
     if isinstance(value, compat.SeedGenerator):
         return [("state", value.state)]
     if isinstance(value, compat.KerasMetric):
         return enumerate(value.variables)
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return zip(value._fields, value, strict=True)
-    return enumerate(value) if isinstance(value, Iterable) else ()
+    return walk.items(value) if isinstance(value, Iterable) else ()
 
 
 def _natural(name: object) -> tuple[int | str, ...]:

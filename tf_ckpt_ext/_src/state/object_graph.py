@@ -15,8 +15,9 @@ import tensorflow as tf
 from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import garbage
+from tf_ckpt_ext._src.runtime.walk import reachable
 from tf_ckpt_ext._src.state import children as children_lib
-from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.state import variables
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
@@ -25,7 +26,7 @@ VARIABLE_VALUE = "VARIABLE_VALUE"
 VARIABLE_SUFFIX = ATTRIBUTES + VARIABLE_VALUE  # A variable's key is its path and this.
 SAVE_COUNTER = "save_counter"
 BORROWED = compat.OPTIMIZED_WEIGHTS  # An optimizer's edge to the weights of its model.
-LEAVES = {*saveables.PLAIN_VARIABLES, compat.KerasVariable}
+LEAVES = {*variables.PLAIN, compat.KerasVariable}
 
 Attribute = tuple[str, str, str]  # Its name, its key and its variable's name.
 ChildrenOf = Callable[[compat.Trackable], children_lib.Children]
@@ -114,12 +115,11 @@ def _add_slots(nodes: list[Node], ids: dict[int, int]) -> None:
     optimizers = [node for node in composites if hasattr(type(node.obj), "get_slot_names")]
     if not optimizers:
         return
-    kinds = tf.Variable | compat.KerasVariable
-    variables = [(n, node.obj) for n, node in enumerate(nodes) if isinstance(node.obj, kinds)]
+    weights = [(n, node.obj) for n, node in enumerate(nodes) if variables.is_variable(node.obj)]
     for optimizer in optimizers:
         optimizer.slots = []
         for name in optimizer.obj.get_slot_names():
-            for number, variable in variables:
+            for number, variable in weights:
                 slot = get_slot(optimizer.obj, variable, name)
                 if slot is not None:
                     ids[id(slot)] = add_slot(
@@ -149,18 +149,9 @@ def add_slot(
 def get_slot(
     optimizer: compat.Trackable, variable: compat.Trackable, name: str
 ) -> tf.Variable | None:
-    if isinstance(variable, compat.KerasVariable):
-        variable = compat.backend_variable(variable)
     with contextlib.suppress(AttributeError, KeyError):
-        return optimizer.get_slot(variable, name)
+        return optimizer.get_slot(variables.unwrapped(variable), name)
     return None
-
-
-def user_name(obj: object) -> str:
-    """The name by which the user knows a variable, if it has one."""
-    if isinstance(obj, compat.KerasVariable):
-        return obj.path
-    return obj.name.removesuffix(":0") if isinstance(obj, tf.Variable) else ""
 
 
 def describe(name: str, key: str) -> str:
@@ -193,12 +184,8 @@ def _serialize(nodes: Sequence[Node]) -> bytes:
     for number, node in enumerate(nodes):
         for _, child in node.children:
             parents[child].append(number)
-    todo = [n for n, node in enumerate(nodes) if node.attributes or node.slots]
-    valued = set(todo)
-    while todo:
-        above = [parent for parent in parents[todo.pop()] if parent not in valued]
-        valued.update(above)
-        todo += above
+    leaves = (n for n, node in enumerate(nodes) if node.attributes or node.slots)
+    valued = set(reachable(leaves, parents.__getitem__))
     graph = compat.TrackableObjectGraph()
     for number, node in enumerate(nodes):
         proto = graph.nodes.add()

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk, warn
 from tf_ckpt_ext._src.state import children, generators, object_graph
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 
 _GENERATORS = (*generators.KINDS, np.random.BitGenerator)
 _CALLBACKS = (compat.KerasCallback, tf.keras.callbacks.Callback)
-_CONTAINERS = (list, tuple, dict, set, collections.deque)
+_STATEFUL = (compat.Trackable, *children.HOLDERS, *children.DISTRIBUTED)
 _USE_STATE = "Keep it in a tce.State, as in tce.State(step=0, rng=rng)"
 _USE_FIT = "tce.fit saves callbacks. In a loop of your own, keep what they count in a tce.State"
-# What has been reported, by the object that holds it.
-_reported: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
 
 def report(nodes: Sequence[object_graph.Node]) -> None:
@@ -35,8 +32,7 @@ def report(nodes: Sequence[object_graph.Node]) -> None:
                 raise object_graph.refusal(node, f"it {obj.refusal}.")
             obj = obj.original
         for name, omission in _omissions(node, obj):
-            if name not in _reported.setdefault(obj, set()):
-                _reported[obj].add(name)
+            if warn.is_new(obj, name):
                 path = "/".join(filter(None, [node.path, name])) or "The root"
                 logging.warning("%s %s.", path, omission)
 
@@ -52,8 +48,9 @@ def _omissions(node: object_graph.Node, obj: object) -> Iterator[tuple[str, str]
         yield "", "has averages that are not saved, because their variables are not. Add those"
     elif isinstance(obj, tf.train.Checkpoint):
         for name, value in _own_attributes(obj):
-            if isinstance(value, _CONTAINERS) and value and not _holds_state(value):
-                is_callbacks = any(isinstance(item, _CALLBACKS) for item in children.members(value))
+            is_container = isinstance(value, walk.CONTAINERS) and not isinstance(value, tf.Module)
+            if is_container and value and not any(walk.find(value, _STATEFUL, name)):
+                is_callbacks = any(walk.find(value, _CALLBACKS, name))
                 advice = _USE_FIT if is_callbacks else _USE_STATE
                 yield name, f"holds nothing that a checkpoint can save. {advice}"
             else:
@@ -74,23 +71,12 @@ def _own_attributes(obj: object) -> list[tuple[str, object]]:
 
 @functools.cache
 def _may_matter(cls: type) -> bool:
-    return issubclass(cls, (*_GENERATORS, *_CALLBACKS, *_CONTAINERS, compat.TrackableDataStructure))
+    return issubclass(cls, (*_GENERATORS, *_CALLBACKS, *walk.CONTAINERS))
 
 
-def _holds_state(value: object, depth: int = 0) -> bool:
-    if isinstance(value, _CONTAINERS) and not isinstance(value, tf.Module):
-        return depth > 8 or any(_holds_state(item, depth + 1) for item in children.members(value))
-    return isinstance(value, (compat.Trackable, *children.HOLDERS, *children.DISTRIBUTED))
-
-
-def _unsaved(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, str]]:
-    """The random generators and callbacks in `value`."""
-    if isinstance(value, _GENERATORS):
-        yield name, f"is a random generator, whose state is not saved. {_USE_STATE}"
-    elif isinstance(value, _CALLBACKS):
-        yield name, f"is a callback, whose state is not saved. {_USE_FIT}"
-    elif isinstance(value, _CONTAINERS) and depth < 4:
-        if not any(map(_may_matter, set(map(type, children.members(value))))):
-            return
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _unsaved(f"{name}/{key}", item, depth + 1)
+def _unsaved(name: str, value: object) -> Iterator[tuple[str, str]]:
+    for path, found in walk.find(value, (*_GENERATORS, *_CALLBACKS), name):
+        if isinstance(found, _GENERATORS):
+            yield path, f"is a random generator, whose state is not saved. {_USE_STATE}"
+        else:
+            yield path, f"is a callback, whose state is not saved. {_USE_FIT}"

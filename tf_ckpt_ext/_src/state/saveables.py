@@ -17,8 +17,6 @@ Action = Callable[[], object]
 RecordReader = Callable[[str, records.Kind], records.Record | None]
 Shapes = Sequence[tf.TensorShape | tf.Tensor] | None
 
-PLAIN_VARIABLES = (compat.ResourceVariable, compat.UnliftedVariable)
-
 
 class SaveSpec(compat.SaveSpec):
     """One tensor to save, as a part of a `SaveableObject`.

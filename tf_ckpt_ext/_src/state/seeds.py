@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.state import variables
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 
 NAME = "seed_generator_state"  # What Keras and our RNN wrappers call the variable.
@@ -20,8 +20,8 @@ _KEY = re.compile(
 
 def is_seed(obj: object, parent: object = None) -> bool:
     """Whether `obj` is the global generators, or the variable of a generator."""
-    if isinstance(obj, compat.KerasVariable | tf.Variable):
-        return isinstance(parent, tf.random.Generator) or is_seed_key(obj.name.removesuffix(":0"))
+    if variables.is_variable(obj):
+        return isinstance(parent, tf.random.Generator) or is_seed_key(variables.name_of(obj))
     return isinstance(obj, GlobalRandomState)
 
 

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
-from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.runtime import threads, warn
 from tf_ckpt_ext._src.storage import files, journal, layout, writing
 from tf_ckpt_ext._src.storage.writing import Value
 
@@ -39,18 +38,16 @@ class Writer:
         self._contents: dict[_Name, _Content] = {}  # At the last save.
         self._parts: list[_Part] = []
         self._last_index: tuple[str, str | None] = ("", None)  # Its path and its fingerprint.
-        self._has_links = True
 
     def write(self, prefix: str, values: Sequence[Value], io_device: str | None) -> None:
         """Writes a checkpoint at `prefix`, which is in a staging folder of its directory."""
-        if self._has_links and not _can_link(files.split(prefix)[0]):
-            self._has_links = False
-            logging.warning(
+        if not _can_link(files.split(prefix)[0]):
+            warn.once(
+                self,
                 "%s has no hard links, so incremental=True has no effect: every save writes "
                 "everything.",
                 files.split(files.split(prefix)[0])[0],
             )
-        if not self._has_links:
             return writing.write_values(prefix, values, io_device)
         contents = _contents(values)
         linked: list[_Part] = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import dataclasses
-import functools
 import os
 import re
 import warnings
@@ -15,6 +14,7 @@ from absl import logging
 from google.protobuf import text_format
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.runtime.text import printable
 from tf_ckpt_ext._src.storage import files, journal, layout
 
@@ -93,13 +93,13 @@ def read(directory: str, name: str, names: Iterable[str], pending: str | None) -
     return StateFile(prefixes, dates, proto.last_preserved_timestamp, is_whole)
 
 
-@functools.lru_cache(maxsize=16)  # One restore reads the file several times.
 def _warn(path: str, cause: str) -> None:
-    logging.warning(
-        "The state file %s is damaged. %s What it lacks is found by scanning the directory.",
-        path,
-        cause,
-    )
+    if warn.is_new(StateFile, (path, cause)):
+        logging.warning(
+            "The state file %s is damaged. %s What it lacks is found by scanning the directory.",
+            path,
+            cause,
+        )
 
 
 def _decode(data: bytes) -> str:

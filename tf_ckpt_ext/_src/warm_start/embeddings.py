@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +9,8 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import object_graph, vocabularies
+from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.state import vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.warm_start.loads import Load
 
@@ -78,20 +78,15 @@ def _indices(data: bytes, first: int) -> dict[object, int]:
 
 def _lookups(graph: SavedGraph, root: int) -> dict[str, int]:
     """The nodes with a vocabulary under `root`, by their given name or else their path."""
-    found, seen, queue = {}, {root}, collections.deque([(root, "")])
-    while queue:
-        number, path = queue.popleft()
-        layer, vocabulary = (
-            graph.identity.layers.get(number),
-            graph.identity.vocabularies.get(number),
-        )
+    found, paths = {}, {root: ""}
+    for number in walk.reachable([root], graph.owned_by):
+        layer, path = graph.identity.layers.get(number), paths.get(number, "")
         path = layer.name if layer and layer.is_named_by_user and number != root else path
+        vocabulary = graph.identity.vocabularies.get(number)
         if vocabulary and vocabulary.kind == "vocabulary":
             found[path] = number
         for name, child in graph.edges(number).items():
-            if child not in seen and name != object_graph.BORROWED:
-                seen.add(child)
-                queue.append((child, f"{path}/{name}"))
+            paths.setdefault(child, f"{path}/{name}")
     return found
 
 
@@ -99,7 +94,7 @@ def _feeding(
     embedding: tf.keras.layers.Embedding, lookups: dict[int, compat.Trackable]
 ) -> list[int]:
     """The lookups whose indices an embedding may read, by a functional model's graph or size."""
-    upstream = compat.layers_before(embedding)
+    upstream = _layers_before(embedding)
     if upstream:
         inner = {id(layer) for outer in upstream for layer in (outer, *vars(outer).values())}
         return [number for number, lookup in lookups.items() if id(lookup) in inner]
@@ -108,3 +103,11 @@ def _feeding(
     ]
     exact = [n for n in fitting if lookups[n].vocabulary_size() == embedding.input_dim]
     return exact or fitting
+
+
+def _layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
+    """The layers that a layer's input comes through in a functional model. Empty outside one."""
+    calls = compat.inbound_nodes(layer)
+    parents = [parent for call in calls for parent in call.parent_nodes]
+    earlier = walk.reachable(parents, lambda call: call.parent_nodes, without=calls)
+    return [call.layer if compat.LEGACY_KERAS else call.operation for call in earlier]

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Item, Problem
+from tf_ckpt_ext._src.state import variables
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
@@ -95,7 +96,7 @@ def _convert(
                 [problem(message)], f"{prefix} cannot be cast. Nothing was loaded."
             )
     if load.rows is not None or tuple(value.shape) != tuple(load.variable.shape):
-        result = np.array(tf.convert_to_tensor(collect.unwrapped(load.variable)))
+        result = np.array(tf.convert_to_tensor(variables.unwrapped(load.variable)))
         overlap = [slice(min(sizes)) for sizes in zip(value.shape, result.shape, strict=True)]
         live_rows, stored_rows = load.rows or (overlap[0], overlap[0])
         result[(live_rows, *overlap[1:])] = value.numpy()[(stored_rows, *overlap[1:])]

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.runtime import text, walk
+from tf_ckpt_ext._src.state import variables
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.warm_start import embeddings, pairing, tf1, trees
 from tf_ckpt_ext._src.warm_start.loads import Load
@@ -29,8 +30,8 @@ class Target:
                 "warm_start takes a layer, a module, a Checkpoint or a dict, "
                 f"not {type(obj).__name__}."
             )
-        self._require_built(1, set())
-        self.root = trees.build(self.graph, 0 if collect.is_variable(obj) else 1, self.objects)
+        self._require_built()
+        self.root = trees.build(self.graph, 0 if variables.is_variable(obj) else 1, self.objects)
         self.root.weights = self.root.weights or _as_weight(self.graph, self.root, obj)
         self.weights = self.root.all_weights
         stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.LAYERS) else ""
@@ -43,25 +44,23 @@ class Target:
             if patterns := [pattern for pattern in skip if _matches(names, pattern)]:
                 self.skipped[weight] = patterns
 
-    def _require_built(self, number: int, seen: set[int]) -> None:
-        """A built layer may hold others that it never uses."""
-        obj = self.objects[number]
-        seen.add(number)
-        if isinstance(obj, compat.LAYERS) and obj.built:
-            return
-        if (
-            isinstance(obj, compat.LAYERS)
-            and not obj.weights
-            and not compat.is_default_method(obj.build)
-        ):
-            raise not_built(obj.name)
-        for child in set(self.graph.edges(number).values()) - seen:
-            self._require_built(child, seen)
+    def _require_built(self) -> None:
+        """A built layer may hold others that it never uses, so it is not looked into."""
+        layers = {n: obj for n, obj in enumerate(self.objects) if isinstance(obj, compat.LAYERS)}
+        built = [number for number, layer in layers.items() if layer.built]
+        for number in walk.reachable([1], lambda n: self.graph.edges(n).values(), without=built):
+            layer = layers.get(number)
+            if (
+                layer is not None
+                and not layer.weights
+                and not compat.is_default_method(layer.build)
+            ):
+                raise not_built(layer.name)
 
 
 def _as_weight(graph: SavedGraph, root: Unit, obj: object) -> list[Weight]:
     """A variable that is named on its own is loaded even if it is a counter."""
-    if not collect.is_variable(obj):
+    if not variables.is_variable(obj):
         return []
     name = graph.nodes[1].attributes[0].full_name
     return [Weight(1, root, [name], graph.keys(1)[0], name, [])]

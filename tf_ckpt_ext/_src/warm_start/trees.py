@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, identity, object_graph
+from tf_ckpt_ext._src.state import children, identity, object_graph, variables
 
 # Edges that lead to no weights, or that repeat others.
 _PASSED_OVER = re.compile(
@@ -101,9 +101,9 @@ def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
     top = {str(n): root for n, root in enumerate(map(children.node_for, roots)) if root is not None}
     nodes = object_graph.walk(children.StandIn(top))
     for node in nodes:
-        if collect.is_variable(node.obj) or isinstance(node.obj, compat.ShardedVariable):
+        if variables.is_variable(node.obj) or isinstance(node.obj, compat.ShardedVariable):
             key = node.path + object_graph.VARIABLE_SUFFIX
-            node.attributes = [(object_graph.VARIABLE_VALUE, key, object_graph.user_name(node.obj))]
+            node.attributes = [(object_graph.VARIABLE_VALUE, key, variables.name_of(node.obj))]
     objects = [node.obj for node in nodes]
     proto = compat.TrackableObjectGraph.FromString(object_graph.serialize(nodes))
     return SavedGraph(proto, identity.of(objects)), objects

@@ -1,0 +1,57 @@
+"""Walks graphs, and Python's containers."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+_Node = TypeVar("_Node", bound=Hashable)
+
+CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+
+
+def reachable(
+    roots: Iterable[_Node],
+    neighbors: Callable[[_Node], Iterable[_Node]],
+    *,
+    without: Iterable[_Node] = (),
+    depth_first: bool = False,
+) -> Iterator[_Node]:
+    """Each node once, nearest first, by paths that avoid the nodes in `without`."""
+    todo, seen = collections.deque(roots), set(without)
+    while todo:
+        node = todo.pop() if depth_first else todo.popleft()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            todo += neighbors(node)
+
+
+def members(container: Iterable[object]) -> Iterable[object]:
+    return container.values() if isinstance(container, Mapping) else container
+
+
+def items(container: Any) -> Iterable[tuple[object, Any]]:
+    """Each member with its key, its field's name or its position."""
+    if isinstance(container, Mapping):
+        return container.items()
+    if isinstance(container, tuple) and hasattr(container, "_fields"):
+        return zip(container._fields, container, strict=True)
+    return enumerate(container)
+
+
+def find(
+    value: Any, kinds: tuple[type, ...], path: str, parents: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """The instances of `kinds` in nested containers, each with its path."""
+    if not isinstance(value, CONTAINERS):
+        if isinstance(value, kinds):
+            yield path, value
+        return
+    # By class first, for a list of a million words. TensorFlow's wrappers hide their own type.
+    classes = set(map(operator.attrgetter("__class__"), members(value)))
+    if id(value) not in parents and any(issubclass(c, (*kinds, *CONTAINERS)) for c in classes):
+        for key, item in items(value):
+            yield from find(item, kinds, f"{path}/{key}", (*parents, id(value)))

@@ -1,0 +1,29 @@
+"""A variable, whether it is TensorFlow's or Keras's."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+
+KINDS = (compat.KerasVariable, tf.Variable)
+PLAIN = (compat.ResourceVariable, compat.UnliftedVariable)
+
+
+def is_variable(obj: object) -> bool:
+    return isinstance(obj, KINDS)
+
+
+def unwrapped(obj: compat.Trackable) -> compat.Trackable:
+    """A Keras variable's `tf.Variable`, if it has one yet. `.value` could be a cast or a copy."""
+    if type(obj) in PLAIN or not isinstance(obj, compat.KerasVariable):
+        return obj
+    variable = compat.backend_variable(obj)
+    return obj if variable is None else variable
+
+
+def name_of(obj: compat.Trackable) -> str:
+    """The name by which the user and a Saver know a variable. Empty for anything else."""
+    if type(obj) in PLAIN or isinstance(obj, tf.Variable):
+        return obj.name.partition(":")[0]
+    return obj.path if isinstance(obj, compat.KerasVariable) else ""
