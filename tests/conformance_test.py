@@ -36,6 +36,7 @@ SIGNATURES = {
     "CheckpointManager.save": "checkpoint_number=None, check_interval=True, options=None, *, "
     "metrics=None",
     "CheckpointManager.save_on_preemption": "",
+    "CheckpointManager.should_save": "",
     "CheckpointManager.sync": "",
     "GlobalRandomState": "",
     "IteratorSaveable": "iterator, name=None, external_state_policy=None, *, embed_dataset=False",
@@ -79,7 +80,7 @@ SOURCE = util.ROOT / "tf_ckpt_ext" / "_src"
 OUTSIDE_COMPAT = [path for path in SOURCE.rglob("*.py") if path.parent.name != "compat"]
 # From the bottom up. Nothing imports from its own line or a later one.
 LAYERS = [
-    "compat",
+    "compat errors",
     "runtime",
     "storage",
     "state",
@@ -129,7 +130,7 @@ class ApiTest(util.TestCase):
             (
                 tce.CheckpointManager,
                 tf.train.CheckpointManager,
-                ["best_checkpoint", "rollback", "save_on_preemption"],
+                ["best_checkpoint", "rollback", "save_on_preemption", "should_save"],
             ),
             (tce.SaverBuilder, compat.BaseSaverBuilder, []),
             (tce.IteratorSaveable, compat.SaveableObject, []),

@@ -1,7 +1,10 @@
 """Imports a module once the program has imported TensorFlow or Keras, and no sooner.
 
-Keras can load a model with our RNN cells only after they are imported, and a program may import
-this package before Keras and never touch it again.
+Keras loads a model with our RNN cells only if they have been registered, and it imports no package
+that a file names. A program may import this package first and never touch it again. To import
+TensorFlow with this package would make `tf-ckpt --help` wait for it, and would come before a
+program's settings such as TF_USE_LEGACY_KERAS. Python's only way to hear of a later import is a
+finder, so this is one. It wraps the loader for one call, changes nothing, and removes itself.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -22,8 +26,8 @@ def import_with_tensorflow(module_name: str) -> None:
         sys.meta_path.insert(0, _AfterFramework(module_name))
 
 
-class _AfterFramework:
-    """A finder that removes itself. The frameworks import each other, so the outermost counts."""
+class _AfterFramework(Loader):
+    """The frameworks import each other, so only the outermost import comes through here."""
 
     def __init__(self, module_name: str) -> None:
         self._module_name = module_name
@@ -32,17 +36,16 @@ class _AfterFramework:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in _FRAMEWORKS else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_import(module: ModuleType) -> None:
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-            execute(module)
-            # If `errors` is what imports TensorFlow, it is half made, and does this at its end.
-            if f"{__package__}.errors" not in sys.modules:
-                importlib.import_module(self._module_name)
-
-        spec.loader.exec_module = execute_and_import  # type: ignore[method-assign]
+        if spec and spec.loader:
+            spec.loader_state, spec.loader = spec.loader, self
         return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        spec = module.__spec__
+        assert spec is not None
+        loader = module.__loader__ = spec.loader = spec.loader_state
+        spec.loader_state = None
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        loader.exec_module(module)
+        importlib.import_module(self._module_name)

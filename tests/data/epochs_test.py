@@ -1,8 +1,12 @@
 """What a restore reads, stages that write to disk, changed files and Ctrl-C."""
 
+import contextlib
+import faulthandler
 import os
+import random
 import signal
 import time
+import traceback
 import unittest
 from unittest import mock
 
@@ -13,6 +17,7 @@ import tf_ckpt_ext as tce
 from tests import pipelines, util
 from tests.data.resumable_test import advanced
 from tests.pipelines import D, epochs, generated, shuffled
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import graphs, traits
 
 KILLED = """
@@ -42,12 +47,11 @@ class DataCase(util.TestCase):
 class EpochsTest(DataCase):
     def test_keras_layers_go_on_from_the_epochs_start(self):
         saved, live = (advanced(pipelines.keras_layer_then_shuffles(), n) for n in (3 * 9 + 1, 0))
-        reads, read = [], type(iter(D.range(1))).__next__
         with mock.patch.object(
-            type(iter(D.range(1))), "__next__", lambda it: reads.append(1) or read(it)
-        ):
+            compat, "append_next_tensors", wraps=compat.append_next_tensors
+        ) as read:
             self.resume(saved, live)
-        self.assertEqual((live.epoch, live.position, len(reads)), (9, 1, 1))
+        self.assertEqual((live.epoch, live.position, read.call_count), (9, 1, 1))
         self.assertEqual(epochs(live, 2), epochs(saved, 2))
 
     @util.parameterized.parameters(False, True)
@@ -128,6 +132,45 @@ class EpochsTest(DataCase):
                     signal.setitimer(signal.ITIMER_REAL, 0.05)
         resumed = self.resume(data, make())
         self.assertEqual([seen + list(map(int, d)) for d in (data, resumed)], [list(range(9))] * 2)
+
+    @unittest.skipUnless(hasattr(signal, "setitimer"), "It sets a timer.")
+    @util.parameterized.parameters(False, True)
+    def test_ctrl_c_at_any_moment_keeps_the_position_true(self, is_distributed):
+        strategy, rng = tf.distribute.MirroredStrategy(["/cpu:0"]), random.Random(0)
+
+        def make():
+            dataset = D.range(6).shuffle(6, 1).batch(1)
+            distribute = strategy.experimental_distribute_dataset
+            return tce.ResumableDataset(distribute(dataset) if is_distributed else dataset)
+
+        def interrupt(number, frame):
+            if "tf_ckpt_ext" in str(traceback.extract_stack(frame)):
+                interrupts.append(number)
+                raise KeyboardInterrupt
+
+        whole, data, interrupts = make(), make(), []
+        expected = [[int(x[0]) for x in whole] for _ in range(12)]
+        self.addCleanup(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, interrupt))
+        self.addCleanup(signal.setitimer, signal.ITIMER_REAL, 0)
+        while data.epoch < len(expected):
+            elements, element = iter(data), None
+            signal.setitimer(signal.ITIMER_REAL, 10 ** rng.uniform(-5, -2))
+            with contextlib.suppress(KeyboardInterrupt):
+                element = next(elements, None)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            if element is not None:
+                self.assertEqual(element[0], expected[data.epoch][data.position - 1])
+        self.assertGreater(len(interrupts), 5)
+
+    @unittest.skipUnless(hasattr(faulthandler, "register"), "Windows lacks it.")
+    def test_native_signal_handlers_stay(self):
+        self.addCleanup(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, lambda *_: 0))
+        with open(self.dir / "log", "w") as log:
+            faulthandler.register(signal.SIGALRM, log, chain=True)
+            self.addCleanup(faulthandler.unregister, signal.SIGALRM)
+            list(tce.ResumableDataset(D.range(3)))
+            signal.raise_signal(signal.SIGALRM)
+        self.assertIn("test_native_signal_handlers_stay", (self.dir / "log").read_text())
 
     def test_large_data_is_described_without_being_serialized(self):
         rows = D.from_tensor_slices(({"a": np.arange(90.0).reshape(30, 3)}, list("abc") * 10))

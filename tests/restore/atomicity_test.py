@@ -39,14 +39,14 @@ def numbers(named):
 
 
 def before_assignment(number, fault):
-    assign, calls = compat.assign_variable, itertools.count()
+    assign, calls = tf.raw_ops.AssignVariableOp, itertools.count()
 
-    def faulty(*arguments):
+    def faulty(**arguments):
         if next(calls) == number:
             fault()
-        assign(*arguments)
+        assign(**arguments)
 
-    return mock.patch.object(compat, "assign_variable", faulty)
+    return mock.patch.object(tf.raw_ops, "AssignVariableOp", faulty)
 
 
 def interrupt():
@@ -77,7 +77,7 @@ class AtomicityTest(util.TestCase):
         saved, live = make(1), make(2)
         next(iter(saved.d))
         path = saved.write(self.prefix)
-        fault = mock.patch.object(compat.OwnedIterator, "__next__", side_effect=KeyboardInterrupt)
+        fault = mock.patch.object(compat, "append_next_tensors", side_effect=KeyboardInterrupt)
         with fault, self.assertRaises(KeyboardInterrupt):
             live.read(path)
         self.assertEqual([int(live.s), int(live.v), *map(int, live.d)], [2, 2, 0, 2, 4, 6, 8])

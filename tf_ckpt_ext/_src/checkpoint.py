@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, stock_ops
+from tf_ckpt_ext._src import compat, errors, stock_ops
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.save import objects as save
+from tf_ckpt_ext._src.save.saving import Extras
 from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
@@ -67,7 +68,7 @@ class Checkpoint(tf.train.Checkpoint):
             return super().save(file_prefix)  # It raises.
         self.sync()
         prefix = f"{os.fsdecode(file_prefix)}-{save.count_save(self)}"
-        return save.save(self, prefix, options, save.Extras(update=_only_latest))
+        return save.save(self, prefix, options, Extras(update=_only_latest))
 
     def _write(
         self, file_prefix: files.Path | tf.Tensor, options: tf.train.CheckpointOptions | None = None
@@ -79,7 +80,7 @@ class Checkpoint(tf.train.Checkpoint):
             return stock_ops.write(self, file_prefix, options, {})
         if tf.is_tensor(file_prefix):
             file_prefix = save.evaluate(file_prefix)
-        return save.save(self, os.fsdecode(file_prefix), options, save.Extras())
+        return save.save(self, os.fsdecode(file_prefix), options, Extras())
 
     def sync(self) -> None:
         """Waits for a background save.
@@ -126,14 +127,14 @@ class Checkpoint(tf.train.Checkpoint):
         # In a tf.function, the base class too restores at once, while tracing.
         with tf.init_scope():
             try:
-                assign = locate.read(save_path, lambda bundle: objects.prepare(self, bundle, asked))
+                restore = locate.read(save_path, functools.partial(objects.Restore, self, asked))
             except errors.CheckpointNotFoundError as error:
                 phrase = (
                     "Error when restoring from checkpoint or SavedModel: "
                     "Failed to find any matching files"
                 )
                 raise error._with_tf_types(phrase=phrase) from None
-            return assign()
+            return restore.assign()
 
     def restore(
         self,

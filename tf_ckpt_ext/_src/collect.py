@@ -23,6 +23,7 @@ from tf_ckpt_ext._src.state import (
 Saveables = list[compat.SaveableObject]
 VarList = Mapping[str, object] | Sequence[object]
 
+POSITIONS = (*iterator_ops.KINDS, ResumableDataset)
 _VALUE = object_graph.VARIABLE_VALUE
 _PythonState = tf.train.experimental.PythonState
 

@@ -19,8 +19,7 @@ from typing import TextIO
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import verification
+from tf_ckpt_ext._src import errors, verification
 from tf_ckpt_ext._src.cli import inspection, rehearsal
 from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.runtime import text

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat, verification
+from tf_ckpt_ext._src import compat, errors, verification
 from tf_ckpt_ext._src.data.snapshots import loading
 from tf_ckpt_ext._src.manager import directory, policies
 from tf_ckpt_ext._src.state import object_graph

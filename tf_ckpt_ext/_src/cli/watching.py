@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.data import readers
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout, records

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import time
 from collections.abc import Callable, Sequence
@@ -95,6 +96,8 @@ dataset_inputs = caller("_inputs")
 dataset_functions = caller("_functions")
 iterator_resource = reader("_iterator_resource")
 inner_iterator = reader("_iterator")
+_flat_types = reader("_flat_output_types")
+_flat_shapes = reader("_flat_output_shapes")
 _initializer = reader("_initializer")
 _dataset = reader("_dataset")
 _tensors = reader("_tensors")
@@ -104,11 +107,8 @@ _datasets = reader("_datasets")
 
 def last_restore(trackable: object) -> float:
     """The number of the last restore that set `trackable`, or -1. Later restores have higher."""
-    number = getattr(trackable, "_self_update_uid", None)  # A tenth of the cost, if it is there.
-    if number is None:
-        initialize_tracking(trackable)
-        return _update_uid(trackable)
-    return number
+    initialize_tracking(trackable)
+    return _update_uid(trackable)
 
 
 def set_last_restore(trackable: object, number: float) -> None:
@@ -124,10 +124,16 @@ def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]
     )
 
 
-def assign_variable(handle: tf.Tensor, value: tf.Tensor) -> None:
-    """Assigns eagerly. The generated function for this op takes a third longer."""
+def append_next_tensors(iterator: tf.data.Iterator, into: list[list[tf.Tensor]]) -> None:
+    """Runs no Python code between the op and the append, so no signal handler comes between."""
+    shapes = [
+        None if dims(shape) is None else list(dims(shape)) for shape in _flat_shapes(iterator)
+    ]
+    attributes = ("output_types", _flat_types(iterator), "output_shapes", shapes)
+    call = (symbols.context(), "IteratorGetNext", None, iterator_resource(iterator), *attributes)
     try:
-        symbols.execute_op_directly(symbols.context(), "AssignVariableOp", None, handle, value)
+        with symbols.execution_mode(symbols.SYNC):  # The end of the data comes as an error.
+            into.extend(itertools.starmap(symbols.execute_op_directly, [call]))
     except symbols.NotOkStatus as status:
         symbols.raise_from_status(status, None)
 

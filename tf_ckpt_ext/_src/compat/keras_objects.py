@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import traceback
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -80,14 +79,6 @@ def build_optimizer(optimizer: tf.keras.optimizers.Optimizer, weights: list[tf.V
     )
     with strategy.scope() if strategy else contextlib.nullcontext():
         attributes.caller(method)(optimizer, weights)
-
-
-def is_called_by_fit() -> bool:
-    """Whether Keras's own `fit` is among the callers."""
-    return any(
-        frame.f_code.co_name == "fit" and "keras.src" in frame.f_globals.get("__name__", "")
-        for frame, _ in traceback.walk_stack(None)
-    )
 
 
 def is_tf1_cell(cell: object) -> bool | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import hashlib
 import sys
 import time
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops
 from tf_ckpt_ext._src.data import traits as traits_lib
 from tf_ckpt_ext._src.data.cache_locks import CacheLocks
@@ -70,7 +69,7 @@ class Cursor:
         self._cache_locks = CacheLocks(traits.cache_files)
         self._untouched = True
         self._fetched: list[Element] = []  # Read from the iterator, and not yet given out.
-        self._recent: collections.deque[Element] = collections.deque(maxlen=DIGESTED)
+        self._recent: list[Element] = []
         self.last_anchor: Anchor | None = None
         self._initial = self._epoch_start = self.random_values()
 
@@ -86,30 +85,38 @@ class Cursor:
     def next(self) -> Element:
         """The next element, or END once for each epoch.
 
-        Ctrl-C would strike just after TensorFlow has given up an element, and lose it. So it is
-        held back until the element is safe, and the next call gives that.
+        Ctrl-C would strike just after TensorFlow has given up an element, and lose it. So the
+        element is put in `_fetched` where no signal handler can run, and stays until it is counted.
         """
-        while True:
-            with interrupts.deferred() as signals:
-                if not self._fetched:
-                    self._fetched.append(next(self._iterator or self._open(), END))
-                    self._cache_locks.claim()
-                if not signals:
-                    return self._count(self._fetched.pop())
+        if not self._fetched:
+            self._fetch()
+        element = self._fetched[0]
+        if element is END:
+            interrupts.finish_once(self._end_epoch)
+            return END
+        if isinstance(self._iterator, compat.OwnedIterator):
+            element = compat.from_tensor_list(self._iterator.element_spec, element)
+        self._cache_locks.claim()
+        place = Place(self.place.epoch, self.place.position + 1)
+        self.place, self._fetched, self._recent = place, [], [*self._recent, element][-DIGESTED:]
+        return element
 
-    def _count(self, element: Element) -> Element:
-        epoch, position = self.place
-        if element is not END:
-            self.place = Place(epoch, position + 1)
-            self._recent.append(element)
-            return element
-        self.place = Place(epoch + 1)
+    def _fetch(self) -> None:
+        iterator = self._iterator or interrupts.finish_once(self._open)
+        if not isinstance(iterator, compat.OwnedIterator):  # A distributed one is Python code.
+            return interrupts.finish_once(lambda: self._fetched.append(next(iterator, END)))
+        try:
+            compat.append_next_tensors(iterator, self._fetched)
+        except tf.errors.OutOfRangeError:
+            self._fetched.append(END)
+
+    def _end_epoch(self) -> None:
+        self.place = Place(self.place.epoch + 1)
         self._close()
         if not self.traits.reshuffles:
             self.last_anchor = None  # Every epoch starts alike.
         elif self._anchored and not self._is_one_epoch:
             self._open()  # Now, so that it makes no difference whether a save comes first.
-        return END
 
     def _open(self) -> Iterator[Element]:
         self._untouched, self._epoch_start = False, self.random_values()

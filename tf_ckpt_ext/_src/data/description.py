@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import file_sizes, graphs
 from tf_ckpt_ext._src.runtime import text, threads
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.positions import Change
 from tf_ckpt_ext._src.storage import records
 
 Description = dict[str, Any]
@@ -82,13 +82,10 @@ def describe(graph: graphs.Graph | None) -> Description:
     return {"stages": stages, "cycles": cycles}
 
 
-def check(
+def compare(
     saved: Description, live: Description, paths: Sequence[str], options: RestoreOptions, name: str
-) -> bool:
-    """Returns whether the saved position applies, and False if the data is to start afresh.
-
-    `paths` are the files that the live pipeline names.
-    """
+) -> Change | None:
+    """`paths` are the files that the live pipeline names."""
     fatal = _differences(saved, live, fatal=True)
     changes = list(dict.fromkeys(fatal + _differences(saved, live, fatal=False)))
     if saved.get("file_sizes") and not changes and options.on_pipeline_change != "ignore":
@@ -99,25 +96,12 @@ def check(
                 name,
                 text.some(grown, 3, "; "),
             )
-    if not changes or (options.on_pipeline_change == "ignore" and not fatal):
-        return True
-    if options.on_pipeline_change == "restart":
-        logging.warning("The pipeline of %s changed, so it starts afresh: %s", name, changes[0])
-        return False
-    error = changed(name, changes, can_ignore=not fatal)
+    if not changes:
+        return None
+    stock_types: tuple[type, ...] = (tf.errors.NotFoundError,)  # For a state of another structure.
     if saved["element_type"] != live["element_type"]:
-        error = error._with_tf_types(tf.errors.InvalidArgumentError)
-    raise error._with_tf_types(tf.errors.NotFoundError)  # As for a state of another structure.
-
-
-def changed(name: str, changes: list[str], *, can_ignore: bool) -> errors.PipelineChangedError:
-    ignore = ', or "ignore" to load the position anyway' if can_ignore else ""
-    lines = [f"The pipeline of {name} is not the one that was saved. Nothing was restored."]
-    lines += [f"  {text.printable(change)}" for change in changes]
-    lines += [
-        f'Pass on_pipeline_change="restart" to restore the rest and start the data afresh{ignore}.'
-    ]
-    return errors.PipelineChangedError("\n".join(lines))
+        stock_types = (tf.errors.InvalidArgumentError, *stock_types)
+    return Change(changes, not fatal, stock_types)
 
 
 def _differences(saved: Description, live: Description, *, fatal: bool) -> list[str]:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import description, graphs, traits
 from tf_ckpt_ext._src.runtime import walk
 

@@ -13,6 +13,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops, traits
 from tf_ckpt_ext._src.state import saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.positions import Change, Move
 
 _SNAPSHOT_WRITER = b"SnapshotWriter"  # In the keys of an iterator's state.
 _known_traits: weakref.WeakKeyDictionary[object, traits.Traits] = weakref.WeakKeyDictionary()
@@ -21,7 +22,7 @@ _graph_ops: weakref.WeakKeyDictionary[object, tuple[tf.Tensor | None, tf.Operati
 )
 
 
-class IteratorSaveable(saveables.DataPosition):
+class IteratorSaveable(saveables.CheckedSaveable):
     """Saves an iterator's position, as it is at each save, under the key that TensorFlow uses.
 
     >>> iterator = iter(tf.data.Dataset.range(5))
@@ -132,57 +133,53 @@ class IteratorSaveable(saveables.DataPosition):
         element_type = description.element_type(self._iterator.element_spec)
         return {**self._traits(session).description, "element_type": element_type}
 
-    def _record(self, session: tf.compat.v1.Session | None = None) -> str:
-        return description.RECORD.encode(**self._description(session))
+    def _records(self, session: tf.compat.v1.Session | None = None) -> dict[str, str]:
+        return {self._record_key: description.RECORD.encode(**self._description(session))}
 
-    def _applies(
+    @property
+    def _record_key(self) -> str:
+        return saveables.pipeline_record_key(self.specs[0].name)
+
+    def _change(
         self,
         read_record: saveables.RecordReader,
         options: RestoreOptions,
         session: tf.compat.v1.Session | None = None,
-    ) -> bool:
-        """Whether the saved position belongs to this pipeline. Raises as `options` say."""
+    ) -> Change | None:
         saved = read_record(self._record_key, description.RECORD)
         live, paths = self._description(session), self._traits(session).files
-        return not saved or description.check(saved, live, paths, options, self.name)
+        return description.compare(saved, live, paths, options, self.name) if saved else None
 
     def _prepare(
         self,
         tensors: Sequence[tf.Tensor],
         read_record: saveables.RecordReader,
         options: RestoreOptions,
-    ) -> saveables.Action:
-        if not self._applies(read_record, options):
-            return self._restart
+    ) -> Move:
+        def go() -> Change | None:
+            self._warn_of_lost_state(tensors[0])
+            try:
+                self.restore(tensors, None)
+            except tf.errors.OpError as error:
+                return misfit(error)
+            return None
+
+        change = self._change(read_record, options)
         if (
             self._traits().has_snapshot
             and _SNAPSHOT_WRITER in tf.io.serialize_tensor(tensors[0]).numpy()
         ):
-            if options.on_pipeline_change == "restart":
-                return self._restart
-            change = "it was saved while it wrote a snapshot, which going on would damage"
-            raise description.changed(self.name, [change], can_ignore=False)
-        self._warn_of_lost_state(tensors[0])
-
-        def resume() -> None:
-            put_back = self._undo()  # A failed attempt stops the iterator's threads.
-            try:
-                self.restore(tensors, None)
-            except tf.errors.OpError as error:
-                put_back()
-                if options.on_pipeline_change != "restart":
-                    raise misfit(self.name, error) from None
-                logging.warning("The state of %s does not fit, so it starts afresh.", self.name)
-                self._restart()
-
-        return resume
+            reason = "it was saved while it wrote a snapshot, which going on would damage"
+            change = change or Change([])
+            change = change._replace(reasons=[*change.reasons, reason], can_ignore=False)
+        return Move(go, change, self._restart, self._undo_from_here).checked(self.name, options)
 
     def _restart(self) -> None:
         dataset = compat.iterator_dataset(self._iterator)
         fresh = traits.rewound(dataset, self._traits())
         iterator_ops.reopen(self._iterator, compat.variant(dataset if fresh is None else fresh))
 
-    def _undo(self) -> saveables.Action:
+    def _undo_from_here(self) -> saveables.Action:
         try:
             state = iterator_ops.state(self._iterator, graphs.Policy.IGNORE)
         except tf.errors.OpError:  # Then it cannot be deserialized either, and will not move.
@@ -207,15 +204,13 @@ class IteratorSaveable(saveables.DataPosition):
             )
 
 
-def misfit(name: str, error: tf.errors.OpError) -> Exception:
-    """The error for a state that TensorFlow would not deserialize."""
-    change = "the saved state does not fit this iterator, or a file that it reads is gone"
-    refusal = description.changed(name, [change], can_ignore=False)
+def misfit(error: tf.errors.OpError) -> Change:
+    """For a state that TensorFlow would not deserialize."""
+    reason = "the saved state does not fit this iterator, or a file that it reads is gone"
     # A loop would take an OutOfRangeError for the end of its data.
-    stock_type = (
-        tf.errors.DataLossError if type(error) is tf.errors.OutOfRangeError else type(error)
-    )
-    return refusal._with_tf_types(stock_type, phrase=error.message)
+    is_cut_short = type(error) is tf.errors.OutOfRangeError
+    stock_type = tf.errors.DataLossError if is_cut_short else type(error)
+    return Change([reason], False, (stock_type,), error.message)
 
 
 def _as_policy(policy: str | graphs.Policy | None) -> graphs.Policy | None:

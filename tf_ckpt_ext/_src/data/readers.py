@@ -11,14 +11,14 @@ from typing import NamedTuple
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import cursor as cursor_lib
 from tf_ckpt_ext._src.data import description, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
 from tf_ckpt_ext._src.runtime import cluster, warn
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.positions import Change, Move
 from tf_ckpt_ext._src.state.saveables import Action
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.records import Record
@@ -34,14 +34,6 @@ RECORD = records.Kind(
         "pipeline": records.Optional(dict(description.RECORD.fields)),
     }
 )
-
-
-class Prepared(NamedTuple):
-    """A checked restore of a position."""
-
-    go: Callable[[], str | None]  # Says so if the data on the way was not as it had been.
-    reads: Sequence[tf.Variable] = ()
-    inexact: Sequence[str] = ()
 
 
 class Pipeline:
@@ -77,17 +69,16 @@ class Pipeline:
     def cursor(self, only: Place | None = None) -> Cursor:
         return Cursor(self.dataset, self.traits, anchored=self.is_anchored, only=only)
 
-    def applies(self, saved: Record, options: RestoreOptions, name: str) -> bool:
-        """Whether the saved position belongs to this pipeline. Raises as `options` say."""
+    def change(self, saved: Record, options: RestoreOptions, name: str) -> Change | None:
         pipeline = saved.get("pipeline") or {}
         if self.is_distributed and not cluster.is_chief():  # The file has the chief's share.
             pipeline = {key: pipeline[key] for key in pipeline.keys() & {"element_type", "workers"}}
             saved.update(digests=[], initial=[], epoch_start=None)
-        return description.check(pipeline, self.description, self.traits.files, options, name)
+        return description.compare(pipeline, self.description, self.traits.files, options, name)
 
-    def prepared(self, go: Callable[[], str | None]) -> Prepared:
-        found = self.traits
-        return Prepared(go, [*found.read_variables, *found.random_variables], found.inexact)
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [*self.traits.read_variables, *self.traits.random_variables]
 
     def bookmark(self, saved: Record, state: tf.Tensor) -> Bookmark:
         is_usable = saved.get("anchor") and self.traits.serializable
@@ -135,24 +126,20 @@ class OneDataset:
     def save(self) -> tuple[Record, Anchor | None]:
         return _record(self._settled(), self._pipeline)
 
-    def prepare(
-        self, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str
-    ) -> Prepared | None:
-        """None if the data is to start afresh."""
-        if not self._pipeline.applies(saved, options, name):
-            return None
+    def prepare(self, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str) -> Move:
+        change = self._pipeline.change(saved, options, name)
 
-        def go() -> str | None:
+        def go() -> Change | None:
             self._return_to = None
             return _go_to(self.cursor, self._pipeline.bookmark(saved, state), saved["digests"])
 
-        return self._pipeline.prepared(go)
+        return Move(go, change, self.restart, self.undo_from_here, self._pipeline.variables)
 
     def restart(self) -> None:
         self._return_to = None
         self.cursor.seek(Bookmark(Place()))
 
-    def undo(self) -> Action:
+    def undo_from_here(self) -> Action:
         origin = self._return_to or self.cursor.bookmark(refresh=False)
         return functools.partial(setattr, self, "_return_to", origin)
 
@@ -223,16 +210,12 @@ class DatasetPerEpoch:
         record, anchor = _record(self._epoch.cursor, self._epoch.pipeline)
         return {**record, "passes": self._epoch.passes}, anchor
 
-    def prepare(
-        self, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str
-    ) -> Prepared | None:
-        """None if the data is to start afresh."""
+    def prepare(self, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str) -> Move:
         number, position = saved["place"]
         if position == 0 and not saved.get("pipeline"):
             return self._prepare_between_epochs(number, saved)
         epoch = self._make_epoch(number)
-        if not epoch.pipeline.applies(saved, options, name):
-            return None
+        known_change = epoch.pipeline.change(saved, options, name)
         bookmark = epoch.pipeline.bookmark(saved, state)
         is_usable = bookmark.anchor and bookmark.anchor.place.epoch == number
         anchor = bookmark.anchor if is_usable and not self._takes_start else None
@@ -240,7 +223,7 @@ class DatasetPerEpoch:
         # A few elements earlier than needed, so that their digests prove the position.
         start = max(0, position - cursor_lib.DIGESTED) if self._takes_start else 0
 
-        def go() -> str | None:
+        def go() -> Change | None:
             cursor = epoch.cursor
             if start:
                 dataset = self._dataset(number, start)
@@ -258,9 +241,9 @@ class DatasetPerEpoch:
                 self._epoch_number, self._epoch = number + 1, None
             return change
 
-        return epoch.pipeline.prepared(go)
+        return Move(go, known_change, self.restart, self.undo_from_here, epoch.pipeline.variables)
 
-    def _prepare_between_epochs(self, number: int, saved: Record) -> Prepared:
+    def _prepare_between_epochs(self, number: int, saved: Record) -> Move:
         carried = {
             key: saved[key] for key in ("epoch_start", "passes") if saved.get(key) is not None
         }
@@ -273,7 +256,8 @@ class DatasetPerEpoch:
                 last.cursor.set_random_values(carried.get("epoch_start", ()))
             self._epoch_number, self._epoch, self._carried = number, None, carried
 
-        return last.pipeline.prepared(go) if last else Prepared(go)
+        reads = last.pipeline.variables if last else ()
+        return Move(go, None, self.restart, self.undo_from_here, reads)
 
     def _wind(self, epoch: _Epoch, passes: Sequence[int]) -> None:
         """Moves on the shuffles that `make` does not build anew, to where they had been."""
@@ -287,13 +271,16 @@ class DatasetPerEpoch:
     def restart(self) -> None:
         self._epoch_number, self._epoch, self._carried = self._first_epoch, None, {}
 
-    def undo(self) -> Action:
+    def undo_from_here(self) -> Action:
         before = self._epoch_number, self._epoch, self._carried
 
         def put_back() -> None:
             self._epoch_number, self._epoch, self._carried = before
 
         return put_back
+
+
+Reader = OneDataset | DatasetPerEpoch
 
 
 def _takes_start(make: Callable[..., tf.data.Dataset]) -> bool:
@@ -325,8 +312,8 @@ def _record(cursor: Cursor, pipeline: Pipeline) -> tuple[Record, Anchor | None]:
     return record, anchor
 
 
-def _go_to(cursor: Cursor, bookmark: Bookmark, digests: Sequence[str]) -> str | None:
-    """Moves the cursor, and says so if the data on the way was not as it had been."""
+def _go_to(cursor: Cursor, bookmark: Bookmark, digests: Sequence[str]) -> Change | None:
+    """Moves the cursor. Returns a change if the elements on the way are not the saved ones."""
     target, before = bookmark.place, random_state.states_of(generators.GLOBAL)
     try:
         cursor.seek(bookmark)
@@ -347,13 +334,15 @@ def _go_to(cursor: Cursor, bookmark: Bookmark, digests: Sequence[str]) -> str | 
             "pipeline a generator of its own."
         )
     if cursor.place != target:
-        return f"epoch {target.epoch} had {target.position:,} elements or more, has fewer"
-    if any(a != b for a, b in zip(digests[::-1], cursor.digests()[::-1], strict=False)):
-        return (
+        reason = f"epoch {target.epoch} had {target.position:,} elements or more, has fewer"
+    elif any(a != b for a, b in zip(digests[::-1], cursor.digests()[::-1], strict=False)):
+        reason = (
             f"the replayed elements before position {target.position:,} of epoch "
             f"{target.epoch} differ from the digest of those that were read"
         )
-    return None
+    else:
+        return None
+    return Change([reason, *cursor.traits.inexact], can_ignore=True)
 
 
 def _without_warm_start(dataset: tf.data.Dataset) -> tf.data.Dataset:

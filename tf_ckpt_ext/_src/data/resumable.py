@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
-from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, readers
+from tf_ckpt_ext._src.data import readers
 from tf_ckpt_ext._src.data.cursor import END, Element
+from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state import saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.positions import Move
 
 _MODES = ("auto", "state", "replay")
 _FIELDS = ("_PLACE", "_ANCHOR")
@@ -54,7 +57,7 @@ class ResumableDataset(compat.Trackable):
             raise ValueError(f"mode must be one of {_MODES}, not {mode!r}.")
         _require_eager()
         kind = readers.DatasetPerEpoch if callable(dataset) else readers.OneDataset
-        self._reader: readers.DatasetPerEpoch | readers.OneDataset = kind(dataset, mode)
+        self._reader: readers.Reader = kind(dataset, mode)
 
     @property
     def epoch(self) -> int:
@@ -78,13 +81,17 @@ class ResumableDataset(compat.Trackable):
         return self._epoch()
 
     def _epoch(self) -> Iterator[Element]:
-        if compat.is_called_by_fit():
-            logging.warning(
-                "model.fit reads ahead of its training, so a position that is saved meanwhile is "
-                "too far on. Use tce.fit(model, data, directory=...), which resumes exactly."
-            )
+        first_thread = threading.get_ident()
         while (element := self._reader.next()) is not END:
             yield element
+            # Keras looks at a generator's first elements, and leaves the rest to tf.data's threads.
+            if threading.get_ident() != first_thread and threading.current_thread().daemon:
+                warn.once(
+                    self,
+                    "A background thread has taken over this ResumableDataset, as in model.fit. "
+                    "That reads ahead of training, so a position that is saved meanwhile is too "
+                    "far on. Use tce.fit(model, data, directory=...), which resumes exactly.",
+                )
 
     # With these, tf.train.Checkpoint and its Saver take a ResumableDataset too.
 
@@ -93,14 +100,20 @@ class ResumableDataset(compat.Trackable):
 
     def _restore_from_tensors(self, restored_tensors: Mapping[str, tf.Tensor]) -> None:
         tensors = [restored_tensors[field] for field in _FIELDS]
-        ResumableSaveable(self, "").restore(tensors, None)
+        with contextlib.ExitStack() as on_failure:  # TensorFlow's restore undoes nothing.
+            on_failure.callback(self._reader.undo_from_here())
+            ResumableSaveable(self, "").restore(tensors, None)
+            on_failure.pop_all()
 
 
-class ResumableSaveable(saveables.DataPosition):
+def reader_of(data: ResumableDataset) -> readers.Reader:
+    return data._reader
+
+
+class ResumableSaveable(saveables.CheckedSaveable):
     def __init__(self, data: ResumableDataset, name: str) -> None:
         _require_eager()
         self._reader = data._reader
-        self._variables: Sequence[tf.Variable] = ()
         saved = functools.cache(functools.partial(_save, data._reader))  # Both from one moment.
         here = tf.constant("").device  # Else TensorFlow would trace, as for several tasks.
         specs = [
@@ -114,37 +127,13 @@ class ResumableSaveable(saveables.DataPosition):
         tensors: Sequence[tf.Tensor],
         read_record: saveables.RecordReader,
         options: RestoreOptions,
-    ) -> saveables.Action:
+    ) -> Move:
         reader, name = self._reader, self.name.removesuffix("/.ATTRIBUTES/") or "a ResumableDataset"
         saved = readers.RECORD.decode(tensors[0].numpy(), name)
-        prepared = reader.prepare(saved, tensors[1], options, name)
-        if prepared is None:
-            return reader.restart
-        self._variables = prepared.reads
-
-        def resume() -> None:
-            put_back = reader.undo()
-            try:
-                change = prepared.go()
-                if change and options.on_pipeline_change == "error":
-                    raise description.changed(name, [change, *prepared.inexact], can_ignore=True)
-            except BaseException:
-                put_back()
-                raise
-            if change and options.on_pipeline_change == "restart":
-                logging.warning("%s starts afresh: %s", name, change)
-                reader.restart()
-
-        return resume
-
-    def _reads(self) -> Sequence[tf.Variable]:
-        return self._variables
-
-    def _undo(self) -> saveables.Action:
-        return self._reader.undo()
+        return reader.prepare(saved, tensors[1], options, name).checked(name, options)
 
 
-def _save(reader: readers.DatasetPerEpoch | readers.OneDataset) -> list[tf.Tensor]:
+def _save(reader: readers.Reader) -> list[tf.Tensor]:
     _require_eager()
     record, anchor = reader.save()
     return [

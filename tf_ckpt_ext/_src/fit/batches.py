@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.state.positions import Change, Move
 from tf_ckpt_ext._src.storage import records
 
 Batch = Any  # A nest of tensors.
@@ -63,7 +63,7 @@ class Source:
         """Called for each epoch of training, which `steps_per_epoch` sets apart from a pass."""
 
     def end_epoch(self) -> None:
-        """Likewise."""
+        """Called at the end of each epoch of training."""
 
     def close(self) -> None:
         """Stops any workers."""
@@ -72,8 +72,9 @@ class Source:
         """Its position, in values that a State can hold."""
         return {}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """Goes to a saved position. Raises if that was in other data."""
+    def prepare(self, saved: Mapping[str, Any]) -> Move:
+        """The way to a position that `save` gave. Nothing has been read yet."""
+        return Move(lambda: None)
 
     def replica_rows(self, rows: int, replicas: int) -> int:
         """The size of a full batch, which decides how one of `rows` is shared among replicas."""
@@ -99,21 +100,23 @@ class IndexedSource(Source):
     def save(self) -> dict[str, Any]:
         return {"identity": self._identity, "place": (self._seed, self._pass, self._position)}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
+    def prepare(self, saved: Mapping[str, Any]) -> Move:
         was = saved["identity"]
         changes = [
             f"{name} was {was.get(name)}, is {now}"
             for name, now in self._identity.items()
             if was.get(name) != now
         ]
-        if changes:
-            raise data_changed("; ".join(changes))
+        return Move(lambda: self._go_to(saved), Change(changes) if changes else None)
+
+    def _go_to(self, saved: Mapping[str, Any]) -> None:
         self._seed, self._pass, self._position = saved["place"]
 
 
-def data_changed(change: str) -> errors.PipelineChangedError:
+def data_changed(change: Change) -> errors.PipelineChangedError:
+    reasons = "; ".join(change.reasons)
     return errors.PipelineChangedError(
-        f"The training data is not what this run was saved with: {change}.\n{NEW_DATA_ADVICE}"
+        f"The training data is not what this run was saved with: {reasons}.\n{NEW_DATA_ADVICE}"
     )
 
 

@@ -133,8 +133,8 @@ class PyDatasetSource(IndexedSource):
         own = random_state.states_of(self._own_generators)
         return {**super().save(), "hook_calls": self._hook_calls, "generators": own}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        super().restore(saved)
+    def _go_to(self, saved: Mapping[str, Any]) -> None:
+        super()._go_to(saved)
         with random_state.preserving(generators.GLOBAL):
             for name, states in saved["hook_calls"]:
                 random_state.set_states(self._generators, states)

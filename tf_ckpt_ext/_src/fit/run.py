@@ -12,23 +12,24 @@ import dataclasses
 import numbers
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import batches, feed, running, tracing
 from tf_ckpt_ext._src.fit import callbacks as callbacks_lib
 from tf_ckpt_ext._src.fit.batches import Batch, Source
 from tf_ckpt_ext._src.fit.validation import Validation
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
+from tf_ckpt_ext._src.restore import assignment
 from tf_ckpt_ext._src.runtime import cluster
-from tf_ckpt_ext._src.state import capture, object_graph, saveables
+from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.state.positions import Change
 from tf_ckpt_ext._src.storage import records
 
 _PROGRESS = records.Kind(
@@ -166,9 +167,13 @@ class Run:
         with records.interpreting(what):
             progress = self._progress = Progress(**_PROGRESS.check(saved, what))
         if progress.source_kind != self._source.kind:
-            raise batches.data_changed(f"it was {progress.source_kind}, is {self._source.kind}")
+            raise batches.data_changed(
+                Change([f"it was {progress.source_kind}, is {self._source.kind}"])
+            )
         records.require_fields(progress.source, self._source.fields, what)
-        self._source.restore(progress.source)
+        move = self._source.prepare(progress.source)
+        if change := move.change or move.go():
+            raise batches.data_changed(change)
         self._has_source_begun = progress.is_in_epoch
         if not set(progress.stopped_among or ()).issubset(self._callbacks.names):
             progress.stopped_among = None  # The one that stopped it may have been removed.
@@ -194,10 +199,11 @@ class Run:
         """Calls the hooks that the callbacks expect, and then takes back what those have done."""
         progress, model, random = self._progress, self._model, self._manager.checkpoint.random
         random_state = random.serialize()
-        with _unchanged(self._manager.checkpoint):
-            self._callbacks.begin_training(progress.callbacks)
-            if progress.is_in_epoch:
-                self._callbacks.hooks.on_epoch_begin(progress.epoch)
+        undo = assignment.undo_for(_saveables_of(self._manager.checkpoint))
+        self._callbacks.begin_training(progress.callbacks)
+        if progress.is_in_epoch:
+            self._callbacks.hooks.on_epoch_begin(progress.epoch)
+        undo()
         batch = self._distribute(self._sample())
         if not model.run_eagerly:
             tracing.build(model, batch)
@@ -233,7 +239,7 @@ class Run:
         is_due = every is not None and progress.step % every < count
         # Without a first checkpoint, a restart could not cut a log back to where this run began.
         is_due |= progress.step == count and self._callbacks.appends_to_a_file
-        if not self._model.stop_training and (self._manager._wants_save() or is_due):
+        if not self._model.stop_training and (self._manager.should_save() or is_due):
             self._save({})
         self._model.stop_training = not self._advance()
 
@@ -314,16 +320,8 @@ class Run:
         self._manager.save(progress.step, check_interval=False, metrics=metrics)
 
 
-@contextlib.contextmanager
-def _unchanged(checkpoint: tf.train.Checkpoint) -> Iterator[None]:
-    """Puts back the values of the checkpoint's objects at the end, but for the data's position."""
-    nodes = [node for node in object_graph.walk(checkpoint) if node.obj is not checkpoint.fit]
-    found = [saveable for node in nodes for saveable in collect.of_object(node.obj, "")[0]]
-    values = [
-        (saveable, list(map(capture.evaluate, saveable.specs)))
-        for saveable in found
-        if not isinstance(saveable, saveables.DataPosition)
-    ]
-    yield
-    for saveable, tensors in values:
-        saveable.restore(tensors, None)
+def _saveables_of(checkpoint: tf.train.Checkpoint) -> collect.Saveables:
+    """Those of all that a callback could change, which leaves out the progress and the data."""
+    objects = [node.obj for node in object_graph.walk(checkpoint) if node.obj is not checkpoint.fit]
+    others = [obj for obj in objects if not isinstance(obj, collect.POSITIONS)]
+    return [saveable for obj in others for saveable in collect.of_object(obj, "")[0]]

@@ -15,10 +15,11 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import cursor, readers
 from tf_ckpt_ext._src.data.cursor import END
-from tf_ckpt_ext._src.data.resumable import ResumableDataset
+from tf_ckpt_ext._src.data.resumable import ResumableDataset, reader_of
 from tf_ckpt_ext._src.fit import batches, py_dataset
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading, Source
 from tf_ckpt_ext._src.state import generators, random_state
+from tf_ckpt_ext._src.state.positions import Change, Move
 
 LEGACY_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
 _DIGESTED_ROWS = 1024
@@ -50,7 +51,7 @@ class _Dataset(Source):
     def __init__(self, data: Any, reading: Reading) -> None:
         super().__init__(reading.class_weight)
         self._data = data if isinstance(data, ResumableDataset) else ResumableDataset(data)
-        self._reader = self._data._reader
+        self._reader = reader_of(self._data)
         if isinstance(self._reader, readers.DatasetPerEpoch) and self._reader.place == (0, 0):
             self._reader.start_at(reading.initial_epoch)
         self._dataset = data if isinstance(data, tf.data.Dataset) else None
@@ -146,14 +147,17 @@ class _Generator(Source):
             "states": self._first_states,
         }
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
+    def prepare(self, saved: Mapping[str, Any]) -> Move:
+        return Move(lambda: self._replay(saved))
+
+    def _replay(self, saved: Mapping[str, Any]) -> Change | None:
         self._count, self._first_states = saved["count"], saved["states"]
         with random_state.preserving(generators.GLOBAL):
             random_state.set_states(generators.GLOBAL, self._first_states)
             last = collections.deque(itertools.islice(self._generator, self._count), 1)
         self._last = batches.to_tensors(last[0]) if last else None
-        if cursor.digest(self._last) != saved["digest"]:
-            raise batches.data_changed(
-                f"the generator's batch {self._count:,} is another one. A generator must be new, "
-                "and give the same batches in each run"
-            )
+        reason = (
+            f"the generator's batch {self._count:,} is another one. A generator must be new, and "
+            "give the same batches in each run"
+        )
+        return None if cursor.digest(self._last) == saved["digest"] else Change([reason])

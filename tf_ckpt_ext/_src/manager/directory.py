@@ -8,8 +8,7 @@ from collections.abc import Mapping
 
 from absl import logging
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.policies import History, Ranking, Saved
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, records, state_file

@@ -13,8 +13,7 @@ from typing import SupportsFloat
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
@@ -22,10 +21,10 @@ from tf_ckpt_ext._src.manager.preemption import Preemption
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.save import objects as save
+from tf_ckpt_ext._src.save.saving import Extras
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, incremental, locate, writing
-from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _IncrementalWriter = incremental.Writer  # The constructor has an argument of the module's name.
@@ -232,7 +231,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         elif skip := directory.numbers_to_skip(number):
             number = save.count_save(self._objects, skip)
         new, records = directory.describe_new(f"{self._checkpoint_prefix}-{number}", numbers)
-        extras = save.Extras(
+        extras = Extras(
             async_save=self._async_save,
             update=functools.partial(directory.plan_save, new),
             records=records,
@@ -261,11 +260,24 @@ class CheckpointManager(tf.train.CheckpointManager):
 
         # All workers go by the chief's clock.
         is_timed = self._schedule.seconds not in (None, math.inf)
-        passed = cluster.by_chief("clock", seconds)() if is_timed else 0.0
+        passed = cluster.Decision("clock").make(seconds) if is_timed else 0.0
         return self._schedule.is_due(steps, passed, force=force)
 
-    def _wants_save(self) -> bool:
-        """Whether a `save` now would save, for a client that has state to gather first."""
+    def should_save(self) -> bool:
+        """Tells whether a save is due, for a loop that has state to gather before it saves.
+
+        On several workers, all must call it equally often.
+
+        >>> step = tf.Variable(0)
+        >>> manager = tce.CheckpointManager(
+        ...     tce.Checkpoint(step=step), "runs/due", 1, step_counter=step, checkpoint_interval=5
+        ... )
+        >>> manager.should_save(), manager.save(), manager.should_save()
+        (True, 'runs/due/ckpt-1', False)
+
+        Returns:
+            Whether `save` would save now, because of the interval, the clock or a preemption.
+        """
         return self._preemption.requested or self._is_due(self._step())
 
     def _is_best(self, metrics: Mapping[str, float]) -> bool:
@@ -304,28 +316,18 @@ class CheckpointManager(tf.train.CheckpointManager):
         """
         strict = self._strict if strict is None else strict
         options = RestoreOptions(strict, on_pipeline_change, memory_limit)
-        prepared: list[Callable[[], compat.LoadStatus]] = []
-
-        def prepare(bundle: Bundle) -> str:
-            prepared[:] = [objects.prepare(self._objects, bundle, options)]
-            return bundle.prefix
-
-        def resume() -> str | None:
-            directory = self._run_directory
-            directory.continue_from(
-                locate.newest(directory.path, series=directory.series, use=prepare)
-            )
-            return directory.latest
-
-        prefix = cluster.by_chief("restore", resume)()
-        if prefix is None:
-            if self._init_fn is not None:
-                self._init_fn()
-            return None
-        if not prepared:  # The chief has picked it.
-            locate.read(prefix, prepare)
-        self._finish_restore(prepared.pop())
-        return prefix
+        prepare = functools.partial(objects.Restore, self._objects, options)
+        directory, restore = self._run_directory, None
+        with cluster.Decision("restore") as choice:
+            if choice.is_ours:
+                newest = locate.newest(directory.path, series=directory.series, use=prepare)
+                directory.continue_from(newest)
+                choice.result, restore = newest.prefix, newest.result
+        if choice.result is not None:
+            self._assign(restore or locate.read(choice.result, prepare))
+        elif self._init_fn is not None:
+            self._init_fn()
+        return choice.result
 
     def rollback(self, save_path: files.Path) -> None:
         """Restores an earlier checkpoint, and makes it the run's latest on disk.
@@ -344,20 +346,15 @@ class CheckpointManager(tf.train.CheckpointManager):
             raise ValueError("There is no checkpoint to roll back to: save_path is None.")
         with contextlib.suppress(errors.NonFiniteError):  # It is what a rollback is the answer to.
             self.sync()
-
-        def prepare(bundle: Bundle) -> tuple[str, Callable[[], compat.LoadStatus]]:
-            self._run_directory.require_own(bundle.prefix)
-            return bundle.prefix, objects.prepare(
-                self._objects, bundle, RestoreOptions(self._strict)
-            )
-
-        prefix, assign = locate.read(save_path, prepare)
-        self._finish_restore(assign)
-        cluster.by_chief("rollback", lambda: self._run_directory.roll_back(prefix))()
+        prefix = locate.read(save_path, lambda bundle: bundle.prefix)
+        self._run_directory.require_own(prefix)
+        prepare = functools.partial(objects.Restore, self._objects, RestoreOptions(self._strict))
+        self._assign(locate.read(prefix, prepare))
+        cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
         self._run_directory.load()
 
-    def _finish_restore(self, assign: Callable[[], compat.LoadStatus]) -> None:
-        status = assign()
+    def _assign(self, restore: objects.Restore) -> None:
+        status = restore.assign()
         objects.make_save_counter(self._objects, status)
         if not tf.executing_eagerly() and (session := tf.compat.v1.get_default_session()):
             status.run_restore_ops(session)

@@ -10,12 +10,11 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Item, Plan
-from tf_ckpt_ext._src.runtime import garbage, threads
-from tf_ckpt_ext._src.state import shapes
+from tf_ckpt_ext._src.runtime import garbage, interrupts, threads
+from tf_ckpt_ext._src.state import capture, layer_state, shapes
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.saveables import Action, CheckedSaveable, DataPosition
-
-_MOST_INTERRUPTS = 20  # A saveable that raises one itself must not hold the program for ever.
+from tf_ckpt_ext._src.state.positions import Move
+from tf_ckpt_ext._src.state.saveables import Action, CheckedSaveable
 
 
 class Assignment:
@@ -24,17 +23,17 @@ class Assignment:
     def __init__(self, plan: Plan, values: PendingValues, options: RestoreOptions) -> None:
         self._values, self._options = values, options
         values.prefetch(plan.requests)
-        self._requests = plan.requests
+        self._requests, self._layers = plan.requests, plan.layers
         self._items: list[Item] = []
         self._actions: list[Action] = []
-        self._positions: list[tuple[DataPosition, Action]] = []
+        self._moves: list[Move] = []
         for item in plan.items:
             if isinstance(item.target, CheckedSaveable):
-                action = item.target._prepare(self._tensors(item), values.record, options)
-                if isinstance(item.target, DataPosition):
-                    self._positions.append((item.target, action))
+                prepared = item.target._prepare(self._tensors(item), values.record, options)
+                if isinstance(prepared, Move):
+                    self._moves.append(prepared)
                 else:
-                    self._actions.append(action)
+                    self._actions.append(prepared)
             elif item.convert:  # Now, since a conversion may refuse.
                 self._actions.append(functools.partial(self._set, item, self._tensors(item)))
             else:
@@ -57,23 +56,23 @@ class Assignment:
         steps = [functools.partial(self._assign_batch, batch[::-1]) for batch in batches]
         hosts = {request.host for request in self._requests}
         waits = [functools.partial(compat.wait_for_ops, host) for host in hosts]
-        _finish([*steps, *self._actions, *waits, self._release, *then])
+        refresh = functools.partial(refresh_layers, self._layers, self._values)
+        # The refresh is last: a layer may make a variable in it that `then` waits for.
+        interrupts.finish([*steps, *self._actions, *waits, self._release, *then, refresh])
 
     def _restore_positions(self) -> list[Item]:
         """Moves the pipelines, which can still fail. Returns the items that are left to assign."""
-        read = {id(variable) for position, _ in self._positions for variable in position._reads()}
+        read = {id(variable) for move in self._moves for variable in move.reads}
         first = [item for item in self._items if _is_input(item, read)] if read else []
-        undo: list[Action] = []
+        undo = [undo_for([item.target for item in first])]
         try:
             for item in first:
-                old = [spec.tensor for spec in item.target.specs]
-                undo.append(functools.partial(item.target.restore, old, None))
                 self._set(item, self._tensors(item))
-            for position, action in self._positions:
-                undo.append(position._undo())
-                action()
+            for move in self._moves:
+                undo.append(move.undo_from_here())
+                move.go()
         except BaseException:
-            _finish(undo[::-1])
+            interrupts.finish(undo[::-1])
             raise
         done = set(map(id, first))
         return [item for item in self._items if id(item) not in done]
@@ -93,7 +92,7 @@ class Assignment:
     def _release(self) -> None:
         self._values.release(self._requests)
         self._actions.clear()
-        self._positions.clear()
+        self._moves.clear()
 
 
 def _is_input(item: Item, variables: set[int]) -> bool:
@@ -102,18 +101,14 @@ def _is_input(item: Item, variables: set[int]) -> bool:
     return is_table or any(id(variable) in variables for variable in shapes.variables(item.target))
 
 
-def _finish(actions: Sequence[Action]) -> None:
-    """Runs actions that are safe to repeat to their end, and only then passes on an interrupt."""
-    interrupts: list[BaseException] = []
-    done = 0
-    while done < len(actions):
-        try:
-            for action in actions[done:]:
-                action()
-                done += 1
-        except (KeyboardInterrupt, SystemExit) as interrupt:
-            interrupts.append(interrupt)
-            if len(interrupts) > _MOST_INTERRUPTS:
-                raise
-    if interrupts:
-        raise interrupts[0]
+def undo_for(saveables: Sequence[compat.SaveableObject]) -> Action:
+    """Returns a function that gives the saveables their present values back."""
+    values = [list(map(capture.evaluate, saveable.specs)) for saveable in saveables]
+    return lambda: [s.restore(tensors, None) for s, tensors in zip(saveables, values, strict=True)]
+
+
+def refresh_layers(
+    layers: Sequence[tuple[tf.keras.layers.Layer, str]], values: PendingValues
+) -> None:
+    for layer, vocabulary_key in layers:
+        layer_state.refresh(layer, values.text(vocabulary_key))

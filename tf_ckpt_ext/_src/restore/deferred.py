@@ -3,35 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore import checks, coordinator
 from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore.assignment import Assignment
+from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, Waiting
-from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, identity, object_graph
+from tf_ckpt_ext._src.runtime import garbage
+from tf_ckpt_ext._src.state import children, object_graph, variables
+from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 
-class Restore(Protocol):
-    """A restore that is told of new objects."""
+@garbage.paused()
+def wait_for_the_rest(
+    restore: Coordinator, found: Match, required: Sequence[object_graph.Node]
+) -> None:
+    """Notes that a match has been assigned, and waits for the objects that it lacks."""
+    restore.bind(found)
+    _wait(restore, found, required)
+    slots, restore.open_slots = restore.open_slots, []  # Restoring a slot comes back here.
+    restore.open_slots = [pair for pair in slots if not _offer_slot(restore, *pair)]
+    if found.waiting or restore.open_slots:
+        coordinator.unfinished.add(restore)
+    if restore.restore_options.strict:
+        checks.warn_of_untaken_weights(restore, found)
 
-    graph: SavedGraph
 
-    def resume(self, number: int | None, obj: Live, path: str | None = None) -> None: ...
-
-    def check_slot(self, optimizer_number: int, number: int, slots: Live) -> None: ...
-
-
-def can_grow(owner: Live) -> bool:
-    """Whether an object may yet make the children that it lacks. Of a module nobody can tell."""
-    if isinstance(owner, compat.LAYERS):
-        return not owner.built
-    if identity.is_optimizer(owner):
-        return not compat.slot_count(owner)
-    return not isinstance(owner, tf.train.Checkpoint)
+def _resume(restore: Coordinator, number: int | None, obj: Live, path: str | None = None) -> None:
+    """Restores an object that has just appeared or, given its `path`, just been built."""
+    with tf.init_scope():
+        found, plan = (Match(), plan_lib.Plan()) if number is None else restore.plan(number, obj)
+        required = checks.required_nodes(restore, obj, path or "")
+        checks.check(restore, found, plan, required if path is not None else [])
+        assignment = Assignment(plan, restore.values, restore.restore_options)
+        assignment.run(lambda: wait_for_the_rest(restore, found, required))
 
 
 class DeferredNode(compat.CheckpointPosition):
@@ -39,7 +48,7 @@ class DeferredNode(compat.CheckpointPosition):
 
     def __init__(
         self,
-        restore: Restore,
+        restore: Coordinator,
         number: int,
         home: dict[str, list[DeferredNode]] | None = None,
         name: str = "",
@@ -50,17 +59,17 @@ class DeferredNode(compat.CheckpointPosition):
 
     def restore(self, trackable: Live, reader: object = None) -> None:
         try:
-            self._resume(trackable)
+            self._take(trackable)
         except BaseException:
             # Keras swallows what a trial build raises and builds again. That must fail too.
             if self._home is not None:
                 self._home.setdefault(self._edge, []).append(self)
             raise
 
-    def _resume(self, trackable: Live) -> None:
+    def _take(self, trackable: Live) -> None:
         if self._optimizer_number is not None:
-            self.checkpoint.check_slot(self._optimizer_number, self.proto_id, trackable)
-        self.checkpoint.resume(self.proto_id, trackable)
+            checks.check_slots(self.checkpoint, self._optimizer_number, self.proto_id, trackable)
+        _resume(self.checkpoint, self.proto_id, trackable)
 
     def is_simple_variable(self) -> bool:
         keys = self.checkpoint.graph.keys(self.proto_id)
@@ -89,21 +98,21 @@ class DeferredNode(compat.CheckpointPosition):
 class _Surplus(DeferredNode):
     """Waits for the first variable of a Keras optimizer that the checkpoint has no value for."""
 
-    def _resume(self, trackable: Live) -> None:
+    def _take(self, trackable: Live) -> None:
         if self.checkpoint.restore_options.strict:
             message = f"The optimizer's {trackable.path} has no value: another optimizer was saved."
             plan = plan_lib.Plan(problems=[plan_lib.Problem(message, (AssertionError,))])
-            self.checkpoint.report([], plan, plan_lib.PARTLY_RESTORED_MESSAGE)
+            checks.report(self.checkpoint, [], plan)
 
 
-def wait(restore: Restore, found: Match, live: Sequence[object_graph.Node]) -> None:
-    """Waits for the children that `found` lacks, and for the unbuilt layers in it and in `live`."""
+def _wait(restore: Coordinator, found: Match, required: Sequence[object_graph.Node]) -> None:
+    """Waits for the children that `found` lacks, and for unbuilt layers, matched or required."""
     recorded = restore.graph.identity.optimizers
     optimizers = {id(obj): number for number, obj in found.composites if number in recorded}
     for waiting in found.waiting:
         _wait_for_child(restore, waiting, DeferredNode, optimizers.get(id(waiting.owner)))
     layers: dict[int, tuple[Live, list[int], str]] = {}
-    for node in live:
+    for node in required:
         if type(node.obj) not in object_graph.LEAVES and children.is_unbuilt(node.obj):
             layers[id(node.obj)] = node.obj, [], node.path
     for number, obj in found.composites:
@@ -116,7 +125,7 @@ def wait(restore: Restore, found: Match, live: Sequence[object_graph.Node]) -> N
 
 
 def _wait_for_child(
-    restore: Restore, waiting: Waiting, kind: type[DeferredNode], optimizer_number: int | None
+    restore: Coordinator, waiting: Waiting, kind: type[DeferredNode], optimizer_number: int | None
 ) -> None:
     owner, parent, name, number = waiting
     if type(parent) is children.StandIn:
@@ -131,7 +140,7 @@ def _wait_for_child(
         nodes.append(kind(restore, number, home, name, optimizer_number))
 
 
-def _expect_no_more(restore: Restore, number: int, optimizer: compat.KerasOptimizer) -> None:
+def _expect_no_more(restore: Coordinator, number: int, optimizer: compat.KerasOptimizer) -> None:
     graph = restore.graph
     sizes = {name: len(graph.nodes[child].children) for name, child in graph.edges(number).items()}
     if sizes.get(object_graph.BORROWED) and compat.OPTIMIZER_VARIABLES in sizes:  # It was built.
@@ -142,6 +151,28 @@ def _expect_no_more(restore: Restore, number: int, optimizer: compat.KerasOptimi
         _wait_for_child(restore, Waiting(optimizer, variables, name, number), _Surplus, None)
 
 
+def _offer_slot(restore: Coordinator, original: int, slot: compat.SlotRestoration) -> bool:
+    """Has an owner that keeps slots by variable make one, or wait for it. False if too early."""
+    bound = restore.object_by_proto_id
+    variable, owner = bound.get(original), bound.get(slot.optimizer_id)
+    if variable is None or owner is None:
+        return False
+    if slot.slot_variable_id in bound:
+        return True
+    position, made = DeferredNode(restore, slot.slot_variable_id), None
+    if isinstance(owner, MovingAverages):
+        if not isinstance(variables.unwrapped(variable), tf.Variable):
+            return False  # It gets its value when Keras's symbolic call ends.
+        made = owner.make_slot(variables.unwrapped(variable))
+    elif compat.makes_slots(owner):
+        made = compat.create_slot(
+            owner, slot_variable_position=position, variable=variable, slot_name=slot.slot_name
+        )
+    if made is not None:
+        position.restore(made)
+    return True
+
+
 class _BuildHook:
     """Runs once after a layer's build, and removes itself.
 
@@ -150,7 +181,7 @@ class _BuildHook:
 
     def __init__(self, layer: tf.keras.layers.Layer, method: str) -> None:
         self._layer, self._method = layer, method
-        self.waiting: dict[Restore, tuple[list[int], str]] = {}
+        self.waiting: dict[Coordinator, tuple[list[int], str]] = {}
 
     @classmethod
     def on(cls, layer: tf.keras.layers.Layer) -> _BuildHook:
@@ -169,8 +200,8 @@ class _BuildHook:
         try:
             for restore, (numbers, path) in reversed(self.waiting.items()):
                 for number in numbers[:-1]:
-                    restore.resume(number, layer)
-                restore.resume(numbers[-1] if numbers else None, layer, path)
+                    _resume(restore, number, layer)
+                _resume(restore, numbers[-1] if numbers else None, layer, path)
         except BaseException:
             layer.built = False  # Keras swallows what a trial build raises, and builds again.
             raise

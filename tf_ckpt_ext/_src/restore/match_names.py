@@ -1,14 +1,13 @@
-"""Makes a plan by name: for a Saver, and for objects that are restored from a Saver's file."""
+"""Makes a Saver's plan, by name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
-from tf_ckpt_ext._src.state import object_graph, seeds, variables
-from tf_ckpt_ext._src.storage import index
+from tf_ckpt_ext._src.state import object_graph, seeds
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -53,34 +52,3 @@ def _keys_by_variable_name(names: set[str], bundle: Bundle, plan: Plan) -> dict[
             message = f"{name} is the name of several variables in this object-based checkpoint."
             plan.problems.append(plan_lib.missing(name, f"{message} Use its key: {keys[name]}."))
     return {name: found[0] for name, found in keys.items()}
-
-
-def for_objects(
-    nodes: Sequence[object_graph.Node],
-    entries: Mapping[str, index.Entry],
-    coordinator: compat.NameBasedCoordinator,
-    *,
-    strict: bool,
-) -> Plan:
-    """Matches objects by their variables' names. Tells `coordinator` of those without a value."""
-    plan = Plan()
-    for node in nodes:
-        for saveable in _named_saveables(node.obj, coordinator):
-            item = plan_lib.item_for(saveable, entries, node.obj)
-            if all(request.key in entries for request in item.requests):
-                plan.items.append(item)
-            elif seeds.is_seed(node.obj, node.parent):
-                plan.absent_seeds += [node.path] if strict else []
-            else:
-                coordinator.unused_attributes.setdefault(node.obj, []).append(saveable.name)
-                if strict and saveable.name != object_graph.SAVE_COUNTER:
-                    plan.items.append(item)  # The check reports its missing key.
-    return plan
-
-
-def _named_saveables(
-    obj: compat.Trackable, coordinator: compat.NameBasedCoordinator
-) -> Sequence[compat.SaveableObject]:
-    if type(obj) in variables.PLAIN or isinstance(obj, compat.KerasVariable):
-        return collect.of_var_list([obj])
-    return list(coordinator.globally_named_object_attributes(obj))

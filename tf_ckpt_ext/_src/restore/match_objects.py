@@ -7,11 +7,20 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import tensorflow as tf
+
 from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, object_graph, plain_state, saveables, variables
+from tf_ckpt_ext._src.state import (
+    children,
+    identity,
+    object_graph,
+    plain_state,
+    saveables,
+    variables,
+)
 from tf_ckpt_ext._src.storage import index
 
 Live: TypeAlias = compat.Trackable
@@ -49,6 +58,22 @@ class Match:
     def composites(self) -> list[tuple[int, Live]]:
         valued = [pair for pair in self.valued.items() if type(pair[1]) not in object_graph.LEAVES]
         return [pair for pair in self.others if type(pair[1]) not in object_graph.LEAVES] + valued
+
+    @property
+    def bindings(self) -> list[tuple[int, Live]]:
+        """The live objects that count as restored, once the plan has been carried out."""
+        structure = [(n, obj) for n, obj in self.others if not collect.has_state(obj)]
+        pairs = [*self.valued.items(), *structure]
+        return [pair for pair in pairs if type(pair[1]) is not children.StandIn]
+
+
+def can_grow(owner: Live) -> bool:
+    """Whether an object may yet make the children that it lacks. Of a module nobody can tell."""
+    if isinstance(owner, compat.LAYERS):
+        return not owner.built
+    if identity.is_optimizer(owner):
+        return not compat.slot_count(owner)
+    return not isinstance(owner, tf.train.Checkpoint)
 
 
 def match(
@@ -128,7 +153,8 @@ def plan(
     saveables_of: SaveablesOf = collect.of_object,
 ) -> Plan:
     """The plan for the objects in `found` that no later restore has set."""
-    result = Plan()
+    layers = [(n, obj) for n, obj in found.composites if isinstance(obj, compat.LAYERS)]
+    result = Plan(layers=[(layer, graph.vocabulary_key(n)) for n, layer in layers])
     for number, obj in found.valued.items():
         target = variables.unwrapped(obj)
         if id(target) in found.served:

@@ -1,17 +1,21 @@
-"""Restores a checkpoint into the objects under a Checkpoint."""
+"""Restores a checkpoint into the objects under a Checkpoint, from the match to the assignment."""
 
 from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable
 from typing import Protocol
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, stock_ops
-from tf_ckpt_ext._src.restore import ops
-from tf_ckpt_ext._src.restore.coordinator import NameRestore, ObjectRestore
+from tf_ckpt_ext._src.restore import checks, deferred
+from tf_ckpt_ext._src.restore.assignment import Assignment
+from tf_ckpt_ext._src.restore.by_name import NameRestore
+from tf_ckpt_ext._src.restore.coordinator import Coordinator
+from tf_ckpt_ext._src.restore.match_objects import Match
+from tf_ckpt_ext._src.restore.ops import StockRestore
+from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.state import object_graph, seeds
 from tf_ckpt_ext._src.state.options import RestoreOptions
@@ -25,24 +29,51 @@ class Listener(Protocol):
 listeners: weakref.WeakSet[Listener] = weakref.WeakSet()  # Told of every restore.
 
 
-def prepare(
-    checkpoint: tf.train.Checkpoint, bundle: Bundle, options: RestoreOptions
-) -> Callable[[], compat.LoadStatus]:
-    """Reads and checks. Returns a function that assigns the values and gives the status."""
-    started, view, graph = time.time(), object_graph.View.of(checkpoint), SavedGraph.read(bundle)
-    if graph is None:
-        assign = _prepare_by_name(checkpoint, view, bundle, options)
-    else:
-        assign = _prepare_by_graph(checkpoint, ObjectRestore(view, bundle, graph, options), bundle)
+class Restore:
+    """Making one matches, checks and reads. That changes nothing, so it can be tried again."""
 
-    def finish() -> compat.LoadStatus:
-        status = assign()
-        compat.record_read(compat.CHECKPOINT_LABEL, started)
+    def __init__(
+        self, checkpoint: tf.train.Checkpoint, options: RestoreOptions, bundle: Bundle
+    ) -> None:
+        self._started = time.time()
+        self._executor: NameRestore | StockRestore | _EagerRestore
+        graph = SavedGraph.read(bundle)
+        if graph is None:
+            self._executor = NameRestore(checkpoint, bundle, options)
+            return
+        coordinator = Coordinator(object_graph.View.of(checkpoint), bundle, graph, options)
+        if tf.executing_eagerly() and not any(n.HasField("registered_saver") for n in graph.nodes):
+            found, plan = coordinator.plan(0, coordinator.graph_view.root)
+            if not stock_ops.is_needed(found.valued.values()):
+                self._executor = _EagerRestore(checkpoint, coordinator, found, plan)
+                return
+        self._executor = StockRestore(checkpoint, coordinator, bundle)
+
+    def assign(self) -> compat.LoadStatus:
+        status = self._executor.run()
+        compat.record_read(compat.CHECKPOINT_LABEL, self._started)
         for listener in list(listeners):
             listener._on_restore()
         return status
 
-    return finish
+
+class _EagerRestore:
+    def __init__(
+        self, checkpoint: tf.train.Checkpoint, coordinator: Coordinator, found: Match, plan: Plan
+    ) -> None:
+        self._checkpoint, self._coordinator, self._found = checkpoint, coordinator, found
+        self._required = checks.check_root(coordinator, found, plan)
+        coordinator.read(found, plan)
+        self._assignment = Assignment(plan, coordinator.values, coordinator.restore_options)
+
+    def run(self) -> compat.LoadStatus:
+        self._assignment.run(self._wait_for_the_rest)
+        view = seeds.SeedlessView.of(self._checkpoint)
+        return compat.CheckpointLoadStatus(self._coordinator, None, view, self._coordinator.options)
+
+    def _wait_for_the_rest(self) -> None:
+        deferred.wait_for_the_rest(self._coordinator, self._found, self._required)
+        self._coordinator.expect_partial = False
 
 
 def make_save_counter(checkpoint: tf.train.Checkpoint, status: compat.LoadStatus) -> None:
@@ -50,55 +81,3 @@ def make_save_counter(checkpoint: tf.train.Checkpoint, status: compat.LoadStatus
     counter = checkpoint.save_counter
     if isinstance(status, compat.NameBasedSaverStatus):
         status.add_to_optionally_restored(counter)
-
-
-def _prepare_by_graph(
-    checkpoint: tf.train.Checkpoint, restore: ObjectRestore, bundle: Bundle
-) -> Callable[[], compat.LoadStatus]:
-    has_savers = any(node.HasField("registered_saver") for node in restore.graph.nodes)
-    if has_savers or not tf.executing_eagerly():
-        return ops.prepare_objects(checkpoint, restore, bundle)
-    found, plan = restore.plan(0, restore.graph_view.root)
-    if stock_ops.is_needed(found.valued.values()):
-        return ops.prepare_objects(checkpoint, restore, bundle)
-    assign = restore.prepare(found, plan)
-
-    def finish() -> compat.LoadStatus:
-        assign()
-        return compat.CheckpointLoadStatus(restore, None, _Seedless.of(checkpoint), restore.options)
-
-    return finish
-
-
-def _prepare_by_name(
-    checkpoint: tf.train.Checkpoint,
-    view: object_graph.View,
-    bundle: Bundle,
-    options: RestoreOptions,
-) -> Callable[[], compat.LoadStatus]:
-    nodes, restore = object_graph.walk(view.root, view.children_of), NameRestore(bundle, options)
-    if not tf.executing_eagerly():
-        restore.checked_plan(nodes)
-        bundle.require_intact()
-        return lambda: stock_ops.restore(checkpoint, bundle, options.tensorflow)
-    assign = restore.prepare(nodes)
-
-    def finish() -> compat.LoadStatus:
-        assign()
-        return compat.NameBasedSaverStatus(restore, _Seedless.of(checkpoint))
-
-    return finish
-
-
-class _Seedless(object_graph.View):
-    """For the status's assertions, which must pass on TensorFlow's files as they do there."""
-
-    def children_of(self, obj: object) -> dict[str, compat.Trackable]:
-        found = super().children_of(obj)
-        if isinstance(obj, tf.random.Generator):  # TensorFlow does save these.
-            return found
-        return {
-            name: child
-            for name, child in found.items()
-            if not (seeds.is_seed(child) and hasattr(child, "assign"))
-        }

@@ -2,60 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat, stock_ops
+from tf_ckpt_ext._src import collect, compat, errors, stock_ops
 from tf_ckpt_ext._src.data import iterator_saveable
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.restore import match_names
+from tf_ckpt_ext._src.restore import assignment, checks, match_names
 from tf_ckpt_ext._src.restore import plan as plan_lib
-from tf_ckpt_ext._src.restore.coordinator import ObjectRestore
+from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import object_graph, shapes, variables
+from tf_ckpt_ext._src.state import object_graph, positions, shapes, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 Feeds = dict[tf.Tensor, str | list[str]]
 
 
-def prepare_objects(
-    checkpoint: tf.train.Checkpoint, restore: ObjectRestore, bundle: Bundle
-) -> Callable[[], compat.LoadStatus]:
-    """Checks a restore into objects. Returns a function that has TensorFlow carry it out."""
-    session, options = compat.default_session(), restore.restore_options
-    restarting: list[tuple[compat.Trackable, IteratorSaveable]] = []
+class StockRestore:
+    """A restore into objects that we check, and that TensorFlow carries out."""
 
-    def checked_saveables(
-        obj: compat.Trackable, stem: str
-    ) -> tuple[list[compat.SaveableObject], list[object_graph.Attribute]]:
-        iterator = stock_ops.iterator_saveable(obj, stem)
-        can_compare = iterator and (session or tf.executing_eagerly())
-        if iterator and can_compare and not iterator._applies(bundle.record, options, session):
-            restarting.append((obj, iterator))
-        is_plain = type(variables.unwrapped(obj)) in object_graph.LEAVES
-        return collect.of_object(obj, stem) if is_plain else ([], [])  # The rest would add ops.
+    def __init__(
+        self, checkpoint: tf.train.Checkpoint, coordinator: Coordinator, bundle: Bundle
+    ) -> None:
+        self._checkpoint, self._coordinator, self._bundle = checkpoint, coordinator, bundle
+        self._found, self._plan = coordinator.plan(0, coordinator.graph_view.root, _of_variable)
+        self._restarting: dict[compat.Trackable, IteratorSaveable] = {}
+        session, options = compat.default_session(), coordinator.restore_options
+        if session or tf.executing_eagerly():  # Else there is no telling what a pipeline is.
+            for number, obj in self._found.valued.items():
+                stem = coordinator.graph.path(number) + object_graph.ATTRIBUTES
+                iterator = stock_ops.iterator_saveable(obj, stem)
+                if iterator and not _applies(iterator, bundle, options, session):
+                    self._restarting[obj] = iterator
+        checks.check_root(coordinator, self._found, self._plan)
+        bundle.require_intact()
 
-    found, plan = restore.plan(0, restore.graph_view.root, checked_saveables)
-    restore.check_whole(found, plan)
-    bundle.require_intact()
-
-    def finish() -> compat.LoadStatus:
-        pairs, skipped = list(found.valued.items()), [obj for obj, _ in restarting]
-        status = stock_ops.restore(checkpoint, bundle, options.tensorflow, pairs, skipped)
-        for _, iterator in restarting:
-            if tf.executing_eagerly():
-                iterator._restart()
-            elif iterator._graph_ops()[1] is not None:
-                compat.coordinator_of(status).restore_ops.append(iterator._graph_ops()[1])
+    def run(self) -> compat.LoadStatus:
+        pairs, options = list(self._found.valued.items()), self._coordinator.options
+        status = stock_ops.restore(
+            self._checkpoint, self._bundle, options, pairs, [*self._restarting]
+        )
         if tf.executing_eagerly():
-            restore.complete_layers(found)
+            for iterator in self._restarting.values():
+                iterator._restart()
+            assignment.refresh_layers(self._plan.layers, self._coordinator.values)
+        else:
+            compat.coordinator_of(status).restore_ops += _restart_ops(self._restarting.values())
         return status
 
-    return finish
+
+def _of_variable(
+    obj: compat.Trackable, stem: str
+) -> tuple[collect.Saveables, list[object_graph.Attribute]]:
+    """Making the saveables of any other object would add ops to the graph."""
+    is_plain = type(variables.unwrapped(obj)) in object_graph.LEAVES
+    return collect.of_object(obj, stem) if is_plain else ([], [])
+
+
+def _applies(
+    iterator: IteratorSaveable,
+    bundle: Bundle,
+    options: RestoreOptions,
+    session: tf.compat.v1.Session | None,
+) -> bool:
+    return positions.applies(
+        iterator._change(bundle.record, options, session), iterator.name, options
+    )
+
+
+def _restart_ops(iterators: Iterable[IteratorSaveable]) -> list[tf.Operation]:
+    restarts = (iterator._graph_ops()[1] for iterator in iterators)
+    return [op for op in restarts if op is not None]
 
 
 class SaverOps:
@@ -98,7 +118,7 @@ class SaverOps:
         # A seed can be skipped only if an op of its own reads it.
         plan.items += [self._items[tensor] for tensor in absent if len(tensor.op.outputs) > 1]
         plan_lib.check(plan, bundle.entries, bundle.prefix)
-        restarting = [s for s in self._iterators if not s._applies(bundle.record, options, session)]
+        restarting = [s for s in self._iterators if not _applies(s, bundle, options, session)]
         restarted = {spec.name for saveable in restarting for spec in saveable.specs}
         skipped = absent | {tensor for tensor, key in keys.items() if key in restarted}
         reads = [read for read in self._reads if absent.isdisjoint(read.outputs)]
@@ -115,9 +135,9 @@ class SaverOps:
             if len(reads) > 1:  # One would assign while another has yet to find damage.
                 session.run(reads, feeds)
             bundle.settle()
-            if positions := [op for op in todo if op.type == "DeserializeIterator"]:
-                self._restore_positions(session, bundle, positions, feeds)
-            if restarts := [s._graph_ops()[1] for s in restarting if s._graph_ops()[1] is not None]:
+            if moves := [op for op in todo if op.type == "DeserializeIterator"]:
+                self._restore_positions(session, bundle, moves, feeds)
+            if restarts := _restart_ops(restarting):
                 session.run(restarts)
             session.run([op for op in todo if op.type != "DeserializeIterator"], feeds)
 
@@ -125,17 +145,17 @@ class SaverOps:
         self,
         session: tf.compat.v1.Session,
         bundle: Bundle,
-        positions: list[tf.Operation],
+        moves: list[tf.Operation],
         feeds: Feeds,
     ) -> None:
         try:
-            session.run(positions, feeds)
+            session.run(moves, feeds)
         except tf.errors.OpError as error:
             if error.op is None or error.op.type != "DeserializeIterator":
                 raise
             name = error.op.inputs[0].op.name
             if "not been initialized" not in error.message:
-                raise iterator_saveable.misfit(name, error) from None
+                raise positions.refusal(iterator_saveable.misfit(error), name) from None
             raise errors.CheckpointError(
                 f"The iterator {name} must be initialized before {bundle.prefix} is restored, "
                 "because its dataset is fed or chosen at run time. Run its initializer first."

@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import index, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest

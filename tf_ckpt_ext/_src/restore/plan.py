@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import (
     capture,
@@ -57,10 +56,16 @@ class Plan:
     items: list[Item] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)  # Found while matching.
     absent_seeds: list[str] = dataclasses.field(default_factory=list)
+    # The layers to refresh after the assignment, each with the key of its stored vocabulary or "".
+    layers: list[tuple[tf.keras.layers.Layer, str]] = dataclasses.field(default_factory=list)
 
     @property
     def requests(self) -> list[TensorRequest]:
         return [request for item in self.items for request in item.requests]
+
+
+def layers_among(nodes: Iterable[object_graph.Node]) -> list[tuple[tf.keras.layers.Layer, str]]:
+    return [(node.obj, "") for node in nodes if isinstance(node.obj, compat.LAYERS)]
 
 
 def item_for(

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import identity, object_graph, seeds
+from tf_ckpt_ext._src.state import identity, object_graph, seeds, vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -31,6 +31,11 @@ class SavedGraph:
 
     def keys(self, number: int) -> list[str]:
         return [attribute.checkpoint_key for attribute in self.nodes[number].attributes]
+
+    def vocabulary_key(self, number: int) -> str:
+        """Where a layer's words are stored. Empty if it had none."""
+        vocabulary = self.identity.vocabularies.get(number)
+        return vocabularies.key_of(vocabulary.digest) if vocabulary else ""
 
     def has_values(self, number: int) -> bool:
         """Whether there is a value at or below a node."""

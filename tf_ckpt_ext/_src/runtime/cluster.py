@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import functools
 import json
 import threading
 import time
@@ -14,8 +15,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import interrupts
 
 _Result = TypeVar("_Result")
@@ -51,51 +51,62 @@ def is_chief() -> bool:
     return rank() == 0
 
 
-def by_chief(topic: str, work: Callable[[], _Result]) -> Callable[[], _Result]:
-    """Returns a function that runs `work` on the chief and gives its outcome to all workers.
+class Decision:
+    """A block in which the chief works. At its end all workers have its `result`, or its error.
 
-    The result must fit in JSON. Every worker must ask for a topic equally often. Any thread may
-    call the function.
+    The result must fit in JSON. Every worker must make a decision on a topic equally often. Any
+    thread may enter the block.
     """
-    if workers() == 1:
-        return work
-    _calls[topic] += 1
-    key = f"tf_ckpt_ext/{topic}/{_calls[topic]}"
-    context = compat.context()
 
-    def lead() -> _Result:
-        outcome: dict[str, Any] = {}
-        try:
-            outcome["result"] = work()
-            return outcome["result"]
-        except BaseException as error:
-            outcome.update(kind=type(error).__name__, error=str(error))
-            raise
-        finally:
-            context.set_config_key_value(key, json.dumps(outcome))
-            _unheard.append(key)
+    def __init__(self, topic: str) -> None:
+        self.result: Any = None
+        self.is_ours, self._is_shared = is_chief(), workers() > 1
+        if self._is_shared:
+            _calls[topic] += 1
+        self._topic, self._key = topic, f"tf_ckpt_ext/{topic}/{_calls[topic]}"
+
+    def __enter__(self) -> Decision:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        if not self.is_ours:
+            self._hear()
+        elif self._is_shared:
+            outcome = (
+                {"kind": kind.__name__, "error": str(error)} if kind else {"result": self.result}
+            )
+            compat.context().set_config_key_value(self._key, json.dumps(outcome))
+            _unheard.append(self._key)
             _wait_until_heard(all_but=_MOST_UNHEARD)
 
-    def follow() -> _Result:
-        outcome = json.loads(_await(key, topic))
-        context.set_config_key_value(f"{key}/heard-{_tasks()[1][1]}", "")
+    def _hear(self) -> None:
+        outcome = json.loads(_await(self._key, self._topic))
+        compat.context().set_config_key_value(f"{self._key}/heard-{_tasks()[1][1]}", "")
         if "error" in outcome:
             is_shared = outcome["kind"] == "NonFiniteError"  # All workers must roll back together.
             kind = errors.NonFiniteError if is_shared else errors.CheckpointError
             raise kind(f"The chief failed. {outcome['kind']}: {outcome['error']}")
-        return outcome.get("result")
+        self.result = outcome.get("result")
 
-    return lead if is_chief() else follow
+    def make(self, work: Callable[[], _Result]) -> _Result:
+        """The whole block, for work that is one call."""
+        with self:
+            if self.is_ours:
+                self.result = work()
+        return self.result
 
 
 def _await(key: str, topic: str) -> str:
     """Waits for an announcement. A background save gives up once the program has ended."""
-    start = time.monotonic()
+    start, poll = (
+        time.monotonic(),
+        functools.partial(compat.context().get_config_key_value, key, _POLL_MS),
+    )
     next_report = _REPORT_SECONDS
     while threading.main_thread().is_alive() or time.monotonic() - start < _REPORT_SECONDS:
         # Ctrl-C while TensorFlow makes its timeout error would come out as a RuntimeError.
-        with contextlib.suppress(tf.errors.DeadlineExceededError), interrupts.deferred():
-            return compat.context().get_config_key_value(key, _POLL_MS)
+        with contextlib.suppress(tf.errors.DeadlineExceededError):
+            return interrupts.finish_once(poll)
         if (waited := time.monotonic() - start) > next_report:
             next_report = 2 * waited
             logging.warning(

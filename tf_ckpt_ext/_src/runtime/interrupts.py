@@ -1,38 +1,69 @@
-"""Holds back Python's signal handlers across a step that must not be cut in two."""
+"""Makes Ctrl-C wait for work that must not be cut in two. No signal handler is replaced."""
 
 from __future__ import annotations
 
-import contextlib
-import signal
 import threading
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-# Those whose handlers commonly raise: Ctrl-C, a request to stop, and a timeout.
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, n)]
+from tf_ckpt_ext._src import compat
+
+_Result = TypeVar("_Result")
+_MOST_INTERRUPTS = 20  # So that work which hangs, or raises one itself, can still be stopped.
 
 
-@contextlib.contextmanager
-def deferred() -> Iterator[list[int]]:
-    """Yields the signals that have come so far. Their handlers run when the block ends.
+def finish(
+    actions: Sequence[Callable[[], object]],
+    kinds: tuple[type[BaseException], ...] = (KeyboardInterrupt, SystemExit),
+) -> None:
+    """Runs actions that are safe to repeat to their end, and only then passes on an interrupt."""
+    interrupts: list[BaseException] = []
+    done = 0
+    while done < len(actions):
+        try:
+            for action in actions[done:]:
+                action()
+                done += 1
+        except kinds as interrupt:
+            interrupts.append(interrupt)
+            if len(interrupts) > _MOST_INTERRUPTS:
+                raise
+    if interrupts:
+        raise interrupts[0]
 
-    A signal that comes twice is handled at once, so that a step which hangs can still be stopped.
-    """
-    received: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()  # Handlers run only there.
-    handlers = {n: h for n in _SIGNALS if is_main and callable(h := signal.getsignal(n))}
 
-    def hold(number: int, frame: FrameType | None) -> None:
-        if number in received:
-            handlers[number](number, frame)
-        received.append(number)
+def finish_once(work: Callable[[], _Result]) -> _Result:
+    """For work that cannot be repeated: it runs on a thread, where no signal handler does."""
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    todo, busy = [work], threading.Lock()
+    results: list[_Result] = []
+    failures: list[BaseException] = []
 
-    try:
-        for number in handlers:
-            signal.signal(number, hold)
-        yield received
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number in dict.fromkeys(received):
-            handlers[number](number, None)
+    def run() -> None:
+        try:
+            work = todo.pop()
+        except IndexError:  # An interrupt has made `start` run twice.
+            return
+        try:
+            with compat.eager_mode():
+                results.append(work())
+        except BaseException as failure:
+            failures.append(failure)
+        finally:
+            busy.release()
+
+    def start() -> None:
+        threading.Thread(target=run, daemon=True).start()
+
+    busy.acquire()
+    finish([start, lambda: wait_for(busy)], kinds=(BaseException,))
+    if failures:
+        raise failures[0]
+    return results[0]
+
+
+def wait_for(busy: threading.Lock) -> None:
+    """A lock stands in for `join`, which Ctrl-C can leave believing that its thread has ended."""
+    with busy:
+        pass

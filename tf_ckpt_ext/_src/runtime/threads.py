@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
+
+from tf_ckpt_ext._src.runtime import interrupts
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -34,7 +37,6 @@ def each(work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int)
             except BaseException as failure:
                 failures.append(failure)
 
-    # Locks stand in for `join`, which Ctrl-C can leave believing that its thread has ended.
     helpers = [threading.Lock() for _ in range(min(workers, len(items)) - 1)]
     try:
         for busy in helpers:
@@ -44,12 +46,7 @@ def each(work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int)
     except KeyboardInterrupt as interrupt:
         failures.append(interrupt)
     run(threading.Lock())
-    while helpers:
-        try:
-            with helpers[-1]:
-                helpers.pop()
-        except KeyboardInterrupt as interrupt:
-            failures.insert(0, interrupt)
+    interrupts.finish([functools.partial(interrupts.wait_for, busy) for busy in helpers])
     if failures:
         raise failures[0]
     return [results[position] for position in range(len(items))]

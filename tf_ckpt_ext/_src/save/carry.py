@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from absl import logging
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.restore import coordinator, deferred
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.restore import coordinator, match_objects
 from tf_ckpt_ext._src.runtime import text, warn
 from tf_ckpt_ext._src.state import children, identity, object_graph, saveables, vocabularies
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
@@ -16,7 +15,7 @@ class Carrier:
     """Adds one restore's waiting nodes to a walk of the live objects."""
 
     def __init__(
-        self, restore: coordinator.ObjectRestore, live_children: object_graph.ChildrenOf
+        self, restore: coordinator.Coordinator, live_children: object_graph.ChildrenOf
     ) -> None:
         self._restore, self._graph, self._live_children = restore, restore.graph, live_children
         self._objects = dict(restore.object_by_proto_id)  # By node, with those that stand in.
@@ -31,7 +30,9 @@ class Carrier:
         if number is None:
             return found
         is_container = children.is_container(obj)
-        can_grow = self._can_grow.get(id(obj), False) if is_container else deferred.can_grow(obj)
+        can_grow = (
+            self._can_grow.get(id(obj), False) if is_container else match_objects.can_grow(obj)
+        )
         if can_grow and identity.is_optimizer(obj):
             self._unbuilt_optimizers.add(number)
         found = dict(found)
@@ -93,7 +94,7 @@ class Carrier:
                 weights = [moved.get(weight) for weight in saved.optimizers[number].weights]
                 recorded.optimizers[place] = saved.optimizers[number]._replace(weights=weights)
             if is_carried and number in saved.vocabularies:
-                key = vocabularies.key_of(saved.vocabularies[number].digest)
+                key = self._graph.vocabulary_key(number)
                 recorded.vocabularies[place] = saved.vocabularies[number]
                 recorded.words[key] = self._restore.values.text(key) or b""
 

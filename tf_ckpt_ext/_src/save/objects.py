@@ -1,48 +1,27 @@
-"""The one save of a Checkpoint's objects: collect, capture, write, commit."""
+"""Saves the objects under a Checkpoint."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat, stock_ops
-from tf_ckpt_ext._src.runtime import background, cluster, garbage, text
-from tf_ckpt_ext._src.save import carry
+from tf_ckpt_ext._src import compat, stock_ops
+from tf_ckpt_ext._src.runtime import background, garbage
+from tf_ckpt_ext._src.save import carry, eager, saving
+from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.state import (
     capture,
-    finiteness,
     identity,
     object_graph,
     omissions,
     variables,
 )
-from tf_ckpt_ext._src.storage import commit, files, writing
-from tf_ckpt_ext._src.storage.view import DirectoryView
 
-_PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
 # Attributes that we give a Checkpoint, ours or TensorFlow's.
 _JOB, _COUNT_OP = "_tf_ckpt_job", "_tf_ckpt_count_op"
-
-Records = Mapping[str, str | bytes]
-Weights = Sequence[tuple[str, str, tf.Tensor]]  # Each trainable variable's name, path and value.
-
-
-@dataclasses.dataclass(frozen=True)
-class Extras:
-    """What a manager adds to a save."""
-
-    async_save: bool = False  # Holds where the call has no CheckpointOptions.
-    update: Callable[[str, DirectoryView], commit.Update] | None = None
-    records: Records = dataclasses.field(default_factory=dict)  # More entries, by key.
-    write: Callable[[str, Sequence[writing.Value], str | None], None] = writing.write_values
-    require_finite: bool = False
-    last_good: str | None = None  # For the error, if a weight is not finite.
 
 
 def save(
@@ -60,19 +39,12 @@ def save(
     nodes, carriers = collect_nodes(checkpoint)
     if stock_ops.is_needed(node.obj for node in nodes):
         async_save = False
-        write, weights = _by_stock_ops(checkpoint, nodes, carriers, options, extras)
+        captured = _by_stock_ops(checkpoint, nodes, carriers, options, extras)
     else:
         async_save = async_save and not compat.in_preemption_save()
-        write, weights = _capture(nodes, carriers, options, extras, detach=async_save)
+        captured = eager.of_nodes(nodes, carriers, options, extras, detach=async_save)
     callbacks = list(options.experimental_write_callbacks or ())
-
-    def work() -> None:
-        _require_finite(weights, prefix, extras.last_good)
-        size = commit.commit(prefix, write, extras.update)[1]
-        compat.record_write(compat.CHECKPOINT_LABEL, started, size)
-        compat.run_write_callbacks(callbacks, prefix)
-
-    run = cluster.by_chief(f"save/{files.split(prefix)[1]}", work)
+    run = saving.writer(prefix, captured, extras, compat.CHECKPOINT_LABEL, started, callbacks)
     if async_save:
         job = vars(checkpoint)[_JOB] = background.Job(prefix, run)
         job.start()
@@ -130,33 +102,13 @@ def count_save(checkpoint: tf.train.Checkpoint, amount: int = 1) -> int:
     return int([session.run(vars(checkpoint)[_COUNT_OP]) for _ in range(amount)][-1])
 
 
-def _is_trainable(obj: object) -> bool:
-    return variables.is_variable(obj) and obj.trainable  # type: ignore[attr-defined]
-
-
-def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:
-    if found := finiteness.non_finite([tensor for _, _, tensor in weights]) if weights else []:
-        names = (object_graph.describe(*weights[position][:2]) for position in found)
-        way_out = (
-            f"The last good checkpoint is {last_good}." if last_good else "None was saved yet."
-        )
-        raise errors.NonFiniteError(
-            f"{prefix} was not saved, because these weights hold NaN or infinity: "
-            f"{text.some(names, 10)}. {way_out}"
-        )
-
-
-def _weight(node: object_graph.Node, tensor: tf.Tensor) -> tuple[str, str, tf.Tensor]:
-    return variables.name_of(node.obj), node.path, tensor
-
-
 def _by_stock_ops(
     checkpoint: tf.train.Checkpoint,
     nodes: Sequence[object_graph.Node],
     carriers: Sequence[carry.Carrier],
     options: tf.train.CheckpointOptions,
     extras: Extras,
-) -> tuple[Callable[[str], None], Weights]:
+) -> Captured:
     for carrier in carriers:
         carrier.warn_of_dropped(is_carrying=False)
     session = None if tf.executing_eagerly() else session_or_raise()
@@ -169,110 +121,16 @@ def _by_stock_ops(
         **capture.pipeline_records(iterators, session),
         **identity.of(numbered).records(),
     }
-    trained = [node for node in nodes if extras.require_finite and _is_trainable(node.obj)]
+    trained = [node for node in nodes if extras.require_finite and variables.is_trainable(node.obj)]
     live = [variables.unwrapped(node.obj) for node in trained]
     values = session.run(live) if session else map(compat.host_value, live)
     with compat.eager_mode():
-        weights = [_weight(n, tf.constant(v)) for n, v in zip(trained, values, strict=True)]
+        weights = [
+            (variables.name_of(n.obj), n.path, tf.constant(v))
+            for n, v in zip(trained, values, strict=True)
+        ]
 
     def write(staged: str) -> None:
         stock_ops.write(checkpoint, staged, options, records)
 
-    return write, weights
-
-
-@garbage.paused()
-def _capture(
-    nodes: list[object_graph.Node],
-    carriers: Sequence[carry.Carrier],
-    options: tf.train.CheckpointOptions,
-    extras: Extras,
-    *,
-    detach: bool,
-) -> tuple[Callable[[str], None], Weights]:
-    """Reads the live objects. All that can wait is left to the function that writes."""
-    recorded = identity.of([node.obj for node in nodes])
-    for carrier in carriers:
-        carrier.complete(nodes, recorded)
-        carrier.warn_of_dropped(is_carrying=True)
-    plain, live, values, weights, owners = [], [], [], [], {}
-    for node in nodes:
-        variable = variables.unwrapped(node.obj)
-        if type(variable) in variables.PLAIN:
-            plain.append(node)
-            live.append(variable)
-        elif captured := _capture_node(node, detach):
-            values += captured
-            owners.update(dict.fromkeys([value.key for value in captured], node.obj))
-            if extras.require_finite and _is_trainable(node.obj):
-                weights += [_weight(node, value.tensor) for value in captured]
-    tensors, names = capture.read_variables(live), list(map(variables.name_of, live))
-    if extras.require_finite:
-        rows = zip(names, plain, tensors, strict=True)
-        weights += [(name, node.path, tensor) for name, node, tensor in rows if node.obj.trainable]
-
-    def all_values() -> list[writing.Value]:
-        keys = [node.path + object_graph.VARIABLE_SUFFIX for node in plain]
-        for node, key, name in zip(plain, keys, names, strict=True):
-            node.attributes = [(object_graph.VARIABLE_VALUE, key, name)]
-        graph = {object_graph.KEY: object_graph.serialize(nodes)}
-        records = capture.strings({**extras.records, **recorded.records(), **graph})
-        return [*capture.variable_values(keys, tensors), *values, *records]
-
-    device = options.experimental_io_device
-    if callback := options.experimental_sharding_callback:
-        everything = all_values()
-        owners.update({node.attributes[0][1]: node.obj for node in plain})
-        shards = _user_shards(everything, owners, callback)
-        return functools.partial(writing.write, shards=shards, io_device=device), weights
-    for node in nodes:  # A background save must not keep the model alive.
-        node.obj = node.parent = None
-    return garbage.paused()(lambda prefix: extras.write(prefix, all_values(), device)), weights
-
-
-def _capture_node(node: object_graph.Node, detach: bool) -> list[writing.Value]:
-    try:
-        found, node.attributes = collect.of_object(node.obj, node.path + object_graph.ATTRIBUTES)
-        return capture.capture(found, detach=detach) if found else []
-    except (errors.CheckpointError, tf.errors.OpError, *_PYTHON_ERRORS) as error:
-        message = f"Cannot save {node.path or 'the root'}: {error}"
-        if isinstance(error, errors.CheckpointError):
-            raise type(error)(message) from error
-        if type(error) in _PYTHON_ERRORS or type(error).__base__ is tf.errors.OpError:
-            raise errors.CheckpointError(message)._with_tf_types(type(error)) from error
-        raise
-
-
-def _user_shards(
-    values: Sequence[writing.Value],
-    owners: Mapping[str, compat.Trackable],
-    callback: tf.train.experimental.ShardingCallback,
-) -> list[writing.Shard]:
-    by_host: dict[str, list[tf.train.experimental.ShardableTensor]] = {}
-    for key, slice_spec, tensor, host in values:
-        by_host.setdefault(host, []).append(
-            tf.train.experimental.ShardableTensor(
-                _tensor_save_spec=compat.SaveSpec(tensor, slice_spec, key),
-                tensor=tensor,
-                dtype=tensor.dtype,
-                device=tf.DeviceSpec.from_string(host),
-                name=key,
-                shape=tensor.shape,
-                slice_spec=slice_spec,
-                checkpoint_key=key,
-                trackable=owners.get(key),
-            )
-        )
-    shards = [
-        [
-            writing.Value(key, spec, tensor, host)
-            for key in shard
-            for spec, tensor in shard[key].items()
-        ]
-        for host, tensors in by_host.items()
-        for shard in callback(tensors)
-    ]
-    dropped = {value.key for value in values} - {value.key for shard in shards for value in shard}
-    if dropped:
-        raise ValueError(f"The sharding callback left out {sorted(dropped)}. Nothing was saved.")
-    return [shard for shard in shards if shard]
+    return Captured(write, weights)

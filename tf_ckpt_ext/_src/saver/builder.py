@@ -9,13 +9,14 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.save.saving import Captured
 from tf_ckpt_ext._src.state import capture, seeds, shapes
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 
 _Base: TypeAlias = compat.BaseSaverBuilder
 
 
-class Record(saveables_lib.SaveableObject):
+class RecordSaveable(saveables_lib.SaveableObject):
     """A string that is saved and never restored, so that files without it load."""
 
     def __init__(self, tensor: tf.Tensor, key: str) -> None:
@@ -73,7 +74,7 @@ class _SingleEvaluation(_Base):
         evaluate = bool(kwargs.get("build_save", True))
         stand_ins = {
             f"{number:09d}": s
-            if isinstance(s, Record)
+            if isinstance(s, RecordSaveable)
             else Evaluated(s, evaluate=evaluate, reshape=reshape)
             for number, s in enumerate(collect.of_var_list(names_to_saveables))
         }
@@ -91,7 +92,9 @@ class _SingleEvaluation(_Base):
         *args: object,
         **kwargs: object,
     ) -> tf.Operation:
-        restorable = [saveable for saveable in saveables if not isinstance(saveable, Record)]
+        restorable = [
+            saveable for saveable in saveables if not isinstance(saveable, RecordSaveable)
+        ]
         return super()._AddRestoreOps(filename_tensor, restorable, *args, **kwargs)
 
 
@@ -157,6 +160,17 @@ def is_default(builder: _Base) -> bool:
         type(builder) is SaverBuilder
         and compat.write_version(builder) == tf.compat.v1.train.SaverDef.V2
     )
+
+
+def capture_for(builder: _Base, saveables: collect.Saveables, name: str | None) -> Captured:
+    """Reads the saveables eagerly, for a builder that writes in a way of its own."""
+    records = capture.strings(capture.pipeline_records(saveables))
+    frozen = [*map(Evaluated, saveables), *(RecordSaveable(r.tensor, r.key) for r in records)]
+
+    def write(prefix: str) -> None:
+        compat.build_saver_ops(builder, frozen, name=name, filename=prefix, build_restore=False)
+
+    return Captured(write)
 
 
 def with_single_evaluation(builder: _Base) -> _Base:

@@ -7,8 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.storage import diagnosis, files, layout, locate
 from tf_ckpt_ext._src.storage.view import DirectoryView
 

@@ -6,19 +6,20 @@ import functools
 import numbers
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import match_names, ops
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
-from tf_ckpt_ext._src.runtime import cluster, garbage
+from tf_ckpt_ext._src.runtime import garbage
+from tf_ckpt_ext._src.save import eager, saving
+from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.saver import builder as builder_lib
 from tf_ckpt_ext._src.saver import meta_graphs, retention
 from tf_ckpt_ext._src.state import capture
@@ -149,7 +150,7 @@ class Saver(tf.compat.v1.train.Saver):
         for iterator in self._iterators:
             iterator._graph_ops()  # Now: the graph may be finalized later.
             feed = self._record_feeds[iterator._record_key] = _v1.placeholder_with_default("", ())
-            saveables.append(builder_lib.Record(feed, iterator._record_key))
+            saveables.append(builder_lib.RecordSaveable(feed, iterator._record_key))
         self._var_list = saveables
         try:
             super().build()
@@ -193,10 +194,15 @@ class Saver(tf.compat.v1.train.Saver):
         state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
         self._require_valid_call(sess, save_path if global_step is None else None, state_name)
         prefix = self._numbered(sess, save_path, global_step)
-        write_tensors = self._capture() if tf.executing_eagerly() else self._graph_writer(sess)
+        update = functools.partial(self._retain, state_name, meta_graph_suffix)
+        extras = Extras(
+            update=update if write_state else None,
+            write=writing.write_values if self._sharded else writing.write_one_file,
+        )
+        captured = self._capture(extras) if tf.executing_eagerly() else self._in_session(sess)
 
         def write(staged: str) -> str | None:
-            written = None if self._is_empty else write_tensors(staged)
+            written = None if self._is_empty else captured.write(staged)
             if write_meta_graph and not tf.executing_eagerly():
                 with sess.graph.as_default():  # type: ignore[union-attr]
                     self.export_meta_graph(
@@ -208,11 +214,10 @@ class Saver(tf.compat.v1.train.Saver):
 
         if self._is_empty:
             return write(prefix)
-        update = functools.partial(self._retain, state_name, meta_graph_suffix)
-        work = functools.partial(commit.commit, prefix, write, update if write_state else None)
+        finish = saving.writer(prefix, Captured(write), extras, compat.SAVER_LABEL, started)
         try:
             with iterator_ops.pointing_to_replay("an iterator of this Saver"):
-                prefix, size = cluster.by_chief(f"saver/{files.split(save_path)[1]}", work)()
+                prefix = finish()
         except (
             tf.errors.FailedPreconditionError,
             tf.errors.NotFoundError,
@@ -223,7 +228,6 @@ class Saver(tf.compat.v1.train.Saver):
             raise ValueError(
                 f"Parent directory of {save_path} doesn't exist, can't save."
             ) from error
-        compat.record_write(compat.SAVER_LABEL, started, size)
         if tf.executing_eagerly():
             self.saver_def.filename_tensor_name = self.saver_def.save_tensor_name = prefix
         return prefix
@@ -245,7 +249,7 @@ class Saver(tf.compat.v1.train.Saver):
         number = step if isinstance(step, numbers.Integral) else _v1.train.global_step(sess, step)
         return f"{save_path}-{int(number):0{8 if self._pad_step_number else 1}d}"
 
-    def _graph_writer(self, sess: tf.compat.v1.Session) -> Callable[[str], str | None]:
+    def _in_session(self, sess: tf.compat.v1.Session) -> Captured:
         records = capture.pipeline_records(self._iterators, sess)
         feeds = {self._record_feeds[key]: record for key, record in records.items()}
 
@@ -256,7 +260,7 @@ class Saver(tf.compat.v1.train.Saver):
             )
             return tf.compat.as_str(written)
 
-        return write
+        return Captured(write)
 
     @garbage.paused()
     def _eager_saveables(self) -> collect.Saveables:
@@ -268,9 +272,7 @@ class Saver(tf.compat.v1.train.Saver):
         self._is_empty = not saveables
         return saveables
 
-    @garbage.paused()
-    def _capture(self) -> Callable[[str], str | None]:
-        """Reads the variables, and returns a function that writes them."""
+    def _capture(self, extras: Extras) -> Captured:
         saveables = self._eager_saveables()
         self.saver_def = _v1.train.SaverDef(
             max_to_keep=self._max_to_keep or 0,
@@ -279,20 +281,8 @@ class Saver(tf.compat.v1.train.Saver):
             version=compat.write_version(self._builder),
         )
         if builder_lib.is_default(self._builder):
-            values = capture.capture(saveables)
-            if self._sharded:
-                return functools.partial(writing.write_values, values=values)
-            return functools.partial(writing.write, shards=[values], io_device="CPU:0")
-        records = capture.strings(capture.pipeline_records(saveables))
-        frozen = [builder_lib.Evaluated(saveable) for saveable in saveables]
-        frozen += [builder_lib.Record(record.tensor, record.key) for record in records]
-
-        def write(prefix: str) -> None:
-            compat.build_saver_ops(
-                self._builder, frozen, name=self._name, filename=prefix, build_restore=False
-            )
-
-        return write
+            return eager.of_saveables(saveables, extras)
+        return builder_lib.capture_for(self._builder, saveables, self._name)
 
     def _retain(
         self, state_name: str, meta_suffix: str, prefix: str, view: DirectoryView
@@ -344,7 +334,7 @@ class Saver(tf.compat.v1.train.Saver):
         Args:
             filename: Where to write the meta graph, if anywhere.
             *args: As for `tf.compat.v1.train.Saver.export_meta_graph`.
-            **kwargs: Likewise.
+            **kwargs: Its other arguments, by name.
 
         Returns:
             The `MetaGraphDef`.

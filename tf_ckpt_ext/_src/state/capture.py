@@ -67,7 +67,10 @@ def read_variables(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
             if is_on_host and len(batch) == _VARIABLES_PER_OP:
                 values = compat.read_variables([handles[position] for position in batch], dtype)
             else:
-                values = [_on_host(compat.read_variable(handles[n], dtype)) for n in batch]
+                values = [
+                    _on_host(tf.raw_ops.ReadVariableOp(resource=handles[n], dtype=dtype))
+                    for n in batch
+                ]
             for position, value in zip(batch, values, strict=True):
                 tensors[position] = value
     return tensors
@@ -109,8 +112,8 @@ def as_text(value: str | tf.Tensor) -> str:
 def pipeline_records(
     saveables: Sequence[object], session: tf.compat.v1.Session | None = None
 ) -> dict[str, str]:
-    positions = [s for s in saveables if isinstance(s, saveables_lib.DataPosition)]
-    return {p._record_key: record for p in positions if (record := p._record(session))}
+    checked = [s for s in saveables if isinstance(s, saveables_lib.CheckedSaveable)]
+    return {key: record for s in checked for key, record in s._records(session).items()}
 
 
 def strings(texts: Mapping[str, str | bytes]) -> list[Value]:

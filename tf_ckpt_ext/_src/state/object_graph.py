@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.runtime.walk import reachable
 from tf_ckpt_ext._src.state import children as children_lib
@@ -83,7 +82,6 @@ def walk(root: compat.Trackable, children: ChildrenOf = children_lib.children) -
     ids = {id(root): 0}
     queue = collections.deque(nodes)
     postponed: collections.deque[Node] = collections.deque()
-    escape = compat.escape
     while queue or postponed:
         node = (queue or postponed).popleft()
         if type(node.obj) in LEAVES:
@@ -97,9 +95,7 @@ def walk(root: compat.Trackable, children: ChildrenOf = children_lib.children) -
         for name, child in found.items():
             if id(child) not in ids:
                 ids[id(child)] = len(nodes)
-                nodes.append(
-                    Node(child, stem + (name if name.isalnum() else escape(name)), node.obj)
-                )
+                nodes.append(Node(child, stem + compat.escape(name), node.obj))
                 # A model's keys must not depend on whether its optimizer is saved beside it.
                 borrowed = name == BORROWED
                 if type(child) not in LEAVES:

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions

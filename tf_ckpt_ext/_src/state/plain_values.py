@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.state import generators
 
 Json = Any

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.positions import Move
 from tf_ckpt_ext._src.storage import records
 
 Action = Callable[[], object]
@@ -106,7 +106,7 @@ class VariableSaveable(SaveableObject):
             value = tf.reshape(value, restored_shapes[0])
         if compat.shape_tuple(value) != compat.dims(variable.shape):  # The kernel would not object.
             variable.shape.assert_is_compatible_with(value.shape)
-        compat.assign_variable(compat.handle(variable), value)
+        tf.raw_ops.AssignVariableOp(resource=compat.handle(variable), value=value)
 
 
 class UninitializedSaveable(SaveableObject):
@@ -138,42 +138,25 @@ class CheckedSaveable(SaveableObject):
 
     def _prepare(
         self, tensors: Sequence[tf.Tensor], read_record: RecordReader, options: RestoreOptions
-    ) -> Action:
-        """Raises if the values do not suit. Otherwise returns a function that restores them."""
+    ) -> Action | Move:
+        """Raises if the values do not suit. Otherwise returns what restores them."""
         raise NotImplementedError
+
+    def _records(self, session: tf.compat.v1.Session | None = None) -> dict[str, str]:
+        """What to store beside its tensors, by key, for `_prepare` to read."""
+        return {}
 
     def restore(
         self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Shapes
     ) -> tf.Operation | None:
-        self._prepare(restored_tensors, lambda key, kind: None, RestoreOptions())()
+        """For TensorFlow's own restore, which has no step in which to check, and undoes nothing."""
+        prepared = self._prepare(restored_tensors, lambda key, kind: None, RestoreOptions())
+        (prepared.go if isinstance(prepared, Move) else prepared)()
         return None
 
 
 def pipeline_record_key(key: str) -> str:
     return f"{records.PREFIX}pipeline/{key}"
-
-
-class DataPosition(CheckedSaveable):
-    """The place reached in an input pipeline.
-
-    Restoring one can fail after every check has passed, so positions are restored first.
-    """
-
-    @property
-    def _record_key(self) -> str:
-        return pipeline_record_key(self.specs[0].name)
-
-    def _record(self, session: tf.compat.v1.Session | None = None) -> str | None:
-        """What to store under `_record_key`."""
-        return None
-
-    def _reads(self) -> Sequence[tf.Variable]:
-        """The variables that must have their values before the prepared position is restored."""
-        return ()
-
-    def _undo(self) -> Action:
-        """Returns a function that brings back the present position."""
-        raise NotImplementedError
 
 
 class NotCheckpointable(compat.Trackable):

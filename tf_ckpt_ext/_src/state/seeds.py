@@ -8,8 +8,9 @@ from collections.abc import Iterable
 import tensorflow as tf
 from absl import logging
 
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import variables
+from tf_ckpt_ext._src.state import object_graph, variables
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 
 NAME = "seed_generator_state"  # What Keras and our RNN wrappers call the variable.
@@ -38,3 +39,17 @@ def warn_of_absent(names: Iterable[str], prefix: str) -> None:
             prefix,
             listed,
         )
+
+
+class SeedlessView(object_graph.View):
+    """For a status's assertions, which must pass on TensorFlow's files as they do there."""
+
+    def children_of(self, obj: object) -> dict[str, compat.Trackable]:
+        found = super().children_of(obj)
+        if isinstance(obj, tf.random.Generator):  # TensorFlow does save these.
+            return found
+        return {
+            name: child
+            for name, child in found.items()
+            if not (is_seed(child) and hasattr(child, "assign"))
+        }

@@ -14,6 +14,10 @@ def is_variable(obj: object) -> bool:
     return isinstance(obj, KINDS)
 
 
+def is_trainable(obj: compat.Trackable) -> bool:
+    return is_variable(obj) and obj.trainable
+
+
 def unwrapped(obj: compat.Trackable) -> compat.Trackable:
     """A Keras variable's `tf.Variable`, if it has one yet. `.value` could be a cast or a copy."""
     if type(obj) in PLAIN or not isinstance(obj, compat.KerasVariable):

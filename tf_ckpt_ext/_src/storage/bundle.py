@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import threads
 from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, layout, records
 from tf_ckpt_ext._src.storage.view import DirectoryView

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import files, layout
 

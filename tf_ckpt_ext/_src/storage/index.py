@@ -77,7 +77,7 @@ def parse(data: bytes) -> Index:
             raise Malformed("has keys that are out of order")
         previous = key
         proto = _message(compat.BundleEntryProto, value)
-        shape = _shape(proto.shape.SerializeToString())
+        shape = tuple(dim.size for dim in proto.shape.dim)
         is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
         name = (key[1:].split(b"\0\1")[0] if is_slice else key).decode(errors="replace")
         (dtype, width), size, count = _dtype(proto.dtype), proto.size, math.prod(shape)
@@ -149,12 +149,6 @@ def elements(spec: str) -> int:
 def _slice_spec(shape: tuple[int, ...], proto: compat.TensorSliceProto) -> str:
     parts = [f"{e.start},{e.length}" if e.HasField("length") else "-" for e in proto.extent]
     return " ".join([*map(str, shape), ":".join(parts or ["-"] * len(shape))])
-
-
-@functools.lru_cache(maxsize=1024)
-def _shape(serialized: bytes) -> tuple[int, ...]:
-    """Most shapes come many times, and reading one's fields costs more than looking it up."""
-    return tuple(dim.size for dim in compat.TensorShapeProto.FromString(serialized).dim)
 
 
 @functools.cache

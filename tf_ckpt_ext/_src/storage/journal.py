@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from absl import logging
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.storage import deletion, files, index, layout, records
 
 FILE = "tf-ckpt-commit.json"

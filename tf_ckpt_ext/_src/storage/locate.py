@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import background, garbage, text
 from tf_ckpt_ext._src.storage import diagnosis, files, layout, locks, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle

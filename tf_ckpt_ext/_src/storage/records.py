@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 
 PREFIX = "_TF_CKPT_EXT/"  # Of the keys of records in a checkpoint. TensorFlow ignores them.
 

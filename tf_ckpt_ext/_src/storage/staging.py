@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext import errors
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import threads
 from tf_ckpt_ext._src.storage import deletion, files, journal, layout, locks
 from tf_ckpt_ext._src.storage.bundle import Bundle

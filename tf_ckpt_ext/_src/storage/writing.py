@@ -51,6 +51,10 @@ def write_values(prefix: str, values: Sequence[Value], io_device: str | None = N
     write(prefix, shards_of(values), io_device)
 
 
+def write_one_file(prefix: str, values: Sequence[Value], io_device: str | None = None) -> None:
+    write(prefix, [values], io_device)
+
+
 def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) -> None:
     """Writes one data file for each shard, and their index."""
     if len(shards) == 1:

@@ -96,6 +96,8 @@ def warm_start(
         plan = plan_lib.Plan(
             [item for load in planner.loads for item in loads.items(load, bundle.prefix)]
         )
+        for root in target.values() if isinstance(target, Mapping) else [target]:
+            plan.layers += plan_lib.layers_among(object_graph.walk(root))
         plan_lib.check(plan, bundle.entries, bundle.prefix)
         loaded = {load.name: "; ".join([load.source, *load.notes]) for load in planner.loads}
         options = RestoreOptions()
@@ -104,7 +106,7 @@ def warm_start(
 
     assignment, report = locate.read(path, prepare)
     if not dry_run:
-        assignment.run(lambda: _refresh_layers(target))
+        assignment.run()
     return report
 
 
@@ -142,11 +144,3 @@ def _trainable_variables(target: compat.Trackable) -> list[tf.Variable]:
     if not hasattr(target, "trainable_variables"):
         raise ValueError("Build the optimizer first: a Checkpoint does not say what it trains.")
     return list(target.trainable_variables)
-
-
-def _refresh_layers(target: object) -> None:
-    """A Normalization layer computes with copies of its variables."""
-    for root in target.values() if isinstance(target, Mapping) else [target]:
-        for node in object_graph.walk(root):
-            if isinstance(node.obj, compat.KerasNormalization | tf.keras.layers.Normalization):
-                node.obj.finalize_state()

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import variables

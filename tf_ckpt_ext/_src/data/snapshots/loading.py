@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.data.snapshots.contents import SPEC, Snapshot
 from tf_ckpt_ext._src.storage import files

@@ -12,8 +12,7 @@ import tensorflow as tf
 from absl import logging
 from google.protobuf.message import DecodeError
 
-from tf_ckpt_ext import errors
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import traits
 from tf_ckpt_ext._src.data.snapshots import loading
 from tf_ckpt_ext._src.data.snapshots.contents import MANIFEST, MANIFEST_RECORD, METADATA, SPEC

@@ -1,0 +1,70 @@
+"""What every save does with what it has captured: check, write, commit and report."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.runtime import cluster, text
+from tf_ckpt_ext._src.state import finiteness, object_graph
+from tf_ckpt_ext._src.storage import commit, files, writing
+from tf_ckpt_ext._src.storage.view import DirectoryView
+
+Weights = Sequence[tuple[str, str, tf.Tensor]]  # Each trainable variable's name, path and value.
+
+
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """What a manager or a Saver adds to a save."""
+
+    async_save: bool = False  # Holds where the call has no CheckpointOptions.
+    update: Callable[[str, DirectoryView], commit.Update] | None = None
+    records: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)  # By key.
+    write: Callable[[str, Sequence[writing.Value], str | None], None] = writing.write_values
+    require_finite: bool = False
+    last_good: str | None = None  # For the error, if a weight is not finite.
+
+
+class Captured(NamedTuple):
+    write: Callable[[str], str | None]  # As `commit.commit` takes it.
+    weights: Weights = ()  # Those that must be finite.
+
+
+def writer(
+    prefix: str,
+    captured: Captured,
+    extras: Extras,
+    label: str,
+    started: float,
+    callbacks: Sequence[Callable[..., object]] = (),
+) -> Callable[[], str]:
+    """Returns the rest of a save, for any thread to run. That gives the prefix to read it by.
+
+    `label` and `started` are for the metrics that TensorFlow keeps.
+    """
+
+    def work() -> str:
+        _require_finite(captured.weights, prefix, extras.last_good)
+        written, size = commit.commit(prefix, captured.write, extras.update)
+        compat.record_write(label, started, size)
+        compat.run_write_callbacks(callbacks, written)
+        return written
+
+    return functools.partial(cluster.Decision(f"save/{files.split(prefix)[1]}").make, work)
+
+
+def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:
+    if found := finiteness.non_finite([tensor for _, _, tensor in weights]) if weights else []:
+        names = (object_graph.describe(*weights[position][:2]) for position in found)
+        way_out = (
+            f"The last good checkpoint is {last_good}." if last_good else "None was saved yet."
+        )
+        raise errors.NonFiniteError(
+            f"{prefix} was not saved, because these weights hold NaN or infinity: "
+            f"{text.some(names, 10)}. {way_out}"
+        )

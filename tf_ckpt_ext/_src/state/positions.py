@@ -1,0 +1,66 @@
+"""How any position in input data is restored, and what `on_pipeline_change` does about a change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import errors
+from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.state.options import RestoreOptions
+
+Action = Callable[[], object]
+
+
+class Change(NamedTuple):
+    """How the live data differs from that in which a position was saved."""
+
+    reasons: Sequence[str]
+    can_ignore: bool = False  # Whether the position still means something.
+    stock_types: tuple[type, ...] = ()  # Of the error that TensorFlow raises in this case.
+    stock_phrase: str = ""
+
+
+class Move(NamedTuple):
+    """The way to a saved position. Preparing one changes nothing."""
+
+    go: Callable[[], Change | None]  # Returns a change that shows only on the way.
+    change: Change | None = None  # One that is known before.
+    restart: Action = lambda: None  # Goes to the start, where data that has not been read is.
+    undo_from_here: Callable[[], Action] = lambda: lambda: None  # Returns the way back.
+    reads: Sequence[tf.Variable] = ()  # These must have their restored values first.
+
+    def checked(self, name: str, options: RestoreOptions) -> Move:
+        """Raises for the known change, or gives a move that deals with any as `options` say."""
+        if not applies(self.change, name, options):
+            return self._replace(go=self.restart, reads=())  # type: ignore[arg-type]
+
+        def go() -> None:
+            if not applies(self.go(), name, options):
+                self.restart()
+
+        return self._replace(go=go)
+
+
+def applies(change: Change | None, name: str, options: RestoreOptions) -> bool:
+    """Whether a saved position is to be taken. If False, the data is to start afresh."""
+    if change is None or (options.on_pipeline_change == "ignore" and change.can_ignore):
+        return True
+    if options.on_pipeline_change != "restart":
+        raise refusal(change, name) from None
+    logging.warning("The pipeline of %s changed, so it starts afresh: %s", name, change.reasons[0])
+    return False
+
+
+def refusal(change: Change, name: str) -> errors.PipelineChangedError:
+    ignore = ', or "ignore" to load the position anyway' if change.can_ignore else ""
+    lines = [
+        f"The pipeline of {name} is not the one that was saved. Nothing was restored.",
+        *(f"  {text.printable(reason)}" for reason in change.reasons),
+        f'Pass on_pipeline_change="restart" to restore the rest and start the data afresh{ignore}.',
+    ]
+    error = errors.PipelineChangedError("\n".join(lines))
+    return error._with_tf_types(*change.stock_types, phrase=change.stock_phrase)
