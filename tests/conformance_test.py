@@ -1,6 +1,7 @@
 """What users rely on from release to release: names, signatures and stored files."""
 
 import ast
+import importlib
 import inspect
 import itertools
 import re
@@ -95,6 +96,39 @@ LAYERS = [
     "api __init__",
 ]
 RELEASES = sorted((util.ROOT / "tests" / "golden").iterdir())
+CLIENTS = ("fit", "warm_start", "cli")
+PYTHONS_OWN = {"_replace", "_asdict", "_fields", "_exit"}
+# Members of our public classes that the core uses, and that users must not see.
+SHARED_IN_THE_CORE = {
+    *("_change", "_children_over", "_graph_ops", "_on_restore", "_prepare", "_reader"),
+    *("_record_key", "_records", "_restart", "_snapshot_path", "_tf_types", "_with_tf_types"),
+}
+# Names that we give to keys, edges and attributes, and the end of the names of some op attributes.
+OUR_STRINGS = re.compile(r"_tf_ckpt_\w+|_unnamed_\w+|_array_|_py_state|_seeds?|_each_iteration")
+
+
+def foreign_private_names(source, is_client):
+    """A private member may be used through `self`, if its package defines it or compat lists it."""
+    nodes = list(ast.walk(ast.parse(source)))
+    listed = [*compat.INHERITED_METHODS.values(), *compat.INHERITED_ATTRIBUTES.values()]
+    anywhere = PYTHONS_OWN | (set() if is_client else SHARED_IN_THE_CORE)
+    classes = [node.name for node in nodes if isinstance(node, ast.ClassDef)]
+    own, found = set(itertools.chain(*listed)), set()
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            own.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            own.add(ast.unparse(node).removeprefix("self."))
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            is_self = ast.unparse(node.value) in ("self", "cls", "super()", *classes)
+            found |= set() if is_self and node.attr in own else {node.attr}
+        elif isinstance(node, ast.keyword):
+            found.add(node.arg or "")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            found.update(re.findall(r"(?:^|\|)(_\w+)", node.value))
+    private = {name for name in found if re.match("_[a-z]", name)}
+    return {name for name in private - anywhere if not OUR_STRINGS.fullmatch(name)}
 
 
 class ApiTest(util.TestCase):
@@ -145,27 +179,34 @@ class ApiTest(util.TestCase):
         private = re.compile(r"(tensorflow\.(python|core)|keras\.src)\b")
         self.assertEmpty([path for path in OUTSIDE_COMPAT if private.search(path.read_text())])
 
-    def test_only_compat_touches_private_attributes(self):
-        """Elsewhere, a private name is one that we define, or one that compat lists."""
-        listed = [*compat.INHERITED_METHODS.values(), *compat.INHERITED_ATTRIBUTES.values()]
-        known = {"_replace", "_asdict", "_fields", "_exit", *itertools.chain(*listed)}
-        used = set()
-        for path in [*OUTSIDE_COMPAT, util.ROOT / "tf_ckpt_ext" / "errors.py"]:
-            for node in ast.walk(ast.parse(path.read_text())):
-                is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
-                if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                    known.add(node.name)
-                elif isinstance(node, ast.Name) and is_stored:
-                    known.add(node.id)
-                elif isinstance(node, ast.Attribute):
-                    is_own = is_stored and ast.unparse(node.value) == "self"
-                    known.add(node.attr) if is_own else used.add((node.attr, path.name))
-                elif isinstance(node, ast.Call) and ast.unparse(node.func)[1:] in (
-                    "etattr",
-                    "asattr",
-                ):
-                    used.add((ast.unparse(node.args[1]).strip("'"), path.name))
-        self.assertEmpty({use for use in used if re.match("_[^_]", use[0]) and use[0] not in known})
+    def test_only_compat_touches_private_names(self):
+        found = set()
+        for folder in {path.parent for path in OUTSIDE_COMPAT}:
+            source = "\n".join(path.read_text() for path in folder.glob("*.py"))
+            found |= foreign_private_names(source, folder.name in CLIENTS)
+        self.assertEmpty(found)
+
+    def test_that_check_can_fail(self):
+        own = "class A:\n def f(self): self._layers = self._var_list\n"
+        self.assertEmpty(foreign_private_names(own, is_client=False))
+        for use in [
+            "layer._layers",
+            "self._cells",
+            "vars(x)['_layers']",
+            "f(_layers=1)",
+            "'a|_layers'",
+        ]:
+            self.assertLen(foreign_private_names(own + use, is_client=False), 1, use)
+        self.assertLen(foreign_private_names("saveable._prepare()", is_client=True), 1)
+
+    def test_the_marks_exist(self):
+        legacy = importlib.import_module("tf_keras")
+        optimizer = legacy.optimizers.Adam()
+        optimizer.build([tf.Variable(1.0)])
+        cells = importlib.import_module("tf_keras.src.layers.rnn.legacy_cells")
+        holders = [tf.compat.v1.train.AdamOptimizer, optimizer, tf.keras.layers.Layer.build]
+        for holder, name in zip([*holders, cells.GRUCell(1)], compat.MARKS, strict=True):
+            self.assertTrue(compat.marked(holder, name), name)
 
     def test_the_inherited_attributes_exist(self):
         checkpoint = tf.train.Checkpoint()
@@ -259,6 +300,7 @@ class GoldenTest(util.TestCase):
         goldens.write(self.dir)  # And what this release writes.
         source = """
 import pathlib, sys, tensorflow as tf
+import importlib
 layers = tf.keras.layers
 for folder in map(pathlib.Path, sys.argv[1:]):
     latest = lambda name: tf.train.latest_checkpoint(str(folder / name))

@@ -76,9 +76,10 @@ def _quiet_commands() -> Iterator[ModuleType]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")  # Leave the GPU to the training run.
-    for name in ("SIGINT", "SIGTERM", "SIGHUP") if arguments.command == "rehearse" else ():
-        if hasattr(signal, name):  # The script is in a session of its own, so we must stop it.
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    if arguments.command == "rehearse" and os.name == "posix":
+        # The script is in a session of its own, so we must stop it.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.default_int_handler)
     try:
         with _quiet_commands() as commands:
             code = commands.run(arguments)

@@ -14,7 +14,7 @@ from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 # Called with what is being checked, the bytes done and the bytes in all.
-Progress = Callable[[str, int, int], None]
+ProgressCallback = Callable[[str, int, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class VerifyReport:
         return "\n".join(lines)
 
 
-def problems_of_each(path: str, progress: Progress | None = None) -> dict[str, list[str]]:
+def problems_of_each(path: str, progress: ProgressCallback | None = None) -> dict[str, list[str]]:
     """The problems of each thing that `path` stands for. Raises if it stands for nothing."""
     if contents.is_snapshot(path):
         return {path: loading.verify(path)}

@@ -237,7 +237,7 @@ class _Seeds:
         with tf.control_dependencies(
             [t for t in tf.nest.flatten(after) if isinstance(t, tf.Tensor)]
         ):
-            return tf.identity(variable.assign(self._value(variable) + [0, 1]))
+            return tf.identity(variable.assign(self.value_of(variable) + [0, 1]))
 
     def current(self) -> tf.Tensor:
         if not self.in_session:
@@ -247,7 +247,7 @@ class _Seeds:
                 self._per_run = self.draw(())
         return self._per_run
 
-    def _value(self, variable: tf.Variable) -> tf.Tensor:
+    def value_of(self, variable: tf.Variable) -> tf.Tensor:
         if not self.in_session:
             return variable.read_value()
         start = functools.partial(tf.constant, self._start, variable.dtype)
@@ -256,7 +256,7 @@ class _Seeds:
 
 class _SeedSaveable(saveables.SaveableObject):
     def __init__(self, seeds: _Seeds) -> None:
-        name, read = seeds.variable.op.name, functools.partial(seeds._value, seeds.variable)
+        name, read = seeds.variable.op.name, functools.partial(seeds.value_of, seeds.variable)
         super().__init__(seeds.variable, [saveables.SaveSpec(read, "", name, tf.int64)], name)
 
     def restore(

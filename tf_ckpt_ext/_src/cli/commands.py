@@ -30,7 +30,7 @@ Result = tuple[int, object, list[str]]  # The exit code, the JSON, and the same 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    progress = _Progress()
+    progress = _ProgressLine()
     try:
         try:
             code, data, lines = _COMMANDS[arguments.command](arguments, progress)
@@ -67,7 +67,7 @@ class _Warnings(logging.Handler):
         _emit(f"tf-ckpt: {record.getMessage()}".split("\n"), sys.stderr)
 
 
-class _Progress:
+class _ProgressLine:
     """A line on a terminal's stderr, once the work has taken a moment."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ def _refuse_snapshot(path: str) -> None:
         )
 
 
-def _ls(arguments: argparse.Namespace, progress: _Progress) -> Result:
+def _ls(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     _refuse_snapshot(arguments.dir)
     rows = inspection.checkpoints(arguments.dir)
     cells = [
@@ -116,7 +116,7 @@ def _ls(arguments: argparse.Namespace, progress: _Progress) -> Result:
     return BAD if problems else GOOD, rows, lines
 
 
-def _show(arguments: argparse.Namespace, progress: _Progress) -> Result:
+def _show(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     if contents.is_snapshot(arguments.path):
         facts = inspection.snapshot(arguments.path)
         shown = {**facts, "size": _size(facts["size"])}
@@ -142,14 +142,14 @@ def _show(arguments: argparse.Namespace, progress: _Progress) -> Result:
     return GOOD, {"prefix": prefix, "tensors": rows}, lines
 
 
-def _verify(arguments: argparse.Namespace, progress: _Progress) -> Result:
+def _verify(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     results = verification.problems_of_each(arguments.path, progress)
     report = verification.VerifyReport(results)
     data = {"ok": report.ok, "problems": report.problems, "checked": list(results)}
     return GOOD if report.ok else BAD, data, str(report).split("\n")
 
 
-def _diff(arguments: argparse.Namespace, progress: _Progress) -> Result:
+def _diff(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     _refuse_snapshot(arguments.a)
     _refuse_snapshot(arguments.b)
     found = locate.read(
@@ -173,7 +173,7 @@ def _diff(arguments: argparse.Namespace, progress: _Progress) -> Result:
     )
 
 
-def _rehearse(arguments: argparse.Namespace, progress: _Progress) -> Result:
+def _rehearse(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     def say(line: str) -> None:
         _emit([line], sys.stderr)
 

@@ -17,7 +17,7 @@ from tf_ckpt_ext._src.storage import files, layout, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 Row = dict[str, Any]
-Progress = verification.Progress
+ProgressCallback = verification.ProgressCallback
 _CHUNK = 1 << 22  # Elements converted to float64 at a time.
 
 
@@ -78,7 +78,9 @@ def snapshot(path: str) -> Row:
     }
 
 
-def tensors(bundle: Bundle, pattern: re.Pattern[str], stats: bool, progress: Progress) -> list[Row]:
+def tensors(
+    bundle: Bundle, pattern: re.Pattern[str], stats: bool, progress: ProgressCallback
+) -> list[Row]:
     rows, names = [], _variable_names(bundle)
     keys = [
         k for k in sorted(bundle.entries) if pattern.search(k) or pattern.search(names.get(k, k))
@@ -161,7 +163,7 @@ def _stats(numbers: np.ndarray | None) -> Row:
     return dict(zip(["min", "max", "mean", "nans"], [*summary, numbers.size - count], strict=True))
 
 
-def difference(old: Bundle, new: Bundle, progress: Progress) -> Row:
+def difference(old: Bundle, new: Bundle, progress: ProgressCallback) -> Row:
     shared = sorted(old.entries.keys() & new.entries.keys())
     changed: list[Row] = []
     for done, key in enumerate(shared):

@@ -45,6 +45,17 @@ def writer(name: str) -> Callable[[Any, Any], None]:
     return write
 
 
+# Attributes that only some objects of a class have, so that absence is an answer and not an error.
+# The conformance test finds each on an object that must have it.
+MARKS = ("_create_or_restore_slot_variable", "_index_dict", "_is_default", "_is_tf_rnn_cell")
+
+
+def marked(owner: object, name: str) -> Any:
+    """One of `MARKS`, or None."""
+    assert name in MARKS
+    return getattr(owner, name, None)
+
+
 # Variables, tensors and tables. The public forms cost several times as much for each variable.
 dims = reader("_dims")
 handle = reader("_handle")
@@ -103,6 +114,7 @@ _dataset = reader("_dataset")
 _tensors = reader("_tensors")
 _is_built = reader("_built")
 _datasets = reader("_datasets")
+_original_dataset = reader("_original_dataset")
 
 
 def last_restore(trackable: object) -> float:
@@ -136,6 +148,10 @@ def append_next_tensors(iterator: tf.data.Iterator, into: list[list[tf.Tensor]])
             into.extend(itertools.starmap(symbols.execute_op_directly, [call]))
     except symbols.NotOkStatus as status:
         symbols.raise_from_status(status, None)
+    except RuntimeError as error:  # What Ctrl-C becomes while TensorFlow makes an error.
+        if "REPLACED BY KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def is_dtensor(obj: object) -> bool:
@@ -151,7 +167,7 @@ def host_value(variable: tf.Variable) -> np.ndarray:
 
 
 def makes_slots(optimizer: object) -> bool:
-    return hasattr(optimizer, "_create_or_restore_slot_variable")
+    return bool(marked(type(optimizer), "_create_or_restore_slot_variable"))
 
 
 def wait_for_ops(device: str = "") -> None:
@@ -165,7 +181,7 @@ def wait_for_ops(device: str = "") -> None:
 
 def iterator_dataset(iterator: object) -> tf.data.Dataset | None:
     """The dataset of an eager iterator. One that was rebuilt from its components has none."""
-    return vars(iterator).get("_dataset")
+    return _dataset(iterator) if isinstance(iterator, symbols.OwnedIterator) else None
 
 
 def iterator_initializer(iterator: object) -> tf.Operation | None:
@@ -184,8 +200,8 @@ def local_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Data
     """This worker's dataset, or None if a ClusterCoordinator is to make one for each worker."""
     if not _is_built(distributed):
         return None
-    original = vars(distributed).get("_original_dataset")
-    return _datasets(distributed)[0] if original is None else original
+    is_sharded = isinstance(distributed, symbols.ShardedDataset)
+    return _original_dataset(distributed) if is_sharded else _datasets(distributed)[0]
 
 
 _last_write_end = time.time()

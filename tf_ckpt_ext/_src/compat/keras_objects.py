@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -17,6 +19,15 @@ OPTIMIZED_WEIGHTS, OPTIMIZER_VARIABLES = "_trainable_variables", "_variables"
 FUNCTIONAL, OPERATIONS = "_functional", "_operations"
 LEGACY_LAYER_EDGE = "layer_with_weights-"
 EXPORTED_VARIABLES = "_all_variables"  # An edge from the root of what `model.export` writes.
+LOOKUP_EDGE = "_lookup_layer"  # From a TextVectorization to the layer that has its words.
+# Edges that only an optimizer has, and those from one that wraps another.
+OPTIMIZER_EDGES = {"_iterations", "iter", "beta1_power", "inner_optimizer", "base_optimizer"}
+INNER_OPTIMIZER_EDGES = ("inner_optimizer", "_optimizer", "base_optimizer")
+# Edges that lead to no weights, or that repeat others.
+WEIGHTLESS_EDGES = re.compile(
+    r"_self_.*|layer-\d+|keras_api|signatures|root|save_counter|states?|_state_var|metrics"
+    rf"|(non_)?trainable_variables|variables|regularization_losses|{LOOKUP_EDGE}|token_counts"
+)
 # A layer's lists of all that it holds.
 VARIABLE_REGISTERS = ("_trainable_variables", "_non_trainable_variables")
 LAYER_REGISTERS, SEED_REGISTERS = ("_layers",), ("_seed_generators",)
@@ -25,6 +36,11 @@ REDUNDANT_ATTRIBUTES = frozenset(
     (*VARIABLE_REGISTERS, *LAYER_REGISTERS, *SEED_REGISTERS)
     + ("_metrics", "_operations_by_depth", "_nodes_by_depth", "_nodes", "_inbound_nodes")
     + ("_outbound_nodes", "_loss_tracker", "_compile_metrics", "_compile_loss")
+)
+_LEGACY_RANDOM_LAYERS = (
+    symbols.load("tf_keras.src.engine.base_layer", "BaseRandomLayer")
+    if symbols.LEGACY_KERAS
+    else ()
 )
 
 backend_variable = attributes.reader("_value")  # None until a symbolic call has ended.
@@ -35,6 +51,8 @@ first_word_index = attributes.caller("_token_start_index")
 inbound_nodes = attributes.reader("_inbound_nodes")
 _optimized_weights = attributes.reader(OPTIMIZED_WEIGHTS)
 _legacy_key = attributes.caller("_var_key")
+_legacy_generator = attributes.reader("_random_generator")
+_has_training_argument = attributes.reader("_call_has_training_arg")
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -44,10 +62,10 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def registered(owner: object, registers: Sequence[str]) -> list[object]:
-    """The members of a layer's registers. An optimizer or a metric has some of them, or none."""
-    if isinstance(owner, symbols.KerasLayer):
-        return [member for name in registers for member in attributes.reader(name)(owner)]
-    return [member for name in registers for member in vars(owner).get(name, ())]
+    """The members of a layer's registers. An optimizer or a metric has attributes for its own."""
+    if not isinstance(owner, symbols.KerasLayer):
+        return []
+    return [member for name in registers for member in attributes.reader(name)(owner)]
 
 
 def after_build_method(layer: object) -> str:
@@ -58,38 +76,39 @@ def after_build_method(layer: object) -> str:
 
 
 def is_default_method(method: Callable[..., object]) -> bool:
-    return hasattr(method, "_is_default")
+    return bool(attributes.marked(method, "_is_default"))
 
 
-def takes_training(cell: object) -> bool:
-    known = getattr(cell, "_call_has_training_arg", None)
-    if known is not None:
-        return known
-    call: Callable[..., object] = getattr(cell, "call", cell)  # type: ignore[arg-type]
-    return "training" in inspect.signature(call).parameters
+def takes_training(cell: Any) -> bool:
+    if isinstance(cell, symbols.KerasLayer):
+        return _has_training_argument(cell)
+    return "training" in inspect.signature(getattr(cell, "call", cell)).parameters
 
 
 def build_optimizer(optimizer: tf.keras.optimizers.Optimizer, weights: list[tf.Variable]) -> None:
+    """Builds it under the strategy that its weights were made under."""
     method = "build" if hasattr(optimizer, "build") else "_create_all_weights"
-    is_distributed = weights and hasattr(
-        getattr(weights[0], "_value", weights[0]), "distribute_strategy"
-    )
-    strategy = (
-        getattr(weights[0], "_value", weights[0]).distribute_strategy if is_distributed else None
-    )
+    first = weights[0] if weights else None
+    variable = backend_variable(first) if isinstance(first, symbols.KerasVariable) else first
+    strategy = getattr(variable, "distribute_strategy", None)
     with strategy.scope() if strategy else contextlib.nullcontext():
         attributes.caller(method)(optimizer, weights)
 
 
 def is_tf1_cell(cell: object) -> bool | None:
-    return getattr(cell, "_is_tf_rnn_cell", None)
+    return attributes.marked(cell, "_is_tf_rnn_cell")
+
+
+def _positions_in_keras_2(optimizer: object) -> dict[object, int]:
+    """Empty for an optimizer that is not built, or that keeps its slots by variable."""
+    return attributes.marked(optimizer, "_index_dict") or {}
 
 
 def slot_count(optimizer: object) -> int:
     """How many weights an optimizer keeps slots for by position."""
     if isinstance(optimizer, symbols.KerasOptimizer):
         return len(_optimized_weights(optimizer))
-    return len(vars(optimizer).get("_index_dict", ()))
+    return len(_positions_in_keras_2(optimizer))
 
 
 def slot_positions(optimizer: object, weights: Sequence[object]) -> list[int | None] | None:
@@ -100,16 +119,18 @@ def slot_positions(optimizer: object, weights: Sequence[object]) -> list[int | N
     if isinstance(optimizer, symbols.KerasOptimizer):
         places = {id(weight): n for n, weight in enumerate(_optimized_weights(optimizer))}
         return [places.get(id(weight)) for weight in weights] if places else None
-    if places := vars(optimizer).get("_index_dict", {}):
+    if by_key := _positions_in_keras_2(optimizer):
         return [
-            places.get(_legacy_key(optimizer, weight)) if isinstance(weight, tf.Variable) else None
+            by_key.get(_legacy_key(optimizer, weight)) if isinstance(weight, tf.Variable) else None
             for weight in weights
         ]
     return None
 
 
-def legacy_random_children(obj: object) -> dict[str, symbols.Trackable]:
+def legacy_random_children(layer: object) -> dict[str, symbols.Trackable]:
     """A legacy Keras layer leaves its generator out of checkpoints, though not of SavedModels."""
-    generator = vars(obj).get("_random_generator")
-    has_state = generator and attributes.reader("_rng_type")(generator) == generator.RNG_STATEFUL
+    if not isinstance(layer, _LEGACY_RANDOM_LAYERS):
+        return {}
+    generator = _legacy_generator(layer)
+    has_state = attributes.reader("_rng_type")(generator) == generator.RNG_STATEFUL
     return {"_random_generator": generator} if has_state else {}

@@ -25,6 +25,10 @@ _STAGES = {
     "_TakeDataset": ("TakeDataset", "count"),
     "CacheDataset": ("CacheDatasetV2", "filename"),
 }
+_RESHUFFLE_FLAGS = {
+    symbols.SHUFFLE_DATASETS: attributes.reader("_reshuffle_each_iteration"),
+    symbols.RandomDataset: attributes.reader("_rerandomize"),
+}
 
 
 def rebuild_stage(stage: tf.data.Dataset, inputs: list[tf.Tensor]) -> tf.Tensor | None:
@@ -54,5 +58,4 @@ def is_tensor_slices(stage: tf.data.Dataset) -> bool:
 
 def reshuffles(stage: tf.data.Dataset) -> bool:
     """Whether a shuffle or a random source gives another order each time that it is opened."""
-    settings = vars(stage)
-    return bool(settings.get("_reshuffle_each_iteration") or settings.get("_rerandomize"))
+    return any(isinstance(stage, kind) and flag(stage) for kind, flag in _RESHUFFLE_FLAGS.items())

@@ -132,6 +132,11 @@ IN_MEMORY_DATASETS = (
     _python("data.ops.from_tensor_slices_op._TensorSliceDataset"),
     _python("data.ops.from_tensors_op._TensorDataset"),
 )
+SHUFFLE_DATASETS = (
+    _python("data.ops.shuffle_op._ShuffleDataset"),
+    _python("data.experimental.ops.global_shuffle_op._GlobalShuffleDataset"),
+)
+RandomDataset = _python("data.ops.random_op._RandomDataset")
 NumpyIterator = _python("data.ops.dataset_ops.NumpyIterator")
 CopyToDeviceDataset = _python("data.experimental.ops.prefetching_ops._CopyToDeviceDataset")
 ChunkDataset = _python("data.ops.load_op._SnapshotChunkDataset")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -141,7 +140,11 @@ class OneDataset:
 
     def undo_from_here(self) -> Action:
         origin = self._return_to or self.cursor.bookmark(refresh=False)
-        return functools.partial(setattr, self, "_return_to", origin)
+
+        def put_back() -> None:
+            self._return_to = origin
+
+        return put_back
 
 
 class _Epoch(NamedTuple):

@@ -151,7 +151,9 @@ def _file_names(graph: graphs.Graph) -> Iterator[bytes]:
     nodes = [
         node for stage, _ in graph.stages for node, _ in [(stage, graph), *graph.called_by(stage)]
     ]
-    for stage, _ in graph.stages if any(_READS_FILES.fullmatch(node.op) for node in nodes) else ():
+    if not any(_READS_FILES.fullmatch(node.op) for node in nodes):
+        return
+    for stage, _ in graph.stages:
         for argument, reference in graphs.inputs(stage):
             source = graph.source(reference)
             is_constant = argument in ("components", "filenames") and source.op == "Const"

@@ -14,7 +14,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.fit import sources, validation
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
-from tf_ckpt_ext._src.fit.run import Run, Schedule
+from tf_ckpt_ext._src.fit.run import Limits, Run
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.state.plain_state import State
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
@@ -77,7 +77,7 @@ def fit(
             "nor under ParameterServerStrategy, whose workers have no one position."
         )
     take = fit_arguments.pop
-    schedule = Schedule(
+    limits = Limits(
         epochs=take("epochs", 1),
         initial_epoch=take("initial_epoch", 0),
         steps_per_epoch=None if (steps := take("steps_per_epoch", None)) == -1 else steps,
@@ -97,14 +97,14 @@ def fit(
         batch_size=batch_size,
         shuffle=take("shuffle", True),
         class_weight=take("class_weight", None),
-        steps_per_epoch=schedule.steps_per_epoch,
-        initial_epoch=schedule.initial_epoch,
+        steps_per_epoch=limits.steps_per_epoch,
+        initial_epoch=limits.initial_epoch,
         **{name: take(name) for name in sources.LEGACY_ARGUMENTS if name in fit_arguments},
     )
     source = sources.of(*data, reading)
-    steps = schedule.steps_per_epoch or source.length
+    steps = limits.steps_per_epoch or source.length
     callbacks = Callbacks(
-        model, take("callbacks", None), take("verbose", "auto"), schedule.epochs, steps
+        model, take("callbacks", None), take("verbose", "auto"), limits.epochs, steps
     )
     objects = {"model": model, "fit": State(progress=None), "random": GlobalRandomState()}
     objects.update(source.objects)
@@ -115,7 +115,7 @@ def fit(
         checkpoint, directory, **_manager_options(manager_options, save_freq)
     )
     best_metric = (manager_options or {}).get("best_metric")
-    return Run(model, source, validate, callbacks, schedule, manager, best_metric).train(
+    return Run(model, source, validate, callbacks, limits, manager, best_metric).train(
         fit_arguments
     )
 

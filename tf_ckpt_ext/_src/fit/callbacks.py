@@ -16,7 +16,7 @@ from tf_ckpt_ext._src.state import generators, plain_state, random_state, variab
 from tf_ckpt_ext._src.storage import files
 
 _keras = tf.keras.callbacks
-Saved = dict[str, dict[str, Any]]  # By the callback's name, and then by its attribute.
+CallbackStates = dict[str, dict[str, Any]]  # By the callback's name, and then by its attribute.
 
 
 class _LastLogs(_keras.Callback):  # type: ignore[name-defined]
@@ -63,7 +63,7 @@ class Callbacks:
     def _csv_loggers(self) -> list[tuple[str, tf.keras.callbacks.CSVLogger]]:
         return [(name, c) for name, c in self._named.items() if isinstance(c, _keras.CSVLogger)]
 
-    def begin_training(self, saved: Saved) -> None:
+    def begin_training(self, saved: CallbackStates) -> None:
         """Calls `on_train_begin`. A CSVLogger's file is first cut back to what had been saved."""
         appends = {}
         for name, logger in self._csv_loggers():
@@ -79,8 +79,8 @@ class Callbacks:
         self.hooks.on_epoch_end(epoch, logs)
         return self._last_logs.logs
 
-    def save(self) -> Saved:
-        saved: Saved = {}
+    def save(self) -> CallbackStates:
+        saved: CallbackStates = {}
         for name, callback in self._named.items():
             attributes = vars(callback)
             built_in = {
@@ -95,7 +95,7 @@ class Callbacks:
             saved[name]["file"] = files.read(logger.filename)
         return saved
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: CallbackStates) -> None:
         """A callback that is new starts afresh, and the state of one that is gone is dropped."""
         for name in self._named.keys() & saved.keys():
             callback, own = self._named[name], saved[name]["own"]

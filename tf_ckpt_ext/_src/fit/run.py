@@ -48,7 +48,9 @@ _PROGRESS = records.Kind(
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class Limits:
+    """Where a run begins, and where it, an epoch and the stretch between two saves end."""
+
     epochs: int
     initial_epoch: int
     steps_per_epoch: int | None
@@ -70,7 +72,7 @@ class Progress:
     batch_spec: bytes = b""
     source_kind: str = ""
     source: dict[str, Any] = dataclasses.field(default_factory=dict)
-    callbacks: callbacks_lib.Saved = dataclasses.field(default_factory=dict)
+    callbacks: callbacks_lib.CallbackStates = dataclasses.field(default_factory=dict)
     running_values: list[np.ndarray] = dataclasses.field(default_factory=list)
 
 
@@ -114,19 +116,19 @@ class Run:
         source: Source,
         validation: Validation,
         callbacks: callbacks_lib.Callbacks,
-        schedule: Schedule,
+        limits: Limits,
         manager: CheckpointManager,
         best_metric: str | None,
     ) -> None:
         self._model, self._source, self._validation = model, source, validation
-        self._callbacks, self._schedule = callbacks, schedule
+        self._callbacks, self._limits = callbacks, limits
         self._manager, self._best_metric = manager, best_metric
         steps = model.steps_per_execution  # Under legacy Keras, a variable.
         self._steps_per_execution = int(
             compat.host_value(steps) if tf.is_tensor(steps) else steps or 1
         )
         self._feed = feed.Feed(model, self._sample)
-        self._progress = Progress(schedule.initial_epoch)
+        self._progress = Progress(limits.initial_epoch)
         self._group: list[Batch] = []  # The batches of the next call of the train function.
         self._last_batch: Batch = None
         self._has_source_begun = False
@@ -235,7 +237,7 @@ class Run:
             logs,
         )
         self._callbacks.hooks.on_train_batch_end(progress.batch - 1, logs)
-        every = self._schedule.save_steps
+        every = self._limits.save_steps
         is_due = every is not None and progress.step % every < count
         # Without a first checkpoint, a restart could not cut a log back to where this run began.
         is_due |= progress.step == count and self._callbacks.appends_to_a_file
@@ -246,7 +248,7 @@ class Run:
     def _advance(self) -> bool:
         """Ends and begins epochs until there is a step to take. Returns False if there is none."""
         progress = self._progress
-        while progress.stopped_among is None and progress.epoch < self._schedule.epochs:
+        while progress.stopped_among is None and progress.epoch < self._limits.epochs:
             if not progress.is_in_epoch:
                 self._model.reset_metrics()
                 self._callbacks.hooks.on_epoch_begin(progress.epoch)
@@ -266,7 +268,7 @@ class Run:
 
     def _pull(self) -> bool:
         """Reads the next group of batches. Returns False at the end of the epoch."""
-        progress, limit = self._progress, self._schedule.steps_per_epoch
+        progress, limit = self._progress, self._limits.steps_per_epoch
         if not self._has_source_begun:
             self._has_source_begun = True
             self._source.begin_epoch()

@@ -146,7 +146,7 @@ class CheckpointManager(tf.train.CheckpointManager):
 
     @_latest_checkpoint.setter
     def _latest_checkpoint(self, prefix: str | None) -> None:
-        if "_run_directory" in vars(self):
+        with contextlib.suppress(AttributeError):  # The base class's constructor comes too early.
             self._run_directory.latest = prefix
 
     @property

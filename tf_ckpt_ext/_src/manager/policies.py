@@ -97,10 +97,11 @@ class Retention:
     def milestones(self, on_disk: Sequence[Saved]) -> set[str]:
         """The first checkpoint at or past each multiple of `keep_every_n_steps`."""
         found = set()
-        for every in {self.keep_every_n_steps, *(saved.keep_every_n_steps for saved in on_disk)}:
+        periods = {self.keep_every_n_steps, *(saved.keep_every_n_steps for saved in on_disk)}
+        for every in filter(None, periods):
             firsts: dict[int, Saved] = {}
-            for saved in sorted(on_disk, key=lambda saved: saved.number or 0) if every else ():
-                if every and saved.number is not None and not 0 < saved.number < every:
+            for saved in sorted(on_disk, key=lambda saved: saved.number or 0):
+                if saved.number is not None and not 0 < saved.number < every:
                     firsts.setdefault(saved.number // every, saved)
             for saved in firsts.values():
                 if every in (self.keep_every_n_steps, saved.keep_every_n_steps):
@@ -116,7 +117,8 @@ class Retention:
         listed, last_preserved, doomed = dict(history.listed), history.last_preserved, []
         best, milestones = self.best(on_disk), self.milestones(on_disk)
         readable = {saved.prefix for saved in on_disk}
-        for prefix in list(listed)[: -self.max_to_keep] if self.max_to_keep else ():
+        too_old = list(listed)[: -self.max_to_keep] if self.max_to_keep else []
+        for prefix in too_old:
             if prefix in best:
                 continue
             saved_at, hours = listed.pop(prefix), self.keep_every_n_hours

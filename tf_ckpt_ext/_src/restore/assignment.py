@@ -34,14 +34,16 @@ class Assignment:
                     self._moves.append(prepared)
                 else:
                     self._actions.append(prepared)
-            elif item.convert:  # Now, since a conversion may refuse.
+            elif item.conversions:  # Now, since a conversion may refuse.
                 self._actions.append(functools.partial(self._set, item, self._tensors(item)))
             else:
                 self._items.append(item)
 
     def _tensors(self, item: Item) -> Sequence[tf.Tensor]:
         tensors = list(map(self._values.get, item.requests))
-        return item.convert(tensors) if item.convert else tensors
+        for conversion in item.conversions:
+            tensors = [conversion.apply(*tensors)]
+        return tensors
 
     def _set(self, item: Item, tensors: Sequence[tf.Tensor]) -> None:
         reshape = self._options.reshape

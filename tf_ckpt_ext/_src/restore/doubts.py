@@ -25,8 +25,9 @@ def find(
             doubts += of_optimizer(graph, number, obj, bound)
         elif number in graph.identity.vocabularies and vocabularies.can_have(obj):
             doubts += _of_vocabulary(graph.identity.vocabularies[number], obj)
-    for number, live in found.children if graph.identity.layers else ():
-        doubts += _of_order(graph, number, live)
+    if graph.identity.layers:
+        for number, live in found.children:
+            doubts += _of_order(graph, number, live)
     if not doubts:  # Either would be a consequence of those above.
         doubts += _of_ties(found, graph, entries)
         doubts += [
@@ -74,7 +75,7 @@ def of_early_slot(graph: SavedGraph, number: int, slot: Live, weight: Live) -> I
         yield f"{graph.describe(number)} is a slot of {weight.path}, and would go to {slot.path}."
 
 
-def _of_vocabulary(saved: identity.Vocabulary, layer: tf.keras.layers.Layer) -> Iterator[str]:
+def _of_vocabulary(saved: identity.VocabularyDigest, layer: tf.keras.layers.Layer) -> Iterator[str]:
     live = vocabularies.of(layer) if tf.executing_eagerly() else None
     if live is not None and live.digest != saved.digest:
         other = "other bin boundaries" if live.kind != "vocabulary" else "another vocabulary"

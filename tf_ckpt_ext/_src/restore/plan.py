@@ -34,13 +34,22 @@ _SYNONYMS = {
 }
 
 
+class Conversion(NamedTuple):
+    """A step on the way from stored tensors to the one that a target gets."""
+
+    apply: Callable[..., tf.Tensor]
+    shape: tuple[int, ...]  # Of its result.
+    note: str  # What a report says of it.
+
+
 class Item(NamedTuple):
     """One live target, and the stored tensors that it gets."""
 
     target: compat.SaveableObject | tf.Operation  # In a session, the op that assigns.
     requests: Sequence[TensorRequest]
     owner: object = None  # The object whose name the user knows.
-    convert: Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]] | None = None
+    conversions: Sequence[Conversion] = ()
+    source: str = ""  # What the user knows the stored tensors as, if not by their keys.
 
 
 class Problem(NamedTuple):
@@ -122,11 +131,13 @@ def check(
     seeds.warn_of_absent(plan.absent_seeds, prefix)
 
 
-def mismatch(problems: Sequence[Problem], opening: str, *closing: str) -> errors.MismatchError:
+def mismatch(
+    problems: Sequence[Problem], opening: str, *closing: str, types: Sequence[type] = ()
+) -> errors.MismatchError:
     lines = [opening, *(f"  {text.printable(problem.message)}" for problem in problems), *closing]
     first_of_kind = {p.stock_types: p.stock_phrase for p in reversed(problems)}
     phrase = " ".join(filter(None, first_of_kind.values()))
-    types = [stock_type for kind in first_of_kind for stock_type in kind]
+    types = [*types, *(stock_type for kind in first_of_kind for stock_type in kind)]
     return errors.MismatchError("\n".join(lines))._with_tf_types(*types, phrase=phrase)
 
 

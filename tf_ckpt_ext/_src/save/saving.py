@@ -49,7 +49,8 @@ def writer(
     """
 
     def work() -> str:
-        _require_finite(captured.weights, prefix, extras.last_good)
+        if captured.weights:
+            _require_finite(captured.weights, prefix, extras.last_good)
         written, size = commit.commit(prefix, captured.write, extras.update)
         compat.record_write(label, started, size)
         compat.run_write_callbacks(callbacks, written)
@@ -59,7 +60,7 @@ def writer(
 
 
 def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:
-    if found := finiteness.non_finite([tensor for _, _, tensor in weights]) if weights else []:
+    if found := finiteness.non_finite([tensor for _, _, tensor in weights]):
         names = (object_graph.describe(*weights[position][:2]) for position in found)
         way_out = (
             f"The last good checkpoint is {last_good}." if last_good else "None was saved yet."

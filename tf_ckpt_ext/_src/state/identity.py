@@ -42,7 +42,9 @@ class Optimizer(NamedTuple):
         return bool(set(self.lineage) & set(other.lineage)) or not (self.lineage or other.lineage)
 
 
-class Vocabulary(NamedTuple):
+class VocabularyDigest(NamedTuple):
+    """Stands for a vocabulary, whose words have a key of their own."""
+
     kind: str
     first_index: int
     digest: str
@@ -54,7 +56,7 @@ class Identity:
 
     layers: dict[int, Layer] = dataclasses.field(default_factory=dict)
     optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
-    vocabularies: dict[int, Vocabulary] = dataclasses.field(default_factory=dict)
+    vocabularies: dict[int, VocabularyDigest] = dataclasses.field(default_factory=dict)
     words: dict[str, bytes] = dataclasses.field(default_factory=dict)  # To write, by key.
 
     def records(self) -> dict[str, str | bytes]:
@@ -74,7 +76,7 @@ def read(bundle: Bundle) -> Identity:
     return Identity(
         {number: Layer(*row) for number, *row in rows["layers"]},
         {number: Optimizer(*row) for number, *row in rows["optimizers"]},
-        {number: Vocabulary(*row) for number, *row in rows["vocabularies"]},
+        {number: VocabularyDigest(*row) for number, *row in rows["vocabularies"]},
     )
 
 
@@ -99,7 +101,7 @@ def of(objects: Sequence[object]) -> Identity:
 def _add_vocabulary(found: Identity, number: int, layer: tf.keras.layers.Layer) -> None:
     if vocabulary := vocabularies.of(layer):
         kind, first_index, digest, data = vocabulary
-        found.vocabularies[number] = Vocabulary(kind, first_index, digest)
+        found.vocabularies[number] = VocabularyDigest(kind, first_index, digest)
         found.words[vocabularies.key_of(digest)] = data
 
 

@@ -34,6 +34,10 @@ ChildrenOf = Callable[[compat.Trackable], children_lib.Children]
 class View(compat.ObjectGraphView):
     """TensorFlow's view of a root and what is attached to it, with the completed children."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.forget()
+
     @classmethod
     def of(cls, checkpoint: tf.train.Checkpoint) -> View:
         stock = compat.graph_view(checkpoint)
@@ -49,7 +53,7 @@ class View(compat.ObjectGraphView):
         self, obj: compat.Trackable, *args: object, **kwargs: object
     ) -> list[compat.TrackableReference]:
         """For TensorFlow's code, which asks more than once and expects the same stand-ins."""
-        known = self.__dict__.setdefault("_listed", {})
+        known = self._listed
         if id(obj) not in known:
             found = self.children_of(obj).items()
             known[id(obj)] = obj, [compat.TrackableReference(*child) for child in found]
@@ -60,7 +64,7 @@ class View(compat.ObjectGraphView):
         return super().breadth_first_traversal()
 
     def forget(self) -> None:
-        self.__dict__.pop("_listed", None)
+        self._listed: dict[int, tuple[compat.Trackable, list[compat.TrackableReference]]] = {}
 
 
 class Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,14 +75,11 @@ class SaveableObject(compat.SaveableObject):
         name: A name that no other saveable of the Saver has.
     """
 
-    @property
+    @functools.cached_property
     def device(self) -> str:
         """Worked out at the first use, since that may mean evaluating a spec."""
-        if "_known_device" not in vars(self):
-            spec = self.specs[0]
-            unknown = not spec.device and is_lazy(spec)
-            self._known_device: str = spec.tensor.device if unknown else spec.device
-        return self._known_device
+        spec = self.specs[0]
+        return spec.tensor.device if not spec.device and is_lazy(spec) else spec.device
 
 
 def is_lazy(spec: compat.SaveSpec) -> bool:

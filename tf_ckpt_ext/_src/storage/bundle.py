@@ -42,7 +42,7 @@ class TensorRequest(NamedTuple):
     key: str
     slice_spec: str = ""
     dtype: tf.DType | None = None  # None accepts any.
-    shape: tf.TensorShape | None = None  # Likewise.
+    shape: tf.TensorShape | None = None  # None accepts any.
     reshape: bool = False  # If so, only the number of elements has to agree.
     host: str = ""  # The CPU of the task that needs it; empty for this process.
 
@@ -309,10 +309,12 @@ class Bundle:
         # If the tensors allow, each thread has batches of its own, and none waits for another.
         workers = min(threads.cores(), batch_bytes // max([_BYTES_PER_THREAD, *sizes])) or 1
         threads.each(check, threads.batches(requests, sizes, batch_bytes // workers), workers)
-        if self.is_v1 and failed:
+        if not failed:
+            return []
+        if self.is_v1:
             return [diagnosis.problem(self._source, "has unreadable values", sorted(failed))]
         problems = []
-        for shard, needed in self._needed.items() if failed else ():
+        for shard, needed in self._needed.items():
             keys = list(dict.fromkeys(e.key for e in self._index.extents if e.shard == shard))
             if lost := [key for key in keys if key in failed]:
                 path = self._data_file(shard)

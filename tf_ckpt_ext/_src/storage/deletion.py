@@ -68,11 +68,12 @@ def _is_meta_graph(path: str) -> bool:
 def _remove(path: str, contents: re.Pattern[str] | None) -> None:
     """Removes a file, a link or a folder. A folder stays if it has other than `contents`."""
     is_folder = _is_folder(path)
-    for name in files.listing(path) if is_folder else ():
-        if contents is None or contents.fullmatch(name):
-            _remove(files.join(path, name), contents)
-    if is_folder and contents is not None and files.listing(path):
-        return
+    if is_folder:
+        for name in files.listing(path):
+            if contents is None or contents.fullmatch(name):
+                _remove(files.join(path, name), contents)
+        if contents is not None and files.listing(path):
+            return
     local = files.on_disk(path)
     with contextlib.suppress(tf.errors.NotFoundError):
         if local is None:

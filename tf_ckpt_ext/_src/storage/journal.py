@@ -109,7 +109,7 @@ class Journal:
             for shard, needed in parsed.shard_sizes().items()
         )
 
-    def _stays_in_its_directory(self) -> bool:
+    def stays_in_its_directory(self) -> bool:
         names = [self.name, *self.moves, *self.prune, *self.set_aside, *self.set_aside.values()]
         names += [] if self.state_file is None else [self.state_file]
         return not any(files.split(name)[0] or name == ".." or "\0" in name for name in names)
@@ -143,7 +143,7 @@ def read(staging: str) -> Journal | None:
     except (errors.CheckpointError, TypeError):  # It was cut short or edited.
         return None
     is_save_or_rollback = bool(found.moves) == (set_aside is None)
-    is_sound = is_save_or_rollback and found._stays_in_its_directory()
+    is_sound = is_save_or_rollback and found.stays_in_its_directory()
     return found if is_sound and found.counts(staging) else None
 
 

@@ -10,13 +10,14 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
+from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start import loads, optimizers
+from tf_ckpt_ext._src.warm_start import conversions, optimizers
 from tf_ckpt_ext._src.warm_start.planning import Planner
-from tf_ckpt_ext._src.warm_start.report import Report
+from tf_ckpt_ext._src.warm_start.report import WarmStartReport
 
 
 def warm_start(
@@ -30,7 +31,7 @@ def warm_start(
     resize: bool = False,
     optimizer: tf.keras.optimizers.Optimizer | None = None,
     dry_run: bool = False,
-) -> Report:
+) -> WarmStartReport:
     """Loads weights into built objects, and nothing else. It loads all of them, or none.
 
     Layers pair up by the names that you gave them, then by attribute names, and then by their
@@ -77,7 +78,7 @@ def warm_start(
     if not tf.executing_eagerly():
         raise RuntimeError("warm_start needs eager execution. In a graph, use a Saver with a dict.")
 
-    def prepare(bundle: Bundle) -> tuple[Assignment, Report]:
+    def prepare(bundle: Bundle) -> tuple[Assignment, WarmStartReport]:
         planner = Planner(bundle, patterns)
         if isinstance(target, Mapping):
             for name, obj in target.items():
@@ -85,24 +86,24 @@ def warm_start(
         else:
             planner.add_model(target, source, rename or {})
         planner.finish()
-        _check(planner, planner.loads, cast=cast, resize=resize)
+        planner.items = _adapted(planner, planner.items, cast=cast, resize=resize)
         if optimizer is not None and planner.graph is not None:
-            slots = _optimizer_loads(planner, target, optimizer, dry_run)
-            _check(planner, slots, cast=cast, resize=resize)
-            planner.loads += slots
+            slots = _optimizer_items(planner, target, optimizer, dry_run)
+            planner.items += _adapted(planner, slots, cast=cast, resize=resize)
         if planner.problems:
             opening = f"{bundle.prefix} does not match the target. Nothing was loaded."
-            raise plan_lib.mismatch(list(map(loads.problem, planner.problems)), opening)
-        plan = plan_lib.Plan(
-            [item for load in planner.loads for item in loads.items(load, bundle.prefix)]
-        )
+            raise conversions.mismatch(opening, planner.problems)
+        plan = plan_lib.Plan(planner.items)
         for root in target.values() if isinstance(target, Mapping) else [target]:
             plan.layers += plan_lib.layers_among(object_graph.walk(root))
         plan_lib.check(plan, bundle.entries, bundle.prefix)
-        loaded = {load.name: "; ".join([load.source, *load.notes]) for load in planner.loads}
+        loaded = {
+            item.target.name: "; ".join([item.source, *(step.note for step in item.conversions)])
+            for item in plan.items
+        }
         options = RestoreOptions()
         assignment = Assignment(plan, PendingValues(bundle, options), options)
-        return assignment, Report(loaded, planner.skipped, planner.unused())
+        return assignment, WarmStartReport(loaded, planner.skipped, planner.unused())
 
     assignment, report = locate.read(path, prepare)
     if not dry_run:
@@ -110,17 +111,22 @@ def warm_start(
     return report
 
 
-def _check(planner: Planner, planned: Iterable[loads.Load], *, cast: bool, resize: bool) -> None:
-    for load in planned:
-        planner.problems += loads.check(load, planner.bundle.entries, cast=cast, resize=resize)
+def _adapted(planner: Planner, items: Iterable[Item], *, cast: bool, resize: bool) -> list[Item]:
+    found = []
+    for item in items:
+        rows = planner.rows.get(id(item.owner))
+        item, problems = conversions.adapted(item, planner.bundle, rows, cast=cast, resize=resize)
+        found.append(item)
+        planner.problems += problems
+    return found
 
 
-def _optimizer_loads(
+def _optimizer_items(
     planner: Planner,
     target: compat.Trackable,
     optimizer: tf.keras.optimizers.Optimizer,
     dry_run: bool,
-) -> list[loads.Load]:
+) -> list[Item]:
     assert planner.graph is not None
     weights = [weight.number for weight in planner.saved_weights]
     try:
@@ -132,8 +138,8 @@ def _optimizer_loads(
                 type(optimizer).from_config(optimizer.get_config()) if dry_run else optimizer
             )
             compat.build_optimizer(optimizer, _trainable_variables(target))
-        return optimizers.loads_for(
-            (planner.graph, number, weights), target, optimizer, planner.sources
+        return optimizers.items_for(
+            (planner.graph, number, weights), target, optimizer, planner.sources, planner.rows
         )
     except optimizers.CannotBring as error:
         planner.problems.append(str(error))

@@ -8,27 +8,28 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start.loads import Load
+from tf_ckpt_ext._src.warm_start.conversions import Rows
 
 
 def follow_words(
-    loads: Sequence[Load],
+    items: Sequence[Item],
     bundle: Bundle,
     saved: tuple[SavedGraph, int],
     live: tuple[SavedGraph, int],
     objects: Sequence[compat.Trackable],
-) -> list[str]:
-    """Sets `rows` of the embeddings whose vocabulary has changed. Returns the problems.
+) -> tuple[dict[int, Rows], list[str]]:
+    """The rows of each embedding whose vocabulary has changed, by its id, and the problems.
 
     `saved` and `live` are each a graph and the node of the model in it.
     """
     old, new = _lookups(*saved), _lookups(*live)
     if not old or not new:
-        return []
+        return {}, []
     pairs = {number: old.get(name) for name, number in new.items()}
     if None in pairs.values() and len(old) == len(new):
         pairs = dict(zip(new.values(), old.values(), strict=True))
@@ -39,18 +40,21 @@ def follow_words(
         for n, s in pairs.items()
         if (now[n].digest != was[s].digest if s else now[n].digest not in digests)
     }
-    by_variable, problems = {id(load.variable): load for load in loads}, []
-    for layer in objects if changed else ():
+    if not changed:
+        return {}, []
+    by_variable, found, problems = {id(item.owner): item for item in items}, {}, []
+    for layer in objects:
         is_embedding = isinstance(layer, tf.keras.layers.Embedding) and layer.weights
-        load = by_variable.get(id(layer.weights[0])) if is_embedding else None
-        readers = _feeding(layer, {number: objects[number] for number in pairs}) if load else []
-        if load is None or not changed.intersection(readers):
+        item = by_variable.get(id(layer.weights[0])) if is_embedding else None
+        readers = _feeding(layer, {number: objects[number] for number in pairs}) if item else []
+        if item is None or not changed.intersection(readers):
             continue
+        name, variable = item.target.name, item.target.op
         source = pairs[readers[0]]
         if len(readers) > 1 or source is None:
             problems.append(
-                f"A vocabulary has changed, and it is not known which one {load.name} belongs to. "
-                f'Pass skip=["{load.name}"], and load it from a file with that vocabulary alone.'
+                f"A vocabulary has changed, and it is not known which one {name} belongs to. "
+                f'Pass skip=["{name}"], and load it from a file with that vocabulary alone.'
             )
             continue
         words = bundle.text(vocabularies.key_of(was[source].digest)) or b""
@@ -64,12 +68,12 @@ def follow_words(
             *zip(special, special, strict=True),
             *((new_words[w], old_words[w]) for w in new_words if w in old_words),
         ]
-        limits = load.variable.shape[0], bundle.entries[load.keys[0]].shape[0]
+        limits = variable.shape[0], bundle.entries[item.requests[0].key].shape[0]
         kept = np.array(
             [row for row in rows if row[0] < limits[0] and row[1] < limits[1]], int
         ).reshape(-1, 2)
-        load.rows = kept[:, 0], kept[:, 1]
-    return problems
+        found[id(variable)] = kept[:, 0], kept[:, 1]
+    return found, problems
 
 
 def _indices(data: bytes, first: int) -> dict[object, int]:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.state import identity, object_graph
-from tf_ckpt_ext._src.warm_start import trees
-from tf_ckpt_ext._src.warm_start.loads import Load
+from tf_ckpt_ext._src.warm_start import conversions, trees
 
 # The slots of Keras 2's first optimizers, by what the later ones call their lists.
 _KINDS = {
@@ -22,12 +21,11 @@ _KINDS = {
     "mg": "average_gradients",
     "accumulator": "accumulators",
 }
-_INNER = ("inner_optimizer", "_optimizer", "base_optimizer")
 Slots = dict[int, dict[str, int]]  # By the weight's node and the slot's kind: the slot's node.
 
 
 class CannotBring(Exception):
-    """It has the message."""
+    """The file's optimizer cannot be loaded into the program's."""
 
 
 def choose(graph: SavedGraph, weights: Sequence[int], optimizer: compat.Trackable) -> int:
@@ -52,7 +50,7 @@ def choose(graph: SavedGraph, weights: Sequence[int], optimizer: compat.Trackabl
 
 def _inner(graph: SavedGraph, number: int) -> int:
     edges = graph.edges(number)
-    return next((edges[name] for name in _INNER if name in edges), number)
+    return next((edges[name] for name in compat.INNER_OPTIMIZER_EDGES if name in edges), number)
 
 
 def _class_from_names(graph: SavedGraph, number: int) -> identity.Optimizer | None:
@@ -101,52 +99,52 @@ def _owners_by_name(
     return owners
 
 
-def loads_for(
+def items_for(
     saved: tuple[SavedGraph, int, Sequence[int]],
     target: object,
     optimizer: compat.Trackable,
-    loaded: Sequence[tuple[int, Load]],
-) -> list[Load]:
+    loaded: Sequence[tuple[int, Item]],
+    rows: dict[int, conversions.Rows],
+) -> list[Item]:
     """The step and the slots.
 
     Args:
         saved: The file's graph, its optimizer's node, and the nodes of its model's weights.
         target: The live model.
         optimizer: The live optimizer, built.
-        loaded: Each weight's node in the file, and its load. Its slots are resized like it.
+        loaded: Each weight's node in the file, and its item.
+        rows: How the rows of weights move, by id. Those of their slots are added.
     """
     graph, number, saved_weights = saved
     live, objects = trees.live_graph(target, optimizer)
     live_number = _inner(live, live.edges(0)["1"])
     nodes = {id(obj): node for node, obj in enumerate(objects)}
     old = _slots(graph, number, saved_weights)
-    new = _slots(live, live_number, [nodes[id(load.variable)] for _, load in loaded])
+    new = _slots(live, live_number, [nodes[id(item.owner)] for _, item in loaded])
     found = []
-    for node, load in loaded:
-        # A weight that was frozen has no slots, and starts without.
-        for kind, slot in new.get(nodes[id(load.variable)], {}).items() if node in old else ():
+
+    def add(name: str, slot: int, stored: int) -> None:
+        source, keys = graph.path(stored), graph.keys(stored)
+        found.append(conversions.item_for(f"optimizer/{name}", objects[slot], source, keys))
+
+    for node, item in loaded:
+        if node not in old:  # A weight that was frozen has no slots, and starts without.
+            continue
+        for kind, slot in new.get(nodes[id(item.owner)], {}).items():
             if kind not in old[node]:
                 raise CannotBring(f"The file's optimizer has no {kind}. Leave out optimizer=.")
-            source, name = graph.path(old[node][kind]), f"optimizer/{load.name}/{kind}"
-            changes = {"name": name, "variable": objects[slot], "source": source, "notes": []}
-            found.append(dataclasses.replace(load, keys=graph.keys(old[node][kind]), **changes))
+            add(f"{item.target.name}/{kind}", slot, old[node][kind])
+            if id(item.owner) in rows:
+                rows[id(objects[slot])] = rows[id(item.owner)]
     scalars = {_scalar_name(name): node for name, node in graph.edges(number).items()}
     for edge, node in live.edges(live_number).items():
-        source_node, variable = scalars.get(name := _scalar_name(edge)), objects[node]
+        name = _scalar_name(edge)
         if (
-            source_node is not None
+            name in ("iterations", "u_product")
+            and name in scalars
             and trees.is_variable(live, node)
-            and name in ("iterations", "u_product")
         ):
-            found.append(
-                Load(
-                    f"optimizer/{name}",
-                    variable,
-                    graph.path(source_node),
-                    graph.keys(source_node),
-                    is_step=name == "iterations",
-                )
-            )
+            add(name, node, scalars[name])
     return found
 
 

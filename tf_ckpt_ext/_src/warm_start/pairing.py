@@ -11,7 +11,7 @@ Shapes = Callable[[Weight], tuple[int, ...]]
 
 
 class NoSuchName(Exception):
-    """A name that the user has given does not stand for one thing. It has the message."""
+    """A name that the user has given does not stand for one thing."""
 
 
 def name_of(named: Unit | Weight, root: Unit) -> str:

@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import variables
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start import embeddings, pairing, tf1, trees
-from tf_ckpt_ext._src.warm_start.loads import Load
+from tf_ckpt_ext._src.warm_start import conversions, embeddings, pairing, tf1, trees
+from tf_ckpt_ext._src.warm_start.conversions import Rows, item_for
 from tf_ckpt_ext._src.warm_start.pairing import NoSuchName, Pairing, name_of
 from tf_ckpt_ext._src.warm_start.trees import Unit, Weight
 
@@ -36,7 +37,11 @@ class Target:
         stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.LAYERS) else ""
         self.names = {weight: stem + name_of(weight, self.root) for weight in self.weights}
         self.skipped: dict[Weight, list[str]] = {}  # With the patterns that match.
-        for weight in self.weights if skip else ():
+        if skip:
+            self._mark_skipped(obj, skip)
+
+    def _mark_skipped(self, obj: object, skip: Sequence[str]) -> None:
+        for weight in self.weights:
             names = [*weight.names_under(self.root), weight.variable_name, self.names[weight]]
             if isinstance(obj, tf.train.Checkpoint):
                 names += [name.partition("/")[2] for name in weight.names_under(self.root)]
@@ -67,7 +72,7 @@ def _as_weight(graph: SavedGraph, root: Unit, obj: object) -> list[Weight]:
 
 def not_built(name: str) -> Exception:
     message = f"{name} is not built, so it has no weights to load. Build it or call it first."
-    return errors.MismatchError(message)._with_tf_types(ValueError)
+    return conversions.mismatch(message, [])
 
 
 def _matches(names: Sequence[str], pattern: str) -> bool:
@@ -80,11 +85,12 @@ class Planner:
     def __init__(self, bundle: Bundle, skip: Sequence[str]) -> None:
         self.bundle, self._skip = bundle, skip
         self.graph = SavedGraph.read(bundle)
-        self.loads: list[Load] = []
+        self.items: list[Item] = []
+        self.rows: dict[int, Rows] = {}  # By the id of each weight whose rows follow their words.
         self.problems: list[str] = []
         self.skipped: list[str] = []
         self.saved_weights: dict[Weight, str] = {}  # Of the file's model, with their names.
-        self.sources: list[tuple[int, Load]] = []  # Each load, with its weight's node in the file.
+        self.sources: list[tuple[int, Item]] = []  # Each item, with its weight's node in the file.
         self._used_patterns: set[str] = set()
         self._all_names: list[str] = []
 
@@ -143,9 +149,11 @@ class Planner:
         self.saved_weights.update({weight: name_of(weight, root) for weight in found.all_weights})
         self._add_pairs(target, pair_with(found), found)
         saved, live = (self.graph, found.number), (target.graph, 1)
-        self.problems += embeddings.follow_words(
-            self.loads, self.bundle, saved, live, target.objects
+        rows, problems = embeddings.follow_words(
+            self.items, self.bundle, saved, live, target.objects
         )
+        self.rows.update(rows)
+        self.problems += problems
 
     def _add_pairs(self, target: Target, pairs: Pairing, source_root: Unit) -> None:
         self.problems += pairs.problems
@@ -154,11 +162,11 @@ class Planner:
         for weight, name in target.names.items():
             source = pairs.sources.get(weight)
             if source is not None and weight not in target.skipped:
-                load = Load(
+                item = item_for(
                     name, target.objects[weight.number], self.saved_weights[source], [source.key]
                 )
-                self.loads.append(load)
-                self.sources.append((source.number, load))
+                self.items.append(item)
+                self.sources.append((source.number, item))
             elif weight not in target.skipped and weight not in pairs.undecided:
                 more = f", or rename= one of {text.some(spare, 4)} to it" if spare else ""
                 self.problems.append(
@@ -185,12 +193,12 @@ class Planner:
             variable, weight_name = target.objects[weight.number], target.names[weight]
             spellings = [spelling.lower() for spelling in weight.names_under(target.root)]
             if id(variable) in converted:
-                keys, combine, shape, note = converted[id(variable)]
-                self.loads.append(
-                    Load(weight_name, variable, ", ".join(keys), keys, combine, shape, notes=[note])
+                keys, conversion = converted[id(variable)]
+                self.items.append(
+                    item_for(weight_name, variable, ", ".join(keys), keys, conversion)
                 )
             elif key := next(filter(None, map(found.get, spellings)), None):
-                self.loads.append(Load(weight_name, variable, key, [key]))
+                self.items.append(item_for(weight_name, variable, key, [key]))
             else:
                 self.problems.append(
                     f"{weight_name} has no value under {name}, which has {text.some(found, 6)}. "
@@ -204,9 +212,10 @@ class Planner:
             self.problems.append(
                 f"{source} is one tensor, and its target has several weights: {names}."
             )
-        for weight in weights if len(weights) == 1 else ():
-            self.loads.append(
-                Load(target.names[weight], target.objects[weight.number], source, [key])
+        elif weights:
+            (weight,) = weights
+            self.items.append(
+                item_for(target.names[weight], target.objects[weight.number], source, [key])
             )
 
     def finish(self) -> None:
@@ -217,12 +226,12 @@ class Planner:
                     f"skip: {pattern!r} matches none of {text.some(self._all_names, 12)}."
                 )
         sources: dict[int, str] = {}
-        for load in self.loads:
-            if (first := sources.setdefault(id(load.variable), load.source)) != load.source:
-                self.problems.append(f"Both {first} and {load.source} go to {load.name}.")
+        for item in self.items:
+            if (first := sources.setdefault(id(item.owner), item.source)) != item.source:
+                self.problems.append(f"Both {first} and {item.source} go to {item.target.name}.")
 
     def unused(self) -> list[str]:
-        used = {key for load in self.loads for key in load.keys}
+        used = {request.key for item in self.items for request in item.requests}
         if self.graph is None:
             return [key for key in self.bundle.entries if key not in used]
         return [name for weight, name in self.saved_weights.items() if weight.key not in used]

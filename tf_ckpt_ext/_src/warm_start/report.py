@@ -6,7 +6,7 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class WarmStartReport:
     """The result of `warm_start`. `str()` gives it as a table."""
 
     loaded: dict[str, str]  # By weight: where it came from, and what was done to it.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
 
+from tf_ckpt_ext._src.restore.plan import Conversion
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.storage import index
@@ -16,12 +17,11 @@ _FORGET_BIAS = 1.0  # TF1's default. It adds this at each step, so it is not in 
 _UNSUPPORTED = {"w_f_diag": "peepholes", "projection": "a projection", "layer_norm": "layer norm"}
 
 Members = Mapping[str, str]  # Keys, by the rest of their names after a scope.
-# For a variable, by id: its keys, how they are combined, the resulting shape and a note.
-Conversion = tuple[list[str], Callable[..., tf.Tensor], tuple[int, ...], str]
+Converted = dict[int, tuple[list[str], Conversion]]  # By a variable's id, with the keys it needs.
 
 
 class NoEquivalent(Exception):
-    """It has the message."""
+    """A TF1 cell cannot be converted to the Keras cell that it is meant for."""
 
 
 def members(scope: str, entries: Mapping[str, index.Entry]) -> dict[str, str]:
@@ -42,7 +42,7 @@ def _under(found: Members, scope: str) -> dict[str, str]:
 
 def conversions(
     layer: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
-) -> dict[int, Conversion]:
+) -> Converted:
     """Empty unless `layer` is recurrent, and the scope holds TF1 cells."""
     if any(name.endswith("recurrent_kernel") for name in found):
         return {}
@@ -67,7 +67,7 @@ def conversions(
 
 def _of_cell(
     cell: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
-) -> dict[int, Conversion]:
+) -> Converted:
     for marker, what in _UNSUPPORTED.items():
         if keys := [key for name, key in found.items() if marker in name]:
             raise NoEquivalent(f"{scope} has {what} ({keys[0]}), which no Keras cell has.")
@@ -100,18 +100,13 @@ def _of_cell(
 
     note = "converted from TF1"
     assumed = f", assuming forget_bias={_FORGET_BIAS}" * is_lstm
+    kernel = Conversion(lambda *p: reordered(*p)[:inputs], (inputs, columns), note)
+    recurrent = Conversion(lambda *p: reordered(*p)[inputs:], (cell.units, columns), note)
+    bias = Conversion(
+        lambda *p: reordered(*p, forget_bias=_FORGET_BIAS), (columns,), note + assumed
+    )
     return {
-        id(cell.kernel): (kernels, lambda *p: reordered(*p)[:inputs], (inputs, columns), note),
-        id(cell.recurrent_kernel): (
-            kernels,
-            lambda *p: reordered(*p)[inputs:],
-            (cell.units, columns),
-            note,
-        ),
-        id(cell.bias): (
-            biases,
-            lambda *p: reordered(*p, forget_bias=_FORGET_BIAS),
-            (columns,),
-            note + assumed,
-        ),
+        id(cell.kernel): (kernels, kernel),
+        id(cell.recurrent_kernel): (kernels, recurrent),
+        id(cell.bias): (biases, bias),
     }

@@ -13,11 +13,6 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.state import children, identity, object_graph, variables
 
-# Edges that lead to no weights, or that repeat others.
-_PASSED_OVER = re.compile(
-    r"_self_.*|layer-\d+|keras_api|signatures|root|save_counter|states?|_state_var|metrics"
-    r"|(non_)?trainable_variables|variables|regularization_losses|_lookup_layer|token_counts"
-)
 # Edges to a list whose members count as their model's own.
 _SPLICED = (
     compat.FUNCTIONAL,
@@ -25,7 +20,6 @@ _SPLICED = (
     children.UNNAMED_LAYERS,
     children.UNNAMED_VARIABLES,
 )
-_OPTIMIZER_EDGES = {"_iterations", "iter", "beta1_power", "inner_optimizer", "base_optimizer"}
 _METRIC_VARIABLES = re.compile(r"total|count|(true|false)_(positives|negatives)")
 # What Keras 2 called the weights that Keras 3 has renamed.
 _OLD_NAMES = {"kernel": "depthwise_kernel", "adapt_mean": "mean", "adapt_variance": "variance"}
@@ -114,7 +108,7 @@ def is_optimizer(graph: SavedGraph, number: int) -> bool:
     return (
         number in graph.identity.optimizers
         or has_slots
-        or bool(_OPTIMIZER_EDGES & graph.edges(number).keys())
+        or bool(compat.OPTIMIZER_EDGES & graph.edges(number).keys())
     )
 
 
@@ -187,7 +181,8 @@ class _Builder:
         yield from ((name, edges[name]) for name in layers)
         unit.is_layer |= bool(layers) or compat.OPERATIONS in edges
         for name in _SPLICED[:2]:
-            yield from self._edges(edges[name], unit) if name in edges else ()
+            if name in edges:
+                yield from self._edges(edges[name], unit)
         for name, child in edges.items():
             is_repeat = compat.is_bookkeeping(name) or (
                 name.startswith("cell-") and "cells" in edges
@@ -197,12 +192,15 @@ class _Builder:
             ):
                 yield name, child
         for name in _SPLICED[2:]:
-            yield from self._edges(edges[name], unit) if name in edges else ()
+            if name in edges:
+                yield from self._edges(edges[name], unit)
 
     def _is_passed_over(self, name: str, child: int) -> bool:
         """A user may have a layer or a weight under one of those names."""
         is_own = child in self._graph.identity.layers and name != "root"
-        return bool(_PASSED_OVER.fullmatch(name)) and (name == "_lookup_layer" or not is_own)
+        return bool(compat.WEIGHTLESS_EDGES.fullmatch(name)) and (
+            name == compat.LOOKUP_EDGE or not is_own
+        )
 
     def _may_be_part(self, number: int) -> bool:
         graph = self._graph

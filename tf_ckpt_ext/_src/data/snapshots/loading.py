@@ -35,7 +35,7 @@ def load_dataset(
     Args:
         path: The snapshot's directory.
         element_spec: Found in the snapshot. If given, it must be the stored one.
-        compression: Likewise.
+        compression: Found in the snapshot too. If given, it must be the stored one.
         reader_func: Makes one dataset from the dataset of shards. By default they take turns.
         wait: Whether to wait for a snapshot that is missing or unfinished.
         timeout: The most seconds to wait.
