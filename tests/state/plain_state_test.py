@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import enum
 import random
+import sys
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +12,17 @@ import tensorflow as tf
 import tf_ckpt_ext as tce
 from tests import util
 
+Point = collections.namedtuple("Point", "x y")
+Phase = enum.Enum("Phase", "WARM COOL")
+Mode = enum.IntFlag("Mode", "READ WRITE")
+MAPPINGS = [
+    dict,
+    collections.OrderedDict,
+    collections.Counter,
+    lambda d: collections.defaultdict(list, d),
+]
 LEAVES = [
+    *(Phase.COOL, Mode.READ | Mode.WRITE, Mode(0), np.str_(""), np.bytes_(b""), np.array([""])),
     *(None, True, 0, -(7**9000), 1.5, -0.0, float("nan"), float("-inf"), 1j, "é\ud800", b"\0\xff"),
     *(np.float16(1.5), np.int8(-3), np.bool_(True), np.str_("a"), np.datetime64("2020-01-02")),
     *(np.zeros([0, 3]), np.eye(2, dtype=np.float32).T, np.array(3), np.array(["ab", "c"])),
@@ -19,35 +31,56 @@ LEAVES = [
 ]
 
 
-def nested(rng, depth=0):
-    kind = (
-        rng.choice([list, tuple, dict, set, collections.deque, None, None]) if depth < 3 else None
-    )
-    if kind is None:
-        return rng.choice(LEAVES)
-    keys = rng.sample([1, "1", (2, b"x"), None, 2.5, frozenset([1])], rng.randrange(4))
-    if kind is dict:
-        return {key: nested(rng, depth + 1) for key in keys}
-    items = keys if kind is set else [nested(rng, depth + 1) for _ in keys]
-    return kind(items, rng.choice([None, 5])) if kind is collections.deque else kind(items)
+def nested(rng, made, depth=0):
+    """A random value. Some of its parts are ones that were `made` before."""
+    kinds = [list, tuple, Point, set, collections.deque, *MAPPINGS, "again", *[None] * 3]
+    kind = rng.choice(kinds) if depth < 3 else None
+    keys = rng.sample([1, "1", (2, b"x"), None, 2.5, frozenset([1]), Phase.WARM], rng.randrange(4))
+    if kind == "again" and made:
+        return rng.choice(made)
+    if kind in (None, "again"):
+        value = copy.deepcopy(rng.choice(LEAVES))
+    elif kind in MAPPINGS:
+        value = kind({key: nested(rng, made, depth + 1) for key in keys})
+    elif kind is Point:
+        value = Point(nested(rng, made, depth + 1), 0)
+    else:
+        items = keys if kind is set else [nested(rng, made, depth + 1) for _ in keys]
+        value = kind(items, rng.choice([None, 5])) if kind is collections.deque else kind(items)
+    made.append(value)
+    return value
 
 
-def exactly(value):
+def random_state(seed):
+    rng, made = random.Random(seed), []
+    return tce.State(**{f"f{n}": nested(rng, made) for n in range(60)}), made
+
+
+def exactly(value, seen):
+    """Equal only for values of equal types, in which the same parts are one object."""
+    if isinstance(value, list | dict | set | collections.deque | np.ndarray):
+        if id(value) in seen:
+            return seen[id(value)]
+        seen[id(value)] = len(seen)
     if isinstance(value, np.ndarray | np.generic):
         return type(value), value.dtype, value.shape, value.tobytes()
     if isinstance(value, dict):
-        return dict, exactly(list(value.items()))
+        items = [(exactly(key, seen), exactly(item, seen)) for key, item in value.items()]
+        return type(value), getattr(value, "default_factory", None), items
     if isinstance(value, list | tuple | collections.deque):
-        return type(value), getattr(value, "maxlen", None), list(map(exactly, value))
+        return type(value), getattr(value, "maxlen", None), [exactly(x, seen) for x in value]
     return type(value), repr(value) if isinstance(value, float) else value
+
+
+def content(state):
+    return exactly(sorted(item for item in vars(state).items() if item[0][0] != "_"), {})
 
 
 class StateTest(util.TestCase):
     @util.parameterized.parameters("ours", "stock", "saver", "layer")
     def test_values_come_back_with_their_types(self, how):
-        rng = random.Random(0)
-        saved = tce.State(leaves=list(LEAVES), **{f"f{n}": nested(rng) for n in range(60)})
-        live = tce.State(leaves=None)
+        saved, live = random_state(0)[0], tce.State(leaves=None)
+        saved.leaves = list(LEAVES)
         if how == "saver":
             tce.Saver({"s": live}).restore(None, tce.Saver({"s": saved}).save(None, self.prefix))
         else:
@@ -55,8 +88,83 @@ class StateTest(util.TestCase):
             owners[0].state, owners[1].state = saved, live
             cls = tf.train.Checkpoint if how == "stock" else tce.Checkpoint
             cls(o=owners[1]).read(cls(o=owners[0]).write(self.prefix)).assert_consumed()
-        for name in ["leaves", *(f"f{n}" for n in range(60))]:
-            self.assertTrue(exactly(getattr(live, name)) == exactly(getattr(saved, name)), name)
+        self.assertTrue(content(live) == content(saved))
+
+    def restore(self, saved, live, **options):
+        tce.Checkpoint(s=live).read(tce.Checkpoint(s=saved).write(self.prefix), **options)
+
+    @util.parameterized.parameters(range(5))
+    def test_a_program_that_holds_every_part_sees_the_saved_values(self, seed):
+        (saved, parts), (live, held) = random_state(seed), random_state(seed)
+        for part in parts:
+            if isinstance(part, np.ndarray):
+                part[...] = np.zeros_like(part)
+            elif type(part) in (list, set):
+                (part.append if type(part) is list else part.add)(seed)
+            elif isinstance(part, dict):
+                part["new"] = []
+        with self.assertSilent():
+            self.restore(saved, live, strict=True)
+        self.assertTrue(content(live) == content(saved))
+        self.assertTrue(exactly(held, {}) == exactly(parts, {}))
+
+    @util.parameterized.parameters(range(5))
+    def test_whatever_was_there_before(self, seed):
+        (saved, _), (live, _) = random_state(seed), random_state(seed + 10)
+        with self.warnings() as warnings:
+            self.restore(saved, live)
+        self.assertTrue(content(live) == content(saved) or "maxlen" in str(warnings))
+
+    def test_a_value_that_cannot_be_restored_in_place_is_named_if_it_is_held(self):
+        saved = tce.State(a={"k": np.ones(3)}, b=None, frames=[np.ones(1), np.ones(1)])
+        with self.assertSilent():
+            self.restore(saved, tce.State(a={"k": np.zeros(2)}, b=[], frames=[np.zeros(1)] * 2))
+        blank, items, data = np.zeros(1), [], np.zeros([2, 3])
+        live = tce.State(a={"k": data[0]}, b=items, frames=[blank] * 2)
+        with self.assertWarnsOnce(r"a\['k'\], b could not be restored in place"):
+            self.restore(saved, live)
+        self.assertTrue(content(live) == content(saved))
+        self.assertEqual((blank.sum(), data.sum()), (0, 0))
+
+    def test_a_deque_with_another_maxlen(self):
+        saved, buffer = tce.State(d=collections.deque([1, 2, 3], 3)), collections.deque(maxlen=2)
+        with self.assertRaisesRegex(tce.errors.MismatchError, "d had maxlen=3, and has 2"):
+            self.restore(saved, tce.State(d=buffer), strict=True)
+        self.assertEmpty(buffer)
+        with self.assertWarnsOnce("newest items"):
+            self.restore(saved, tce.State(d=buffer))
+        self.assertEqual(list(buffer), [2, 3])
+
+    def test_a_defaultdict_keeps_the_programs_function(self):
+        def make():
+            return tce.State(q=collections.defaultdict(lambda: collections.defaultdict(lambda: 7)))
+
+        saved, live = make(), make()
+        saved.q["a"]["b"] += 1
+        self.restore(saved, live)
+        self.assertEqual([live.q["a"]["b"], live.q["a"]["c"], live.q["z"]["z"]], [8, 7, 7])
+        with self.assertRaisesRegex(tce.errors.MismatchError, "q held a defaultdict"):
+            self.restore(saved, tce.State(q=None))
+
+    def test_no_class_is_imported(self):
+        text, live = tce.State(p=Point(1, 2), e=Phase.COOL).serialize(), tce.State()
+        live.deserialize(text.replace(Point.__module__, "this"))
+        self.assertEqual((type(live.p), live.e, "this" in sys.modules), (Point, Phase.COOL, False))
+        for old, new in [("Point", "Gone"), ('"y"', '"z"'), ("COOL", "HOT")]:
+            with self.assertRaisesRegex(tce.errors.MismatchError, new.strip('"')):
+                live.deserialize(text.replace(old, new))
+
+    @util.parameterized.parameters(lambda x: {"k": x}, lambda x: [x], lambda x: Point(x, 0))
+    def test_the_deepest_value_that_saves_restores(self, wrap):
+        saved, live = tce.State(v=0), tce.State(v=0)
+        for _ in range(100):
+            saved.v, live.v = wrap(saved.v), wrap(live.v)
+        self.restore(saved, live)
+        self.assertEqual(live.v, saved.v)
+        saved.v = wrap(saved.v)
+        self.assertRaisesRegex(
+            tce.errors.CheckpointError, "more than 100 deep", self.restore, saved, live
+        )
 
     def test_generators_and_containers_are_restored_in_place(self):
         generators = [random.Random(1), np.random.default_rng(1), np.random.RandomState(1)]
@@ -89,7 +197,7 @@ class StateTest(util.TestCase):
         for value, pattern in [
             ({"k": [0, object()]}, r"Cannot save s: x\['k'\]\[1\] is a builtins.object"),
             (np.array([None]), "array of Python objects"),
-            (collections.Counter(), "Counter"),
+            (collections.ChainMap(), "ChainMap"),
             (loop, "contains itself"),
         ]:
             with self.assertRaisesRegex(tce.errors.CheckpointError, pattern):

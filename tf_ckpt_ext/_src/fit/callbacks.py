@@ -103,7 +103,7 @@ class Callbacks:
                 setattr(callback, attribute, value)
             for path, holder in _holders(callback):
                 if isinstance(holder, plain_state.State):
-                    plain_state.assign(holder, own.get(path, {}))
+                    plain_state.prepare(holder, own.get(path, {}), f"{name}/{path}")()
                 elif path in own:
                     holder.assign(own[path])
 

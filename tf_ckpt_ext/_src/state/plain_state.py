@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import plain_values, saveables
+from tf_ckpt_ext._src.state import in_place, plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import records
 
-_RECORD = records.Kind({"fields": dict})
+_RECORD = records.Kind({"fields": dict}, version=2)
 
 
 class State(tf.train.experimental.PythonState):
     """Holds plain Python state as attributes, in a Checkpoint, a module, a layer or a Saver.
 
-    A field may hold numbers, strings, bytes, None, lists, tuples, dicts, sets, deques, NumPy
-    arrays and scalars, and Python's and NumPy's random generators, nested in any way. A restore
-    gives each back with its type. Generators are restored in place, and so is a field's own list,
-    dict, set or deque. Any other value is an error at the save.
+    A field may hold numbers, strings, bytes, None, enums, lists, tuples, namedtuples, dicts, sets,
+    deques, OrderedDicts, defaultdicts, Counters, NumPy arrays and scalars, and Python's and NumPy's
+    random generators, nested up to 100 deep. Any other value is an error at the save. A restore
+    gives each back with its type, and in place wherever the live value has that type and shape.
 
     >>> state = tce.State(step=0, epsilon=1.0, rng=np.random.default_rng(0))
     >>> state.epsilon *= 0.5
@@ -74,38 +74,64 @@ class State(tf.train.experimental.PythonState):
         Raises:
             CheckpointError: The string is not one that `serialize` returned.
         """
-        assign(self, _decode(string_value, (), "The saved State"))
+        prepare(self, _decode(string_value, (), "The saved State"), "of this checkpoint")()
 
 
 def fields_of(state: State) -> dict[str, Any]:
     return {k: v for k, v in vars(state).items() if not k.startswith(compat.TRACKING_PREFIX)}
 
 
-def assign(state: State, fields: Mapping[str, object]) -> None:
-    """Sets fields. The program may hold a field's container under another name, so that is kept."""
-    refilled = set()
-    for name, saved in fields.items():
-        live: Any = vars(state).get(name)
-        value = plain_values.with_live_generators(saved, live)
-        is_alike = type(live) is type(value) and id(live) not in refilled
-        is_alike &= getattr(live, "maxlen", None) == getattr(value, "maxlen", None)
-        if is_alike and live is not value and type(live) in (list, dict, set, collections.deque):
-            live.clear()
-            (live.update if type(live) in (dict, set) else live.extend)(value)
-            refilled.add(id(live))
-        else:
+def prepare(
+    state: State, fields: dict[str, object], where: str, *, strict: bool = False
+) -> saveables.Action:
+    """Checks saved fields against a State. Returns a function that gives them to it."""
+    refill, problems = in_place.Refill(fields, fields_of(state)), []
+    if strict and (absent := [name for name in fields_of(state) if name not in fields]):
+        problems.append(
+            f"The checkpoint has no value for {text.some(absent, 20)} of the State {where}. Pass "
+            "strict=False to keep the present value of a new field."
+        )
+    resized = f"In the State {where}, the deque {text.some(refill.resized_deques, 3, '; ')}."
+    if strict and refill.resized_deques:
+        problems.append(f"{resized} Pass strict=False to fill it with the newest items that fit.")
+    if lacking := refill.without_factory:
+        problems.append(
+            f"In the State {where}, {text.some(lacking)} held a defaultdict with a function of the "
+            "program's. Give the State such a defaultdict in that place before the restore."
+        )
+    if problems:
+        message = " ".join([*problems, "Nothing was restored."])
+        raise errors.MismatchError(message)._with_tf_types(AssertionError)
+
+    def assign() -> None:
+        for name, value in refill.run().items():
             setattr(state, name, value)
+        if refill.resized_deques:
+            logging.warning("%s It gets the newest items that fit.", resized)
+        if held := refill.still_held():
+            logging.warning(
+                "In the State %s, %s could not be restored in place, and the program still holds "
+                "the old value. The saved one has another type or shape, or the live one is "
+                "read-only, shared or part of a larger array. Take it from the State "
+                "after a restore.",
+                where,
+                text.some(held),
+            )
+
+    return assign
 
 
 def _encode(state: State, arrays: list[np.ndarray] | None) -> str:
-    fields = fields_of(state).items()
-    return _RECORD.encode(fields={k: plain_values.encode(v, k, arrays) for k, v in fields})
+    encoder = plain_values.Encoder(arrays)
+    # In the order of the record's keys, in which they will be decoded and numbered.
+    fields = {name: encoder.encode(value, name) for name, value in sorted(fields_of(state).items())}
+    return _RECORD.encode(fields=fields, version=encoder.version)
 
 
 def _decode(data: str | bytes, arrays: Sequence[np.ndarray], what: str) -> dict[str, object]:
-    fields = _RECORD.decode(data, what)["fields"]
+    fields, decoder = _RECORD.decode(data, what)["fields"], plain_values.Decoder(arrays)
     with records.interpreting(what):
-        return {name: plain_values.decode(value, arrays) for name, value in fields.items()}
+        return {name: decoder.decode(value) for name, value in fields.items()}
 
 
 class StateSaveable(saveables.CheckedSaveable):
@@ -138,9 +164,4 @@ class StateSaveable(saveables.CheckedSaveable):
         where = self.name.partition("/.ATTRIBUTES/")[0]
         arrays = [compat.numpy_view(tensor) for tensor in tensors[1:]]
         fields = _decode(tensors[0].numpy(), arrays, f"The State {where}")
-        if options.strict and (absent := [k for k in fields_of(self.op) if k not in fields]):
-            raise errors.MismatchError(
-                f"The checkpoint has no value for {text.some(absent, 20)} of the State {where}. "
-                "Nothing was restored. Pass strict=False to keep the present value of a new field."
-            )._with_tf_types(AssertionError)
-        return functools.partial(assign, self.op, fields)
+        return prepare(self.op, fields, where, strict=options.strict)

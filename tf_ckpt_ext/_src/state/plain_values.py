@@ -1,90 +1,153 @@
 """Plain Python values as JSON and arrays, and back again with their types. Nothing is pickled.
 
 None, booleans, strings, floats and lists are themselves in JSON. Every other value is an object
-with one field, whose name is its kind.
+with one field, whose name is its kind. Mutable values are numbered as they are completed, and
+`{"same": n}` stands for one that has come before.
 """
 
 from __future__ import annotations
 
 import base64
 import collections
+import enum
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.state import generators
+from tf_ckpt_ext._src.state import generators, named_classes
 
 Json = Any
-_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+MAX_DEPTH = 100
+MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
+MUTABLE = frozenset((list, set, collections.deque, *MAPPINGS, np.ndarray, *generators.KINDS))
+_MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in MAPPINGS}
 _NUMPY_GENERATORS = {"Generator": np.random.Generator, "RandomState": np.random.RandomState}
 _SUPPORTED = (
-    "numbers, strings, bytes, None, lists, tuples, dicts, sets, deques, NumPy arrays and scalars, "
-    "and Python's and NumPy's random generators"
+    "numbers, strings, bytes, None, enums, lists, tuples, namedtuples, dicts, sets, deques, "
+    "OrderedDicts, defaultdicts, Counters, NumPy arrays and scalars, and Python's and NumPy's "
+    "random generators"
 )
 
 
-def encode(value: Any, path: str, arrays: list[np.ndarray] | None) -> Json:
-    """Arrays are appended to `arrays`, or written into the result if that is None."""
-    try:
-        return _encode(value, path, arrays)
-    except RecursionError:
-        raise _refusal(path, "contains itself, or is nested too deeply") from None
+def programs_own_factory() -> None:
+    """Stands for a defaultdict's function, which only the restoring program can supply."""
 
 
-def _encode(value: Any, path: str, arrays: list[np.ndarray] | None) -> Json:
-    def each(items: Any, into: list[np.ndarray] | None = arrays) -> list[Json]:
-        return [_encode(item, f"{path}[{n}]", into) for n, item in enumerate(items)]
-
-    kind = type(value)
-    if value is None or kind in (bool, str, float):
-        return value
-    if kind is int:  # Python refuses to write a very long integer in decimal.
-        return value if value.bit_length() < 64 else {"int": hex(value)}
-    if kind is complex:
-        return {"complex": [value.real, value.imag]}
-    if kind is bytes:
-        return {"bytes": base64.b64encode(value).decode()}
-    if kind is list:
-        return each(value)
-    if kind is tuple:
-        return {"tuple": each(value)}
-    if kind in (set, frozenset):  # Sorted, so that equal states give equal files.
-        return {kind.__name__: sorted(each(value), key=json.dumps)}
-    if kind is collections.deque:
-        return {"deque": [each(value), value.maxlen]}
-    if kind is dict:
-        items = [_encode(item, f"{path}[{key!r}]", arrays) for key, item in value.items()]
-        return {"dict": [each(value), items]}
-    if kind is np.ndarray or isinstance(value, np.generic):
-        return _encode_array(value, path, arrays)
-    if kind is random.Random:
-        version, words, gauss = value.getstate()
-        return {"random": [version, np.asarray(words, "<u4").tobytes().hex(), gauss]}
-    if kind in _NUMPY_GENERATORS.values():
-        state = generators.state_of(value)
-        if state["bit_generator"] in generators.BIT_GENERATORS:
-            return {kind.__name__: _encode(state, path, None)}
-    raise _refusal(path, f"is a {kind.__module__}.{kind.__qualname__}")
+# The functions of defaultdicts, by the names that they are stored under.
+_FACTORIES: dict[str | None, Any] = {
+    None: None,
+    "": programs_own_factory,
+    **{f.__name__: f for f in (bool, int, float, str, list, set, collections.deque, *MAPPINGS)},
+}
 
 
-def _encode_array(value: Any, path: str, arrays: list[np.ndarray] | None) -> Json:
-    if value.dtype.hasobject:
-        raise _refusal(path, "is an array of Python objects")
-    is_extension = value.dtype.type.__module__ != "numpy"  # Such as bfloat16.
-    dtype = value.dtype.name if is_extension else np.lib.format.dtype_to_descr(value.dtype)
-    header = [_encode(dtype, path, None), list(value.shape)]
-    if type(value) is not np.ndarray or arrays is None:
-        kind = "array" if type(value) is np.ndarray else "scalar"
-        return {kind: [*header, base64.b64encode(np.asarray(value).tobytes()).decode()]}
-    is_tensor = (
-        value.dtype.kind in "biufc" and value.dtype.isnative and value.dtype.char not in "gG"
-    )
-    arrays.append(value if is_tensor else np.frombuffer(value.tobytes(), np.uint8))
-    return {"array": [*header, len(arrays) - 1]}
+def encode(value: object) -> Json:
+    """One value, with its arrays written into the result."""
+    return Encoder(None).encode(value, "")
+
+
+def decode(data: Json) -> Any:
+    return Decoder(()).decode(data)
+
+
+class Encoder:
+    def __init__(self, arrays: list[np.ndarray] | None) -> None:
+        """Arrays are appended to `arrays`, or written into the result if that is None."""
+        self.version = 1  # The lowest that can hold what has been encoded.
+        self._arrays = arrays
+        self._numbers: dict[int, int] = {}  # Of the mutable values, by id.
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Json:
+        kind = type(value)
+        if value is None or kind in (bool, str, float):
+            return value
+        if kind is int:  # Python refuses to write a very long integer in decimal.
+            return value if value.bit_length() < 64 else {"int": hex(value)}
+        if id(value) in self._numbers:
+            return self._in_version_2("same", self._numbers[id(value)])
+        if depth >= MAX_DEPTH:
+            field = path.partition("[")[0]
+            raise _refusal(field, f"contains itself, or is nested more than {MAX_DEPTH} deep")
+        data = self._encode(value, path, depth + 1)
+        if kind in MUTABLE:
+            self._numbers[id(value)] = len(self._numbers)
+        return data
+
+    def _encode(self, value: Any, path: str, depth: int) -> Json:
+        def each(items: Iterable[object]) -> list[Json]:
+            return [self.encode(item, f"{path}[{n}]", depth) for n, item in enumerate(items)]
+
+        kind = type(value)
+        if kind is list:
+            return each(value)
+        if kind is tuple:
+            return {"tuple": each(value)}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            return self._encode_array(value, path)
+        if kind is complex:
+            return {"complex": [value.real, value.imag]}
+        if kind is bytes:
+            return {"bytes": base64.b64encode(value).decode()}
+        if kind in (set, frozenset):  # Sorted, so that equal states give equal files.
+            return {kind.__name__: sorted(self._keys(value, path, depth), key=json.dumps)}
+        if kind is collections.deque:
+            return {"deque": [each(value), value.maxlen]}
+        if kind in MAPPINGS:
+            items = [self.encode(item, f"{path}[{key!r}]", depth) for key, item in value.items()]
+            content: Json = [self._keys(value, path, depth), items]
+            if kind is collections.defaultdict:
+                content.append(_factory_name(value.default_factory))
+            return {"dict": content} if kind is dict else self._in_version_2(kind.__name__, content)
+        if isinstance(value, enum.Enum):
+            member = value.value if isinstance(value, enum.Flag) else value.name
+            return self._in_version_2("enum", [kind.__module__, kind.__name__, member])
+        if named_classes.is_namedtuple(value):
+            name = [kind.__module__, kind.__name__, list(value._fields)]
+            return self._in_version_2("namedtuple", [*name, each(value)])
+        if kind is random.Random:
+            version, words, gauss = generators.state_of(value)
+            return {"random": [version, np.asarray(words, "<u4").tobytes().hex(), gauss]}
+        if kind in _NUMPY_GENERATORS.values():
+            state = generators.state_of(value)
+            if state["bit_generator"] in generators.BIT_GENERATORS:
+                return {kind.__name__: encode(state)}
+        raise _refusal(path, f"is a {kind.__module__}.{kind.__qualname__}")
+
+    def _keys(self, keys: Iterable[object], path: str, depth: int) -> list[Json]:
+        """Each is encoded on its own, so that their order has no bearing on the numbers."""
+        found = []
+        for number, key in enumerate(keys):
+            encoder = Encoder(None)
+            found.append(encoder.encode(key, f"{path}[{number}]", depth))
+            self.version = max(self.version, encoder.version)
+        return found
+
+    def _in_version_2(self, kind: str, content: Json) -> Json:
+        self.version = 2
+        return {kind: content}
+
+    def _encode_array(self, value: Any, path: str) -> Json:
+        if value.dtype.hasobject:
+            raise _refusal(path, "is an array of Python objects")
+        is_extension = value.dtype.type.__module__ != "numpy"  # Such as bfloat16.
+        dtype = value.dtype.name if is_extension else np.lib.format.dtype_to_descr(value.dtype)
+        header = [dtype if isinstance(dtype, str) else encode(dtype), list(value.shape)]
+        if type(value) is not np.ndarray or self._arrays is None:
+            kind = "array" if type(value) is np.ndarray else "scalar"
+            return {kind: [*header, base64.b64encode(np.asarray(value).tobytes()).decode()]}
+        is_tensor = (
+            value.dtype.kind in "biufc" and value.dtype.isnative and value.dtype.char not in "gG"
+        )
+        self._arrays.append(value if is_tensor else np.frombuffer(value.tobytes(), np.uint8))
+        return {"array": [*header, len(self._arrays) - 1]}
+
+
+def _factory_name(factory: object) -> str | None:
+    return next((name for name, known in _FACTORIES.items() if factory is known), "")
 
 
 def _refusal(path: str, reason: str) -> errors.CheckpointError:
@@ -92,56 +155,74 @@ def _refusal(path: str, reason: str) -> errors.CheckpointError:
     return errors.CheckpointError(message)._with_tf_types(TypeError, ValueError)
 
 
-def decode(data: Json, arrays: Sequence[np.ndarray]) -> Any:
-    if isinstance(data, list):
-        return [decode(item, arrays) for item in data]
-    if not isinstance(data, dict):
-        return data
-    ((kind, content),) = data.items()
-    if kind == "int":
-        return int(content, 16)
-    if kind == "complex":
-        return complex(*content)
-    if kind == "bytes":
-        return base64.b64decode(content)
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind](decode(content, arrays))
-    if kind == "deque":
-        return collections.deque(decode(content[0], arrays), content[1])
-    if kind == "dict":
-        return dict(zip(*decode(content, arrays), strict=True))
-    if kind in ("array", "scalar"):
-        description, shape, stored = decode(content, arrays)
-        dtype = np.lib.format.descr_to_dtype(description)
-        if not arrays and not isinstance(stored, str):
+class Decoder:
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._arrays = arrays
+        self._mutable: list[object] = []
+        self._classes = named_classes.Finder()
+
+    def decode(self, data: Json) -> Any:
+        if isinstance(data, list):
+            value = list(map(self.decode, data))
+        elif not isinstance(data, dict):
+            return data
+        elif "same" in data:
+            return self._mutable[data["same"]]
+        else:
+            ((kind, content),) = data.items()
+            value = self._decode(kind, content)
+        if type(value) in MUTABLE:
+            self._mutable.append(value)
+        return value
+
+    def _decode(self, kind: str, content: Json) -> Any:
+        if kind == "tuple":
+            return tuple(map(self.decode, content))
+        if kind in ("array", "scalar"):
+            array = self._decode_array(*content)
+            return array if kind == "array" else array[()]
+        if kind == "int":
+            return int(content, 16)
+        if kind == "complex":
+            return complex(*content)
+        if kind == "bytes":
+            return base64.b64decode(content)
+        if kind in ("set", "frozenset"):
+            return (set if kind == "set" else frozenset)(map(self._decode_key, content))
+        if kind == "deque":
+            return collections.deque(map(self.decode, content[0]), content[1])
+        if kind in _MAPPINGS:
+            keys, items = map(self._decode_key, content[0]), map(self.decode, content[1])
+            pairs = dict(zip(keys, items, strict=True))
+            if kind != "defaultdict":
+                return _MAPPINGS[kind](pairs)
+            return collections.defaultdict(_FACTORIES[content[2]], pairs)
+        if kind == "enum":
+            return self._classes.member(*content)
+        if kind == "namedtuple":
+            module, name, fields, members = content
+            return self._classes.namedtuple(module, name, fields, list(map(self.decode, members)))
+        if kind == "random":
+            words = np.frombuffer(bytes.fromhex(content[1]), "<u4").tolist()
+            return generators.from_state((content[0], tuple(words), content[2]))
+        return generators.from_state(decode(content), _NUMPY_GENERATORS[kind])
+
+    def _decode_key(self, data: Json) -> Any:
+        numbered, self._mutable = self._mutable, []
+        key = self.decode(data)
+        self._mutable = numbered
+        return key
+
+    def _decode_array(self, description: Json, shape: list[int], stored: str | int) -> np.ndarray:
+        if not self._arrays and not isinstance(stored, str):
             raise errors.CheckpointError(
                 "The saved State has arrays, which only tf_ckpt_ext's classes restore, and only "
                 "eagerly."
             )
-        raw = base64.b64decode(stored) if isinstance(stored, str) else arrays[stored].tobytes()
-        array = np.frombuffer(raw, dtype).reshape(shape).copy() if raw else np.zeros(shape, dtype)
-        return array if kind == "array" else array[()]
-    if kind == "random":
-        words = np.frombuffer(bytes.fromhex(content[1]), "<u4").tolist()
-        return generators.from_state((content[0], tuple(words), content[2]))
-    return generators.from_state(decode(content, ()), _NUMPY_GENERATORS[kind])
-
-
-def with_live_generators(saved: Any, live: Any) -> Any:
-    """Returns `saved`, but with each generator's state put into the live one in its place."""
-    if type(saved) is not type(live):
-        return saved
-    if isinstance(saved, generators.KINDS):
-        state = generators.state_of(saved)
-        is_numpy = isinstance(state, dict)
-        if is_numpy and state["bit_generator"] != generators.state_of(live)["bit_generator"]:
-            return saved
-        generators.set_state(live, state)
-        return live
-    if type(saved) is dict:
-        return {key: with_live_generators(item, live.get(key)) for key, item in saved.items()}
-    if type(saved) in (list, tuple, collections.deque) and live:
-        items = [*map(with_live_generators, saved, live), *list(saved)[len(live) :]]
-        is_deque = type(saved) is collections.deque
-        return collections.deque(items, saved.maxlen) if is_deque else type(saved)(items)
-    return saved
+        dtype = np.lib.format.descr_to_dtype(self._decode_key(description))
+        raw = (
+            base64.b64decode(stored) if isinstance(stored, str) else self._arrays[stored].tobytes()
+        )
+        if not raw or not dtype.itemsize:  # An empty NumPy string has no size, and yet has bytes.
+            return np.zeros(shape, dtype)
+        return np.frombuffer(raw, dtype).reshape(shape).copy()

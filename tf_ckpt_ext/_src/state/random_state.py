@@ -124,13 +124,13 @@ def _plain(value: object) -> object:
 
 def states_of(sources: Sequence[object]) -> list[plain_values.Json]:
     """The states of some generators, comparable with `==` and fit for a State."""
-    return [plain_values.encode(generators.state_of(source), "", None) for source in sources]
+    return [plain_values.encode(generators.state_of(source)) for source in sources]
 
 
 def set_states(sources: Sequence[object], states: Sequence[plain_values.Json]) -> None:
     with records.interpreting("The saved state of a random generator"):
         for source, state in zip(sources, states, strict=False):
-            generators.set_state(source, plain_values.decode(state, ()))
+            generators.set_state(source, plain_values.decode(state))
 
 
 @contextlib.contextmanager
