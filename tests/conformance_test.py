@@ -104,7 +104,9 @@ SHARED_IN_THE_CORE = {
     *("_record_key", "_records", "_restart", "_snapshot_path", "_tf_types", "_with_tf_types"),
 }
 # Names that we give to keys, edges and attributes, and the end of the names of some op attributes.
-OUR_STRINGS = re.compile(r"_tf_ckpt_\w+|_unnamed_\w+|_array_|_py_state|_seeds?|_each_iteration")
+OUR_STRINGS = re.compile(
+    r"_tf_ckpt_\w+|_unnamed_\w+|_appended|_array_|_py_state|_seeds?|_each_iteration"
+)
 
 
 def foreign_private_names(source, is_client):
@@ -204,9 +206,16 @@ class ApiTest(util.TestCase):
         optimizer = legacy.optimizers.Adam()
         optimizer.build([tf.Variable(1.0)])
         cells = importlib.import_module("tf_keras.src.layers.rnn.legacy_cells")
-        holders = [tf.compat.v1.train.AdamOptimizer, optimizer, tf.keras.layers.Layer.build]
+        optimizer._trackable_children()
+        holders = [
+            optimizer,
+            tf.compat.v1.train.AdamOptimizer,
+            iter(tf.data.Dataset.range(1)),
+            optimizer,
+            tf.keras.layers.Layer.build,
+        ]
         for holder, name in zip([*holders, cells.GRUCell(1)], compat.MARKS, strict=True):
-            self.assertTrue(compat.marked(holder, name), name)
+            self.assertIsNotNone(compat.marked(holder, name), name)
 
     def test_the_inherited_attributes_exist(self):
         checkpoint = tf.train.Checkpoint()

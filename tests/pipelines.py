@@ -66,6 +66,10 @@ def with_generator():
     return numbers().map(lambda _: generator.normal([])).prefetch(3)
 
 
+def in_turn(*datasets):
+    return lambda epoch: datasets[epoch % len(datasets)]
+
+
 def with_table():
     pairs = tf.lookup.KeyValueTensorInitializer(tf.range(6, dtype=tf.int64), list("abcdef"))
     return shuffled().map(tf.lookup.StaticHashTable(pairs, "?").lookup)
@@ -151,6 +155,7 @@ GROUPS = {
         "table": lambda f: with_table(),
     },
     "Shuffles and repeats": {
+        "shuffle_in_an_element": lambda f: D.from_tensors(shuffled(4)).flat_map(lambda d: d),
         "shuffle": lambda f: shuffled(),
         "fixed_shuffle": lambda f: shuffled(reshuffle_each_iteration=False),
         "shuffle_batch": lambda f: shuffled(7).batch(3),
@@ -217,6 +222,10 @@ GROUPS = {
         "generator_per_epoch": lambda f: lambda epoch: generated(lambda: range(epoch, 5)),
         "shared_state": lambda f: per_epoch_with_shared_state(),
         "shared_shuffle": lambda f: per_epoch_with_one_shuffle(),
+        "shuffles_in_turn": lambda f: in_turn(shuffled(3), shuffled(4, 2).batch(2)),
+        "generators_in_turn": lambda f: in_turn(
+            with_generator().take(6), shuffled(3), D.random(1, True).take(2)
+        ),
         "from_start": lambda f: from_start,
         "parallel_augmentation": lambda f: parallel_augmentation,
     },

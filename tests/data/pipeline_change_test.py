@@ -40,6 +40,7 @@ class PipelineChangeTest(util.TestCase):
         next(iter(saved))
         path = tce.Checkpoint(data=saved, v=tf.Variable(1)).write(self.prefix)
         live = tce.Checkpoint(data=wrap(make(**change)), v=tf.Variable(0))
+        pattern = f"(?s)(?:{pattern}).*Make sure the dataset definition has not changed"
         with self.assertRaisesRegex(tce.errors.PipelineChangedError, pattern):
             live.read(path)
         self.assertEqual(live.v.numpy(), 0)

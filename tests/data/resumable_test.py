@@ -98,6 +98,8 @@ class EverywhereTest(util.TestCase):
             "generator",
             "keras_layer_then_shuffles",
             "curriculum",
+            "shuffles_in_turn",
+            "generators_in_turn",
             "from_start",
         ],
         mode=["auto", "replay"],

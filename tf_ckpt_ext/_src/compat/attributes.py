@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
 import time
@@ -47,7 +46,14 @@ def writer(name: str) -> Callable[[Any, Any], None]:
 
 # Attributes that only some objects of a class have, so that absence is an answer and not an error.
 # The conformance test finds each on an object that must have it.
-MARKS = ("_create_or_restore_slot_variable", "_index_dict", "_is_default", "_is_tf_rnn_cell")
+MARKS = (
+    "_coalesced_children",
+    "_create_or_restore_slot_variable",
+    "_dataset",
+    "_index_dict",
+    "_is_default",
+    "_is_tf_rnn_cell",
+)
 
 
 def marked(owner: object, name: str) -> Any:
@@ -97,6 +103,7 @@ _update_uid = reader("_update_uid")
 _set_update_uid = writer("_update_uid")
 TRACKING_PREFIX = "_self_"  # Of the attributes in which a trackable keeps its own books.
 DEPENDENCY_REGISTER = "_self_unconditional_dependency_names"
+dependencies = reader(DEPENDENCY_REGISTER)
 SAVEABLE_METHODS = ("_gather_saveables_for_checkpoint",)
 TENSOR_METHODS = ("_serialize_to_tensors", "_restore_from_tensors")
 
@@ -181,7 +188,7 @@ def wait_for_ops(device: str = "") -> None:
 
 def iterator_dataset(iterator: object) -> tf.data.Dataset | None:
     """The dataset of an eager iterator. One that was rebuilt from its components has none."""
-    return _dataset(iterator) if isinstance(iterator, symbols.OwnedIterator) else None
+    return marked(iterator, "_dataset")
 
 
 def iterator_initializer(iterator: object) -> tf.Operation | None:
@@ -207,14 +214,13 @@ def local_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Data
 _last_write_end = time.time()
 
 
-def record_write(label: str, started: float, size: int) -> None:
+def record_write(label: str, started: float, prefix: str) -> None:
     """Adds a save to the metrics that TensorFlow keeps of its own saves."""
     global _last_write_end
     now, metrics = time.time(), symbols.checkpoint_metrics
     metrics.AddCheckpointWriteDuration(api_label=label, microseconds=_microseconds(started, now))
     metrics.AddTrainingTimeSaved(api_label=label, microseconds=_microseconds(_last_write_end, now))
-    with contextlib.suppress(TypeError):  # Some releases take the size as a 32-bit integer.
-        metrics.RecordCheckpointSize(api_label=label, filesize=size)
+    metrics.RecordCheckpointSize(api_label=label, filesize=symbols.checkpoint_size(prefix))
     _last_write_end = now
 
 

@@ -28,6 +28,8 @@ WEIGHTLESS_EDGES = re.compile(
     r"_self_.*|layer-\d+|keras_api|signatures|root|save_counter|states?|_state_var|metrics"
     rf"|(non_)?trainable_variables|variables|regularization_losses|{LOOKUP_EDGE}|token_counts"
 )
+# What a legacy optimizer's build adds, and a checkpoint lacks that listed its children before that.
+LEGACY_LATE_CHILDREN = re.compile(r"(^|/)(_u_product|_[rc]/\d+)(/|$)")
 # A layer's lists of all that it holds.
 VARIABLE_REGISTERS = ("_trainable_variables", "_non_trainable_variables")
 LAYER_REGISTERS, SEED_REGISTERS = ("_layers",), ("_seed_generators",)
@@ -46,8 +48,9 @@ _LEGACY_RANDOM_LAYERS = (
 backend_variable = attributes.reader("_value")  # None until a symbolic call has ended.
 set_initializer = attributes.writer("_initializer")
 functional_model = attributes.reader(FUNCTIONAL)
-optimizer_variables = attributes.reader(OPTIMIZER_VARIABLES)
 first_word_index = attributes.caller("_token_start_index")
+is_adapted, set_adapted = attributes.reader("_is_adapted"), attributes.writer("_is_adapted")
+adaptable_features = attributes.caller("_list_adaptable_preprocessors")
 inbound_nodes = attributes.reader("_inbound_nodes")
 _optimized_weights = attributes.reader(OPTIMIZED_WEIGHTS)
 _legacy_key = attributes.caller("_var_key")
@@ -69,7 +72,7 @@ def registered(owner: object, registers: Sequence[str]) -> list[object]:
 
 
 def after_build_method(layer: object) -> str:
-    """The method of a layer that has run when its build is over."""
+    """The method of a layer or an optimizer that has run when its build is over."""
     name = "_post_build" if isinstance(layer, symbols.KerasLayer) else "build"
     attributes.reader(name)(layer)
     return name
@@ -125,6 +128,19 @@ def slot_positions(optimizer: object, weights: Sequence[object]) -> list[int | N
             for weight in weights
         ]
     return None
+
+
+def forget_stale_children(optimizer: object) -> None:
+    """A legacy Keras optimizer keeps its first list of children, even one from before its build."""
+    kept = attributes.marked(optimizer, "_coalesced_children")
+    if kept is not None and attributes.dependencies(optimizer).keys() - kept.keys():
+        delattr(optimizer, "_coalesced_children")
+
+
+def legacy_rnn_states(layer: object) -> list[object]:
+    """A stateful legacy Keras RNN keeps these out of its variables, and out of checkpoints."""
+    is_stateful = symbols.LEGACY_KERAS and isinstance(layer, tf.keras.layers.RNN) and layer.stateful
+    return tf.nest.flatten(layer.states) if is_stateful else []  # type: ignore[attr-defined]
 
 
 def legacy_random_children(layer: object) -> dict[str, symbols.Trackable]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import description, graphs, iterator_ops
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.data import description, graphs, iterator_ops, shuffles
 from tf_ckpt_ext._src.data import traits as traits_lib
 from tf_ckpt_ext._src.data.cache_locks import CacheLocks
 from tf_ckpt_ext._src.runtime import interrupts, warn
@@ -201,7 +201,7 @@ class Cursor:
         if traits.reshuffles and self.place.position == 0 and not self._fetched:
             self._untouched = False
             if traits.shuffles and self._iterator is None and self._dataset is self._source:
-                traits_lib.advance(traits.shuffles)  # Far cheaper than opening the whole pipeline.
+                shuffles.advance(traits.shuffles)  # Far cheaper than opening the whole pipeline.
             else:
                 iterator = self._iterator or iter(self._dataset)
                 if traits.opens_lazily:
@@ -218,17 +218,10 @@ class Cursor:
         if not self._untouched:
             dataset = traits_lib.rewound(self._source, self.traits)
             if dataset is None:
-                raise cannot_rewind()
+                raise shuffles.cannot_rewind()
             self._dataset = dataset
         self.place, self.last_anchor, self._untouched = self._first, None, True
         self._recent.clear()
-
-
-def cannot_rewind() -> errors.CheckpointError:
-    return errors.CheckpointError(
-        "This ResumableDataset has been read from, and its shuffles cannot be wound back. Build "
-        "the dataset again, and restore into that."
-    )
 
 
 def digest(element: Element) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import cursor as cursor_lib
-from tf_ckpt_ext._src.data import description, traits
+from tf_ckpt_ext._src.data import description, shared_state, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
 from tf_ckpt_ext._src.runtime import cluster, warn
 from tf_ckpt_ext._src.state import generators, random_state
@@ -30,8 +30,10 @@ RECORD = records.Kind(
         "initial": list,
         "epoch_start": list | None,
         "passes": records.Optional([int]),
+        "shared": records.Optional(shared_state.FORM),
         "pipeline": records.Optional(dict(description.RECORD.fields)),
-    }
+    },
+    version=2,
 )
 
 
@@ -151,7 +153,6 @@ class _Epoch(NamedTuple):
     pipeline: Pipeline
     cursor: Cursor
     passes: list[int]  # How often each of its shuffles had been read before.
-    shares_state: bool  # Whether it has random state that was made before it, and outlives it.
 
 
 class DatasetPerEpoch:
@@ -159,8 +160,8 @@ class DatasetPerEpoch:
         self._make, self._mode, self._takes_start = make, mode, _takes_start(make)
         self._epoch_number = self._first_epoch = 0
         self._epoch: _Epoch | None = None  # Made at its first read: there may be no such epoch.
-        self._carried: Record = {}  # The state that the last epoch shares with later ones.
-        self._passes: weakref.WeakKeyDictionary[tf.data.Dataset, int] = weakref.WeakKeyDictionary()
+        self._shared = shared_state.SharedState()
+        self._lacks_shared_state = False  # After a restore of release 0.2's, which saved a part.
 
     @property
     def place(self) -> Place:
@@ -170,117 +171,113 @@ class DatasetPerEpoch:
         self._epoch_number = self._first_epoch = epoch
 
     def _make_epoch(self, number: int) -> _Epoch:
-        before = compat.creation_order(tf.identity(0))
+        made_from = compat.creation_order(tf.identity(0))
         pipeline = Pipeline(self._dataset(number, 0), self._mode)
-        found = pipeline.traits
-        handles = [
-            *map(compat.variant, found.shuffles),
-            *(v.handle for v in found.random_variables),
-        ]
-        shares_state = any(compat.creation_order(handle) < before for handle in handles)
-        if found.inexact and warn.is_new(self, "inexact"):
-            traits.warn_if_inexact(found, "This ResumableDataset")
+        found, reasons = pipeline.traits, list(pipeline.traits.inexact)
+        if self._shared.note(number, found, made_from) and self._lacks_shared_state:
+            reasons.append("release 0.2 saved only the shuffles and generators of its last epoch")
+        if not pipeline.is_distributed and shared_state.has_uncountable_shuffle(
+            pipeline.dataset, found, made_from
+        ):
+            reasons.append(
+                "its epochs share a shuffle that is repeated, cached or opened by a function: "
+                "shuffle inside the function of the epoch, with a seed from the epoch"
+            )
+        if reasons:
+            warn.once(self, "This ResumableDataset cannot resume exactly. %s.", ". ".join(reasons))
         # With `start`, an anchor would not fit the dataset that a restore asks for.
         pipeline.is_anchored &= not self._takes_start
-        passes = [self._passes.get(shuffle, 0) for shuffle in found.shuffles]
-        return _Epoch(pipeline, pipeline.cursor(Place(number)), passes, shares_state)
+        return _Epoch(pipeline, pipeline.cursor(Place(number)), self._shared.passes(found.shuffles))
 
     def _dataset(self, epoch: int, start: int) -> tf.data.Dataset:
         return self._make(epoch, start) if self._takes_start else self._make(epoch)
 
-    def _count_pass(self, epoch: _Epoch, passes: Sequence[int]) -> None:
-        shuffles = epoch.pipeline.traits.shuffles
-        self._passes.update(zip(shuffles, passes, strict=False))
-        for shuffle in shuffles:
-            self._passes[shuffle] = self._passes.get(shuffle, 0) + 1
+    def _enter(self, epoch: _Epoch) -> _Epoch:
+        self._shared.begin_pass(epoch.pipeline.traits.shuffles)
+        self._epoch = epoch
+        return epoch
 
     def next(self) -> Element:
-        if self._epoch is None:
-            self._epoch = self._make_epoch(self._epoch_number)
-            self._count_pass(self._epoch, self._epoch.passes)
-        epoch = self._epoch
+        epoch = self._epoch or self._enter(self._make_epoch(self._epoch_number))
         element = epoch.cursor.next()
         if element is END:
-            passes = [self._passes[shuffle] for shuffle in epoch.pipeline.traits.shuffles]
-            carried = {"epoch_start": epoch.cursor.random_values(), "passes": passes}
-            self._carried = carried if epoch.shares_state else {}
             self._epoch_number, self._epoch = epoch.cursor.place.epoch, None
         return element
 
     def save(self) -> tuple[Record, Anchor | None]:
-        if self._epoch is None:
-            return {"place": self.place, "digests": [], "initial": [], **self._carried}, None
-        record, anchor = _record(self._epoch.cursor, self._epoch.pipeline)
-        return {**record, "passes": self._epoch.passes}, anchor
+        record: Record = {"place": self.place, "digests": [], "initial": []}
+        anchor = None
+        if self._epoch:
+            record, anchor = _record(self._epoch.cursor, self._epoch.pipeline)
+            record["passes"] = self._epoch.passes
+        shared = self._shared.record(self._epoch.pipeline.traits.shuffles if self._epoch else ())
+        # Release 0.2 would pass over this field, and go on with other orders.
+        return {**record, "shared": shared, "version": 2 if any(shared.values()) else 1}, anchor
 
     def prepare(self, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str) -> Move:
         number, position = saved["place"]
-        if position == 0 and not saved.get("pipeline"):
-            return self._prepare_between_epochs(number, saved)
-        epoch = self._make_epoch(number)
-        known_change = epoch.pipeline.change(saved, options, name)
-        bookmark = epoch.pipeline.bookmark(saved, state)
+        is_between_epochs = position == 0 and not saved.get("pipeline")
+        self._lacks_shared_state = False
+        epoch_for = functools.cache(self._make_epoch)  # These are made, and not read.
+        shared = saved.get("shared") or _shared_as_in_0_2(saved, is_between_epochs)
+        snapshot = self._shared.find(shared, lambda earlier: epoch_for(earlier).pipeline.traits)
+
+        def go_between_epochs() -> None:
+            self._epoch_number, self._epoch = number, None
+            self._shared.go_to(snapshot)
+            self._lacks_shared_state = not saved.get("shared") and number > 1
+
+        if is_between_epochs:
+            return Move(go_between_epochs, None, self.restart, self.undo_from_here)
+        epoch = epoch_for(number)
+        pipeline, passes = epoch.pipeline, saved.get("passes") or epoch.passes
+        known_change = pipeline.change(saved, options, name)
+        snapshot.passes.update(zip(pipeline.traits.shuffles, passes, strict=False))
+        bookmark = pipeline.bookmark(saved, state)
         is_usable = bookmark.anchor and bookmark.anchor.place.epoch == number
         anchor = bookmark.anchor if is_usable and not self._takes_start else None
-        passes = saved.get("passes") or epoch.passes
         # A few elements earlier than needed, so that their digests prove the position.
         start = max(0, position - cursor_lib.DIGESTED) if self._takes_start else 0
 
         def go() -> Change | None:
+            go_between_epochs()
             cursor = epoch.cursor
             if start:
                 dataset = self._dataset(number, start)
-                dataset = dataset if epoch.pipeline.is_distributed else _without_warm_start(dataset)
-                cursor = Cursor(
-                    dataset, epoch.pipeline.traits, anchored=False, only=Place(number, start)
-                )
-            if anchor is None:
-                self._wind(epoch, passes)
-            self._count_pass(epoch, passes)
-            self._epoch_number, self._epoch = number, epoch._replace(cursor=cursor, passes=passes)
+                dataset = dataset if pipeline.is_distributed else _without_warm_start(dataset)
+                cursor = Cursor(dataset, pipeline.traits, anchored=False, only=Place(number, start))
+            self._enter(epoch._replace(cursor=cursor, passes=passes))
             here = bookmark._replace(anchor=anchor, initial=bookmark.epoch_start or ())
             change = _go_to(cursor, here, saved["digests"])
             if cursor.place.epoch > number:  # The epoch has become too short.
                 self._epoch_number, self._epoch = number + 1, None
             return change
 
-        return Move(go, known_change, self.restart, self.undo_from_here, epoch.pipeline.variables)
-
-    def _prepare_between_epochs(self, number: int, saved: Record) -> Move:
-        carried = {
-            key: saved[key] for key in ("epoch_start", "passes") if saved.get(key) is not None
-        }
-        # The epoch before is made, and not read, to reach the state that it shared with the next.
-        last = self._make_epoch(number - 1) if carried and number else None
-
-        def go() -> None:
-            if last:
-                self._wind(last, carried.get("passes", ()))
-                last.cursor.set_random_values(carried.get("epoch_start", ()))
-            self._epoch_number, self._epoch, self._carried = number, None, carried
-
-        reads = last.pipeline.variables if last else ()
-        return Move(go, None, self.restart, self.undo_from_here, reads)
-
-    def _wind(self, epoch: _Epoch, passes: Sequence[int]) -> None:
-        """Moves on the shuffles that `make` does not build anew, to where they had been."""
-        for shuffle, wanted in zip(epoch.pipeline.traits.shuffles, passes, strict=False):
-            missing = wanted - self._passes.get(shuffle, 0)
-            if missing < 0:
-                raise cursor_lib.cannot_rewind()
-            traits.advance([shuffle] * missing)
-            self._passes[shuffle] = wanted
+        return Move(go, known_change, self.restart, self.undo_from_here, pipeline.variables)
 
     def restart(self) -> None:
-        self._epoch_number, self._epoch, self._carried = self._first_epoch, None, {}
+        self._epoch_number, self._epoch = self._first_epoch, None
+        self._shared.go_to(shared_state.Snapshot({}, {}))
 
     def undo_from_here(self) -> Action:
-        before = self._epoch_number, self._epoch, self._carried
+        number, epoch, snapshot = self._epoch_number, self._epoch, self._shared.snapshot()
 
         def put_back() -> None:
-            self._epoch_number, self._epoch, self._carried = before
+            self._epoch_number, self._epoch = number, epoch
+            self._shared.go_to(snapshot)
 
         return put_back
+
+
+def _shared_as_in_0_2(saved: Record, is_between_epochs: bool) -> Record:
+    """Between two epochs, it stored the state that the first had left."""
+    last = saved["place"][0] - 1
+
+    def rows(field: str) -> list[list[object]]:
+        values = saved.get(field) if is_between_epochs and last >= 0 else None
+        return [[last, place, value] for place, value in enumerate(values or ())]
+
+    return {"shuffles": rows("passes"), "variables": rows("epoch_start")}
 
 
 Reader = OneDataset | DatasetPerEpoch
@@ -311,6 +308,7 @@ def _record(cursor: Cursor, pipeline: Pipeline) -> tuple[Record, Anchor | None]:
         "initial": initial,
         "epoch_start": epoch_start,
         "pipeline": pipeline.description,
+        "version": 1,
     }
     return record, anchor
 

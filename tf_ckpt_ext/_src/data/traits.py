@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, file_sizes, graphs
+from tf_ckpt_ext._src.data import description, exactness, file_sizes, graphs
 
 # A serialized iterator has this key once for each shuffle or random source that it still holds.
 _SEED_COUNTER = b"epoch_num_random_samples"
-_SEEDED = re.compile(r"Shuffle\w*Dataset|RandomDataset")
-_WRITES_VARIABLE = re.compile(r"Assign\w*VariableOp|ResourceScatter|Rng|Stateful(?!Partitioned)")
 _PYTHON = {"PyFunc", "EagerPyFunc"}
 _UNSERIALIZABLE = {"generator", "sql", "data_service", "snapshot"}
 _READS_FILES = re.compile(r"(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset(V\d)?|ReadFile")
+_HOLD_DATASETS = {"function", "from_tensors", "from_tensor_slices"}
 # Stages that open their input exactly once for each time that they are opened.
 _OPEN_INPUT_ONCE = {
     *("assert_cardinality", "batch", "filter", "flat_map", "group_by_window", "ignore_errors"),
     *("interleave", "map", "map_and_batch", "options", "padded_batch", "prefetch", "rebatch"),
     *("scan", "shard", "shuffle", "skip", "take", "take_while", "unbatch", "window", "zip"),
 }
-
-
-# TensorFlow prepares a dataset once, at its first iterator.
-_bare_shuffles: weakref.WeakKeyDictionary[tf.data.Dataset, tf.Tensor] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -49,8 +43,9 @@ class Traits:
     needs_history: bool = True
     random_variables: list[tf.Variable] = dataclasses.field(default_factory=list)
     read_variables: list[tf.Variable] = dataclasses.field(default_factory=list)
-    # The stages that reshuffle, if each is opened once for each epoch and all can be reached.
+    # The stages that reshuffle, if all can be reached, and those that a pass may not open once.
     shuffles: list[tf.data.Dataset] = dataclasses.field(default_factory=list)
+    uncountable: list[tf.data.Dataset] = dataclasses.field(default_factory=list)
     files: list[str] = dataclasses.field(default_factory=list)  # Those that it names.
     cache_files: list[str] = dataclasses.field(default_factory=list)
     has_snapshot: bool = False
@@ -93,8 +88,11 @@ def of(dataset: tf.data.Dataset) -> Traits:
     traits = of_graph(graph, compat.dataset_options(dataset).deterministic is False, policy)
     traits.serializable &= stateless
     shuffles = [stage for stage in graphs.python_stages(dataset) if compat.reshuffles(stage)]
-    if len(shuffles) == sum(_reshuffles(stage) for stage, _ in graph.stages):
+    ways_out = [downstream for stage, downstream in reversed(graph.stages) if _reshuffles(stage)]
+    if len(shuffles) == len(ways_out):
         traits.shuffles = shuffles
+        pairs = zip(shuffles, ways_out, strict=True)
+        traits.uncountable = [shuffle for shuffle, way in pairs if not _opens_once(set(way))]
     if policy == graphs.Policy.FAIL:
         _add_variables(traits, dataset, graph)
     return traits
@@ -105,19 +103,23 @@ def of_graph(graph: graphs.Graph, sloppy: bool, policy: graphs.Policy) -> Traits
     counters = 0
     for stage, downstream in graph.stages:
         inner = list(graph.called_by(stage))
-        counters += bool(_SEEDED.search(stage.op))
+        counters += bool(exactness.SEEDED.search(stage.op))
         if _reshuffles(stage):
             repeats = "Repeat" in stage.op or "repeat" in downstream
             traits.reshuffles = True
             traits.opens_lazily |= "shuffle" in downstream
             traits.loss_matters_in_one_pass |= repeats
             traits.needs_history |= repeats or not _OPEN_INPUT_ONCE.issuperset(downstream)
-            traits.markers_recur |= "function" in downstream
+            # A function opens a dataset that it captures, or that an element holds, at each call.
+            traits.markers_recur |= not _HOLD_DATASETS.isdisjoint(downstream)
         if policy == graphs.Policy.FAIL:
             traits.needs_history |= any(node.op in _PYTHON for node, _ in inner)
         for node, scope in [(stage, graph), *inner]:
-            traits.inexact += _inexact(node, scope, graph, graphs.stage_name(stage), sloppy)
-            traits.markers_recur |= node is not stage and bool(_SEEDED.search(node.op))
+            traits.inexact += exactness.reasons(
+                node, scope, graph, graphs.stage_name(stage), sloppy
+            )
+            traits.needs_history |= bool(exactness.WRITES_TABLE.match(node.op))
+            traits.markers_recur |= node is not stage and bool(exactness.SEEDED.search(node.op))
             if graphs.is_stage(node) and _cannot_serialize(node, scope):
                 traits.serializable = False
                 traits.has_snapshot |= graphs.stage_name(node) == "snapshot"
@@ -140,6 +142,13 @@ def of_graph(graph: graphs.Graph, sloppy: bool, policy: graphs.Policy) -> Traits
     if traits.files:
         traits.description["file_sizes"] = file_sizes.record(traits.files)
     return traits
+
+
+def _opens_once(stages: set[str]) -> bool:
+    """Whether a whole pass through these opens their input once. Some open it only in its turn."""
+    in_turn = stages - _OPEN_INPUT_ONCE
+    is_cut_short = bool(stages & {"take", "take_while", "zip"})
+    return in_turn <= {"directed_interleave"} | (set() if is_cut_short else {"concatenate"})
 
 
 def _reshuffles(stage: graphs.Node) -> bool:
@@ -169,49 +178,10 @@ def _cannot_serialize(node: graphs.Node, scope: graphs.Scope) -> bool:
     return bool(on_disk) or name in _UNSERIALIZABLE
 
 
-def is_stateful_random(node: graphs.Node) -> bool:
-    op = compat.op_def(node.op)
-    return op is not None and op.is_stateful and any(attr.name == "seed2" for attr in op.attr)
-
-
-def _inexact(
-    node: graphs.Node, scope: graphs.Scope, graph: graphs.Graph, stage: str, sloppy: bool
-) -> list[str]:
-    """Why `node` gives another stream each time, if it does."""
-    if is_stateful_random(node) and not any(
-        node.attr[key].i for key in ("seed", "seed2") if key in node.attr
-    ):
-        return [f"{stage} calls {node.op} without a seed: pass seed=, or use a stateless op"]
-    if not graphs.is_stage(node):
-        return []
-    name = graphs.stage_name(node)
-    found = []
-    if (
-        _SEEDED.search(node.op)
-        and scope.constant(node, "seed") == scope.constant(node, "seed2") == 0
-    ):
-        also = "list_files" if "shuffle" in name else "sample_from_datasets"
-        found.append(f"{name} (which {also} uses too) has no seed: pass seed=")
-    has_threads = any(argument == "num_parallel_calls" for argument, _ in graphs.inputs(node))
-    if has_threads and scope.constant(node, "num_parallel_calls") != 1:
-        choice = node.attr["deterministic"].s if "deterministic" in node.attr else b"default"
-        if choice == b"false" or (sloppy and choice != b"true"):
-            found.append(f"{name} runs with deterministic=False: leave that at its default")
-        if any(
-            is_stateful_random(n) or _WRITES_VARIABLE.match(n.op) for n, _ in graph.called_by(node)
-        ):
-            found.append(
-                f"{name} draws stateful random numbers in parallel calls: drop num_parallel_calls, "
-                "or give each element a seed of its own, as under 'Parallel augmentation' in "
-                "docs/data.md"
-            )
-    return found
-
-
 def _add_variables(traits: Traits, dataset: tf.data.Dataset, graph: graphs.Graph) -> None:
     """Sorts the variables that the pipeline captures into those it advances and those it reads."""
     writes = any(
-        _WRITES_VARIABLE.match(node.op)
+        exactness.WRITES_VARIABLE.match(node.op)
         for function in graph.functions.values()
         for node in function.node_def
     )
@@ -240,17 +210,6 @@ def warn_if_inexact(traits: Traits, name: str, *, bare: bool = False) -> None:
     ]
     if reasons:
         logging.warning("%s cannot resume exactly. %s.", name, ". ".join(reasons))
-
-
-def advance(shuffles: Iterable[tf.data.Dataset]) -> None:
-    """Moves each shuffle on to its next order by opening it, which reads nothing."""
-    options = tf.data.Options()
-    options.autotune.enabled = options.experimental_warm_start = False
-    options.experimental_optimization.apply_default_optimizations = False
-    for shuffle in shuffles:
-        if shuffle not in _bare_shuffles:
-            _bare_shuffles[shuffle] = compat.variant(shuffle.with_options(options))
-        iter(compat.VariantDataset(_bare_shuffles[shuffle], shuffle.element_spec))
 
 
 def rewound(dataset: tf.data.Dataset, traits: Traits) -> tf.data.Dataset | None:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.state import positions
 from tf_ckpt_ext._src.state.positions import Change, Move
 from tf_ckpt_ext._src.storage import records
 
@@ -116,7 +117,8 @@ class IndexedSource(Source):
 def data_changed(change: Change) -> errors.PipelineChangedError:
     reasons = "; ".join(change.reasons)
     return errors.PipelineChangedError(
-        f"The training data is not what this run was saved with: {reasons}.\n{NEW_DATA_ADVICE}"
+        f"The training data is not what this run was saved with: {reasons}.\n{NEW_DATA_ADVICE}\n"
+        f"({positions.STOCK_PHRASE}.)"
     )
 
 

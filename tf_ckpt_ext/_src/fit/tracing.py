@@ -8,7 +8,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import traits
+from tf_ckpt_ext._src.data import exactness
 from tf_ckpt_ext._src.fit import feed
 from tf_ckpt_ext._src.fit.batches import Batch
 
@@ -40,7 +40,7 @@ def build(model: tf.keras.Model, batch: Batch) -> None:
         *graph.node,
         *(node for function in graph.library.function for node in function.node_def),
     ]
-    if ops := sorted({node.op for node in nodes if traits.is_stateful_random(node)}):
+    if ops := sorted({node.op for node in nodes if exactness.is_stateful_random(node)}):
         logging.warning(
             "This model cannot resume exactly: its train step calls %s, whose counter no "
             "checkpoint can hold. Draw from a keras.random.SeedGenerator or a tf.random.Generator. "

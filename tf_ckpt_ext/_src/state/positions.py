@@ -13,6 +13,7 @@ from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state.options import RestoreOptions
 
 Action = Callable[[], object]
+STOCK_PHRASE = "Make sure the dataset definition has not changed"
 
 
 class Change(NamedTuple):
@@ -63,4 +64,6 @@ def refusal(change: Change, name: str) -> errors.PipelineChangedError:
         f'Pass on_pipeline_change="restart" to restore the rest and start the data afresh{ignore}.',
     ]
     error = errors.PipelineChangedError("\n".join(lines))
-    return error._with_tf_types(*change.stock_types, phrase=change.stock_phrase)
+    phrase = change.stock_phrase
+    phrase = phrase if STOCK_PHRASE in phrase else f"{phrase} {STOCK_PHRASE}.".lstrip()
+    return error._with_tf_types(*change.stock_types, phrase=phrase)
