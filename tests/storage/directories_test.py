@@ -9,6 +9,8 @@ import random
 import shutil
 import sys
 import time
+import tracemalloc
+import types
 import unittest
 import uuid
 from unittest import mock
@@ -170,6 +172,22 @@ class JournalTest(util.TestCase):
         self.assertIn("8,589,934,592 bytes", warnings[0])
 
 
+class LimitTest(util.TestCase):
+    @util.parameterized.parameters(b"\0", b"x", b"# A note.\n" + b" " * 999)
+    def test_a_state_file_just_under_its_limit(self, filling):
+        path = run(self.dir)[1].save()
+        with open(self.dir / "checkpoint", "ab") as file:
+            file.write(filling * ((63 << 20) // len(filling)))
+        tracemalloc.start(), self.addCleanup(tracemalloc.stop)
+        self.assertEqual(tce.latest_checkpoint(self.dir), path)
+        self.assertLess(tracemalloc.get_traced_memory()[1], 2.1 * (63 << 20))
+
+    def test_ctrl_c_while_an_index_is_checked(self):
+        path = run(self.dir)[1].save()
+        with mock.patch.object(tf.io, "TFRecordWriter", side_effect=KeyboardInterrupt):
+            self.assertRaises(KeyboardInterrupt, tce.verify, path)
+
+
 class ReadingTest(util.TestCase):
     def setUp(self):
         super().setUp()
@@ -284,6 +302,18 @@ class ObjectStoreTest(util.TestCase):
                     mock.patch.object(owner, name, counting(name, getattr(owner, name), amount))
                 )
             yield counts
+
+    def test_another_hosts_empty_staging_folder_stays(self):
+        directory, stat = f"ram://{uuid.uuid4()}", tf.io.gfile.stat
+        tf.io.gfile.makedirs(staged := f"{directory}/tf-ckpt-staging-0123abcd-1-a")
+
+        def as_on_gcs(path):
+            undated = types.SimpleNamespace(is_directory=True, length=0, mtime_nsec=0)
+            return undated if path == staged else stat(path)
+
+        with mock.patch.object(tf.io.gfile, "stat", as_on_gcs):
+            run(directory)[1].save()
+        self.assertIn(files.split(staged)[1], files.listing(directory))
 
     def test_bytes_and_operations_beside_tensorflows(self):
         variables = [tf.Variable(tf.ones([10_000])) for _ in range(100)]

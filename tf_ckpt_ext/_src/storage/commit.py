@@ -21,7 +21,8 @@ class Update:
     state_name: str = state_file.DEFAULT_NAME
     relative: bool = True
     on_commit: Callable[[], None] = lambda: None  # Called once the update is bound to happen.
-    on_finish: Callable[[], None] = lambda: None  # Called once it has, still under the lock.
+    # Called with the names of the new tensor files once it has, still under the lock.
+    on_finish: Callable[[list[str]], None] = lambda names: None
     keep_overwritten_as: str | None = None  # A new name for the checkpoint that is overwritten.
 
 
@@ -29,7 +30,7 @@ def commit(
     prefix: str,
     write: Callable[[str], str | None],
     update: Callable[[str, DirectoryView], Update] | None = None,
-) -> tuple[str, int]:
+) -> str:
     """Saves a checkpoint so that a failure at any moment leaves the old or the new one whole.
 
     Args:
@@ -40,7 +41,7 @@ def commit(
             Runs under the lock.
 
     Returns:
-        The prefix to read the checkpoint by, and its size in bytes.
+        The prefix to read the checkpoint by.
     """
     directory, name = files.split(prefix)
     with staging.writing_in(directory) as folder:
@@ -48,7 +49,6 @@ def commit(
             staged = files.join(folder, name)
             written = files.split(write(staged) or staged)[1]
             prefix = prefix.removesuffix(name) + written
-            size = sum(files.size(path) or 0 for path in layout.paths(files.join(folder, written)))
             view = DirectoryView(directory)
             planned = update(prefix, view) if update else None
             if planned and planned.keep_overwritten_as:
@@ -68,8 +68,8 @@ def commit(
         if planned:
             inside = set(files.inside(planned.prune, directory))
             staging.prune([path for path in planned.prune if path not in inside])
-            planned.on_finish()
-    return prefix, size
+            planned.on_finish(layout.members(written, sorted(record.moves)))
+    return prefix
 
 
 def roll_back(

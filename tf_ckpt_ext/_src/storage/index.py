@@ -6,6 +6,7 @@ passes through here before a kernel opens it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import uuid
@@ -263,4 +264,7 @@ def checksum(data: bytes) -> bytes:
             file.seek(12 + len(data))
             return file.read(4)
     finally:
-        tf.io.gfile.remove(path)
+        with contextlib.suppress(
+            tf.errors.NotFoundError
+        ):  # Ctrl-C may have come before it was made.
+            tf.io.gfile.remove(path)

@@ -47,7 +47,8 @@ def file_lock(path: str, *, shared: bool = False, wait: bool = True) -> Iterator
     try:
         if fcntl is not None and local is not None:
             with contextlib.suppress(OSError):
-                descriptor = os.open(local, os.O_RDONLY)
+                # NFS gives an exclusive lock on a file only to a descriptor that may write.
+                descriptor = os.open(local, os.O_RDONLY if os.path.isdir(local) else os.O_RDWR)
                 _descriptors.add(descriptor)  # Before the wait, in which another thread may fork.
                 mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
                 fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)

@@ -8,7 +8,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from absl import logging
 from google.protobuf import text_format
@@ -20,6 +20,7 @@ from tf_ckpt_ext._src.storage import files, journal, layout
 
 DEFAULT_NAME = "checkpoint"
 MAX_BYTES = journal.MAX_BYTES  # A state file takes about 100 bytes for each checkpoint.
+_LINE = re.compile(r"([^\r\n]{1,1000000})[^\r\n]*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +74,9 @@ def read(directory: str, name: str, names: Iterable[str], pending: str | None) -
     if pending is None and (size := files.size(path) or 0) > MAX_BYTES:
         _warn(path, f"It has {size:,} bytes, against at most {MAX_BYTES:,}.")
         return None
-    data = files.read(path) if pending is None else pending.encode()
-    if data is None:
+    if pending is None and files.size(path) is None:
         return None
-    proto, cause = _parse(_decode(data))
+    proto, cause = _parse(pending or _decode(files.read(path) or b""))
     if cause or not proto.model_checkpoint_path:
         _warn(path, cause or "It names no checkpoint.")
     if not proto.model_checkpoint_path:
@@ -105,7 +105,7 @@ def _warn(path: str, cause: str) -> None:
 def _decode(data: bytes) -> str:
     """The file is UTF-8 unless a byte order mark says otherwise. NULs are padding in any case."""
     encoding = "utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
-    return data.decode(encoding, "ignore").replace("\0", "").replace("\r", "\n")
+    return data.decode(encoding, "ignore").replace("\0", "")
 
 
 def _parse(text: str) -> tuple[compat.CheckpointState, str | None]:
@@ -113,12 +113,18 @@ def _parse(text: str) -> tuple[compat.CheckpointState, str | None]:
     try:
         return _merge(text), None
     except text_format.ParseError as error:
-        cause = f"{printable(str(error))[:200].rstrip('.')}."
+        cause = f"{printable(str(error)[:200]).rstrip('.')}."
     proto = compat.CheckpointState()
-    for line in re.findall(r"^\s*(?:all_model|model|last)_.*", text, re.MULTILINE):
-        with contextlib.suppress(text_format.ParseError):
-            proto.MergeFrom(_merge(line))
+    for line in _lines(text):
+        if line.lstrip().startswith(("all_model_", "model_", "last_")):
+            with contextlib.suppress(text_format.ParseError):
+                proto.MergeFrom(_merge(line))
     return proto, cause
+
+
+def _lines(text: str) -> Iterator[str]:
+    """One at a time, and a long one cut short, since the parser copies a line several times."""
+    return (match[1] for match in _LINE.finditer(text))
 
 
 def _merge(text: str) -> compat.CheckpointState:
@@ -126,11 +132,12 @@ def _merge(text: str) -> compat.CheckpointState:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python's, about escapes that it does not know.
         with contextlib.suppress(text_format.ParseError):
-            proto = text_format.Merge(text, compat.CheckpointState())
+            proto = text_format.MergeLines(_lines(text), compat.CheckpointState())
             paths = [proto.model_checkpoint_path, *proto.all_model_checkpoint_paths]
             if not re.search(r"[\0-\x1f]", "".join(paths)) or layout.exists(paths[0]):
                 return proto
-        return text_format.Merge(text.replace("\\", "\\\\"), compat.CheckpointState())
+        doubled = (line.replace("\\", "\\\\") for line in _lines(text))
+        return text_format.MergeLines(doubled, compat.CheckpointState())
 
 
 def _locate(directory: str, names: Iterable[str], paths: list[str]) -> list[str]:

@@ -43,6 +43,9 @@ class DirectoryView:
             self._elsewhere[directory] = DirectoryView(directory)
         return self._elsewhere[directory]
 
+    def with_state_file(self, name: str) -> DirectoryView:
+        return self if name == self.state_name else DirectoryView(self.directory, name)
+
     def path(self, name: str) -> str:
         return files.join(self.directory, name)
 
