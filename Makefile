@@ -31,8 +31,8 @@ demo: .venv-demo/installed
 # Keras is chosen once for each process, so the legacy tests get their own.
 test: $(VENV)/installed
 	$(PYTEST) --ignore tests/legacy_keras_test.py
-	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/legacy_keras_test.py tests/fit \
-		-k "legacy_keras or Kill or tensorboard or mirrored or groups"
+	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/legacy_keras_test.py tests/fit tests/restore/sweep_test.py \
+		-k "legacy_keras or Kill or tensorboard or mirrored or groups or built_in or sweep"
 
 test-fast: export TF_CKPT_FAST_TESTS = 1
 test-fast: test

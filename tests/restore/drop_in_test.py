@@ -9,8 +9,13 @@ from tensorflow.python.saved_model.pywrap_saved_model import metrics
 
 import tf_ckpt_ext as tce
 from tests import util
+from tf_ckpt_ext._src import compat
 
 v1 = tf.compat.v1
+
+
+def difference(inputs, outputs):
+    return inputs - outputs
 
 
 class DropInTest(util.TestCase):
@@ -99,6 +104,59 @@ class DropInTest(util.TestCase):
             before = counts(label)
             work()
             self.assertEqual(counts(label), [count + 1 for count in before])
+
+    def test_tensorflows_metric_of_sizes(self):
+        checkpoint = tce.Checkpoint(v=tf.Variable(1))
+        size = compat.checkpoint_size(checkpoint.write(self.prefix))
+        before = metrics.GetCheckpointSize(api_label="checkpoint_v2", filesize=size)
+        checkpoint.write(self.prefix)
+        self.assertEqual(
+            metrics.GetCheckpointSize(api_label="checkpoint_v2", filesize=size), before + 1
+        )
+
+    def monitored(self, last_step, initializes=False):
+        """The elements that a job under MonitoredTrainingSession trains on."""
+        with tf.Graph().as_default():
+            step, dataset = v1.train.get_or_create_global_step(), v1.data.Dataset.range(100)
+            make = (
+                v1.data.make_initializable_iterator
+                if initializes
+                else v1.data.make_one_shot_iterator
+            )
+            iterator = make(dataset)
+            v1.add_to_collection(v1.GraphKeys.SAVEABLE_OBJECTS, tce.IteratorSaveable(iterator))
+            fetches, seen = [iterator.get_next(), step.assign_add(1)], []
+            local_init_op = iterator.initializer if initializes else None
+            with v1.train.MonitoredTrainingSession(
+                checkpoint_dir=str(self.dir),
+                scaffold=v1.train.Scaffold(saver=tce.Saver(), local_init_op=local_init_op),
+                hooks=[v1.train.StopAtStepHook(last_step=last_step)],
+                save_checkpoint_steps=2,
+                log_step_count_steps=None,
+            ) as session:
+                while not session.should_stop():
+                    seen.append(session.run(fetches)[0])
+        return seen
+
+    @util.parameterized.parameters(True, False)
+    def test_a_monitored_session_resumes_or_says_so(self, initializes):
+        with self.assertSilent():
+            self.assertEqual(self.monitored(4, initializes), [0, 1, 2, 3])
+            self.assertEqual(self.monitored(6, initializes), [4, 5])
+        (self.dir / "checkpoint").unlink()
+        with self.assertWarnsOnce("later .*model.ckpt-6, which no state file lists.*started over"):
+            self.monitored(2, initializes)
+
+    def test_a_named_function_in_a_wrappers_config(self):
+        wrapper = tce.rnn.ResidualWrapper(tf.keras.layers.GRUCell(2), difference)
+        self.assertIs(type(wrapper).from_config(wrapper.get_config())._residual_fn, difference)
+        model = tf.keras.Sequential([tf.keras.Input([1, 2]), tf.keras.layers.RNN(wrapper)])
+        model.save(path := self.dir / "m.keras")
+        self.assertRaisesRegex(Exception, "difference", tf.keras.models.load_model, path)
+        for options in ({"safe_mode": False}, {"custom_objects": {"difference": difference}}):
+            self.assertIs(
+                tf.keras.models.load_model(path, **options).layers[0].cell._residual_fn, difference
+            )
 
     def test_strict_in_the_managers_constructor(self):
         tce.CheckpointManager(tce.Checkpoint(v=tf.Variable(1)), self.dir, 1).save()

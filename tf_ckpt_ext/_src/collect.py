@@ -211,15 +211,9 @@ def of_named(value: compat.Trackable, name: str) -> Saveables:
         return list(_from_factory(compat.gather_saveables(value)[_VALUE], name))
     if not is_composite(value):
         return list(compat.saveables_for_op(value, name))
-
-    def own_children(obj: compat.Trackable) -> children.Children:
-        found = children.children(obj)
-        return {edge: found[edge] for edge in found if edge != object_graph.BORROWED}
-
-    root = children.node_for(value)
-    nodes = object_graph.walk(root, own_children) if root is not None else []
+    nodes = walk_whole(value)
     omissions.report(nodes)
-    found = list(compat.saveables_for_op(root, name)) if nodes else []
+    found = list(compat.saveables_for_op(nodes[0].obj, name)) if nodes else []
     for node in nodes[1:]:
         stem = f"{name}/{node.path}{object_graph.ATTRIBUTES}"
         found += (
@@ -228,3 +222,14 @@ def of_named(value: compat.Trackable, name: str) -> Saveables:
             else of_object(node.obj, stem)[0]
         )
     return found
+
+
+def walk_whole(value: compat.Trackable) -> list[object_graph.Node]:
+    """The objects that a Saver saves under one name. An optimizer's model is not among them."""
+
+    def own_children(obj: compat.Trackable) -> children.Children:
+        found = children.children(obj)
+        return {edge: found[edge] for edge in found if edge != object_graph.BORROWED}
+
+    root = children.node_for(value)
+    return [] if root is None else object_graph.walk(root, own_children)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -153,13 +155,25 @@ def call(cell: Cell, inputs: Tensors, states: Tensors, training: Flag, **kwargs:
 
 
 def serialize(obj: object) -> object:
-    return keras.utils.serialize_keras_object(obj)
+    config = keras.utils.serialize_keras_object(obj)
+    if inspect.isfunction(obj) and isinstance(config, dict) and config["class_name"] == "function":
+        config["module"] = config.get("module") or obj.__module__
+    return config
 
 
 def deserialize(config: object, custom_objects: dict[str, object] | None) -> Any:
-    """Accepts a lambda unless Keras is in safe mode, as it is by default in `load_model`."""
+    """Accepts a lambda or an unregistered function unless in safe mode, as in `load_model`."""
     if not isinstance(config, dict | str):
         return config
+    if (
+        isinstance(config, dict)
+        and config.get("class_name") == "function"
+        and not compat.in_safe_mode()
+    ):
+        name = config["config"]
+        function = getattr(sys.modules.get(config.get("module") or ""), "__dict__", {}).get(name)
+        if inspect.isfunction(function) and name not in (custom_objects or ()):
+            return function
     return keras.utils.deserialize_keras_object(
         config, custom_objects=custom_objects, safe_mode=bool(compat.in_safe_mode())
     )

@@ -143,9 +143,9 @@ class CheckpointDirectory:
             self.history, self.latest = history, prefix
             self.on_disk = [saved for saved in [*on_disk, new] if saved.prefix not in doomed]
 
-        def remember_files() -> None:
+        def remember_files(names: list[str]) -> None:
             """Spares the next save the parsing of this one's index."""
-            statuses = [files.status(path) for path in layout.paths(prefix)]
+            statuses = [files.status(view.path(name)) for name in names]
             self._descriptions = {**self._descriptions, prefix: _dated(new, statuses)}
 
         return commit.Update(

@@ -315,7 +315,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             PipelineChangedError: A position in it belongs to another input pipeline.
         """
         strict = self._strict if strict is None else strict
-        options = RestoreOptions(strict, on_pipeline_change, memory_limit)
+        options = RestoreOptions(strict, on_pipeline_change, memory_limit, is_whole_run=True)
         prepare = functools.partial(objects.Restore, self._objects, options)
         directory, restore = self._run_directory, None
         with cluster.Decision("restore") as choice:
@@ -348,7 +348,9 @@ class CheckpointManager(tf.train.CheckpointManager):
             self.sync()
         prefix = locate.read(save_path, lambda bundle: bundle.prefix)
         self._run_directory.require_own(prefix)
-        prepare = functools.partial(objects.Restore, self._objects, RestoreOptions(self._strict))
+        prepare = functools.partial(
+            objects.Restore, self._objects, RestoreOptions(self._strict, is_whole_run=True)
+        )
         self._assign(locate.read(prefix, prepare))
         cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
         self._run_directory.load()

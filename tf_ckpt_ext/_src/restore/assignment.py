@@ -58,7 +58,7 @@ class Assignment:
         steps = [functools.partial(self._assign_batch, batch[::-1]) for batch in batches]
         hosts = {request.host for request in self._requests}
         waits = [functools.partial(compat.wait_for_ops, host) for host in hosts]
-        refresh = functools.partial(refresh_layers, self._layers, self._values)
+        refresh = functools.partial(layer_state.refresh, self._layers, self._values.text)
         # The refresh is last: a layer may make a variable in it that `then` waits for.
         interrupts.finish([*steps, *self._actions, *waits, self._release, *then, refresh])
 
@@ -107,10 +107,3 @@ def undo_for(saveables: Sequence[compat.SaveableObject]) -> Action:
     """Returns a function that gives the saveables their present values back."""
     values = [list(map(capture.evaluate, saveable.specs)) for saveable in saveables]
     return lambda: [s.restore(tensors, None) for s, tensors in zip(saveables, values, strict=True)]
-
-
-def refresh_layers(
-    layers: Sequence[tuple[tf.keras.layers.Layer, str]], values: PendingValues
-) -> None:
-    for layer, vocabulary_key in layers:
-        layer_state.refresh(layer, values.text(vocabulary_key))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -11,7 +12,7 @@ from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
-from tf_ckpt_ext._src.state import object_graph, seeds, variables
+from tf_ckpt_ext._src.state import layer_state, object_graph, seeds, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -49,9 +50,16 @@ class NameRestore:
         )
 
     def _wait_for_later_objects(self) -> None:
+        @functools.cache
+        def is_replaced(earlier: compat.NameBasedCoordinator) -> bool:
+            is_ours = isinstance(earlier, _Coordinator)
+            return is_ours and earlier.values.entries.keys() <= self._bundle.entries.keys()
+
         for node in self._nodes:
             compat.set_last_restore(node.obj, self._coordinator.restore_uid)
-            compat.name_based_restores(node.obj).add(self._coordinator)
+            waiting = compat.name_based_restores(node.obj)
+            waiting -= set(filter(is_replaced, waiting))
+            waiting.add(self._coordinator)
 
 
 class _Coordinator(compat.NameBasedCoordinator):
@@ -70,7 +78,7 @@ class _Coordinator(compat.NameBasedCoordinator):
 
     def plan(self, nodes: Sequence[object_graph.Node]) -> Plan:
         """Also notes the objects that have no value, for the status's assertions."""
-        plan, entries = Plan(layers=plan_lib.layers_among(nodes)), self.values.entries
+        plan, entries = Plan(layers=layer_state.layers_among(nodes)), self.values.entries
         strict = self._options.strict
         for node in nodes:
             for saveable in self._saveables(node.obj):

@@ -14,7 +14,7 @@ from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, can_grow
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
 from tf_ckpt_ext._src.runtime import text, warn
-from tf_ckpt_ext._src.state import object_graph, seeds, variables, vocabularies
+from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, variables, vocabularies
 
 
 def required_nodes(restore: Coordinator, obj: Live, path: str = "") -> list[object_graph.Node]:
@@ -52,34 +52,28 @@ def check(
         is_set = compat.last_restore(obj) >= restore.restore_uid
         if is_set or node.path == object_graph.SAVE_COUNTER:
             continue
-        if not seeds.is_seed(obj, node.parent):
+        if children.is_appended(node.path) and not restore.graph.has_appended:
+            plan.never_saved.append(node.path)
+        elif not seeds.is_seed(obj, node.parent):
             name = object_graph.describe(variables.name_of(obj), node.path or "The root")
-            plan.problems.append(
-                Problem(f"{name} has no value in the checkpoint.", (AssertionError,))
-            )
+            cause = ": another optimizer was saved" * identity.is_optimizer(required[0].obj)
+            message = f"{name} has no value in the checkpoint{cause}."
+            plan.problems.append(Problem(message, (AssertionError,)))
         elif warn.is_new(restore, ("absent seed", id(obj))):
             plan.absent_seeds.append(node.path)
+    if plan.never_saved and not warn.is_new(restore, "never saved"):
+        plan.never_saved.clear()
     bound = collections.ChainMap(found.valued, restore.object_by_proto_id)
     report(restore, doubts.find(found, restore.graph, bound, restore.values.entries), plan, outcome)
 
 
-def check_slots(restore: Coordinator, optimizer_number: int, number: int, slots: Live) -> None:
-    """Checks whose slots a Keras optimizer is making, in the middle of its build."""
+def check_slots(restore: Coordinator, number: int) -> None:
+    """Checks whose slots a Keras 2 optimizer is making, in the middle of its build."""
     graph, bound = restore.graph, restore.object_by_proto_id
-    optimizer, saved = bound.get(optimizer_number), graph.identity.optimizers[optimizer_number]
-    if optimizer is None or optimizer_number in restore.checked_optimizers:
-        return
-    found: list[str] = []
-    if compat.slot_count(optimizer):
-        found += doubts.of_optimizer(graph, optimizer_number, optimizer, bound)
-        if not found:
-            restore.checked_optimizers.add(optimizer_number)
-    elif isinstance(slots, list):
-        numbers = graph.edges(number).values()
-        for slot_number, slot, weight in zip(numbers, slots, saved.weights, strict=False):
-            if weight in bound:
-                found += doubts.of_early_slot(graph, slot_number, slot, bound[weight])
-    report(restore, found[:1], Plan())
+    optimizer = bound.get(number)
+    if number not in restore.checked_optimizers and compat.slot_count(optimizer):
+        report(restore, list(doubts.of_optimizer(graph, number, optimizer, bound)), Plan())
+        restore.checked_optimizers.add(number)
 
 
 def report(

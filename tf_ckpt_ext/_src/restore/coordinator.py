@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Mapping
 
@@ -18,8 +19,18 @@ from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 _SPARE_BYTES = 16 << 20  # Less is not worth holding a checkpoint's files open.
 
-# The restores that have left values unassigned. The objects that wait for those keep them alive.
+# The restores that wait for objects. Those objects, or their parents, keep them alive.
 unfinished: weakref.WeakSet[Coordinator] = weakref.WeakSet()
+
+
+@dataclasses.dataclass
+class Wait:
+    """What a restore is waiting for one layer, optimizer, module or Checkpoint to make."""
+
+    owner: weakref.ref[Live]  # Weak, since it is what keeps the restore alive.
+    numbers: list[int] = dataclasses.field(default_factory=list)  # The nodes held for it.
+    # Where TensorFlow keeps those: the owner or one of its containers, and a child's name.
+    parents: list[tuple[weakref.ref[Live], str]] = dataclasses.field(default_factory=list)
 
 
 class Coordinator(compat.RestoreCoordinator):
@@ -40,6 +51,8 @@ class Coordinator(compat.RestoreCoordinator):
         ]
         self.slot_restorations.clear()
         self.checked_optimizers: set[int] = set()  # By node: those whose slots have been checked.
+        self.replaced: set[int] = set()  # The nodes whose values a later restore has made obsolete.
+        self.waits: dict[int, Wait] = {}  # By the owner's id.
         self._valued: set[int] = set()  # The nodes with values, once they are asked for.
 
     @property
@@ -83,6 +96,12 @@ class Coordinator(compat.RestoreCoordinator):
             self.matched_proto_ids.add(number)
             if compat.last_restore(obj) < self.restore_uid:
                 compat.set_last_restore(obj, self.restore_uid)
+
+    def wait_on(self, owner: Live) -> Wait:
+        unfinished.add(self)
+        if id(owner) not in self.waits or self.waits[id(owner)].owner() is not owner:
+            self.waits[id(owner)] = Wait(weakref.ref(owner))
+        return self.waits[id(owner)]
 
     def _spare_keys(self, unused: set[str], found: Match) -> set[str]:
         """Those that nothing waits for, if they are large. A strict restore checks them all.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.restore import checks, coordinator
+from tf_ckpt_ext._src.restore import build_hooks, checks, coordinator, replacing
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
@@ -24,10 +26,11 @@ def wait_for_the_rest(
 ) -> None:
     """Notes that a match has been assigned, and waits for the objects that it lacks."""
     restore.bind(found)
+    replacing.end_earlier_waits(restore, found, required)
     _wait(restore, found, required)
     slots, restore.open_slots = restore.open_slots, []  # Restoring a slot comes back here.
     restore.open_slots = [pair for pair in slots if not _offer_slot(restore, *pair)]
-    if found.waiting or restore.open_slots:
+    if restore.open_slots:
         coordinator.unfinished.add(restore)
     if restore.restore_options.strict:
         checks.warn_of_untaken_weights(restore, found)
@@ -50,26 +53,23 @@ class DeferredNode(compat.CheckpointPosition):
         self,
         restore: Coordinator,
         number: int,
-        home: dict[str, list[DeferredNode]] | None = None,
+        parent: weakref.ref[Live] | None = None,
         name: str = "",
         optimizer_number: int | None = None,
     ) -> None:
         super().__init__(restore, number)
-        self._home, self._edge, self._optimizer_number = home, name, optimizer_number
+        self._parent, self._edge, self._optimizer_number = parent, name, optimizer_number
 
     def restore(self, trackable: Live, reader: object = None) -> None:
         try:
-            self._take(trackable)
+            if self._optimizer_number is not None:
+                checks.check_slots(self.checkpoint, self._optimizer_number)
+            _resume(self.checkpoint, self.proto_id, trackable)
         except BaseException:
             # Keras swallows what a trial build raises and builds again. That must fail too.
-            if self._home is not None:
-                self._home.setdefault(self._edge, []).append(self)
+            if self._parent and (parent := self._parent()) is not None:
+                compat.deferred_dependencies(parent).setdefault(self._edge, []).append(self)
             raise
-
-    def _take(self, trackable: Live) -> None:
-        if self._optimizer_number is not None:
-            checks.check_slots(self.checkpoint, self._optimizer_number, self.proto_id, trackable)
-        _resume(self.checkpoint, self.proto_id, trackable)
 
     def is_simple_variable(self) -> bool:
         keys = self.checkpoint.graph.keys(self.proto_id)
@@ -95,38 +95,50 @@ class DeferredNode(compat.CheckpointPosition):
         return self
 
 
-class _Surplus(DeferredNode):
-    """Waits for the first variable of a Keras optimizer that the checkpoint has no value for."""
-
-    def _take(self, trackable: Live) -> None:
-        if self.checkpoint.restore_options.strict:
-            message = f"The optimizer's {trackable.path} has no value: another optimizer was saved."
-            plan = plan_lib.Plan(problems=[plan_lib.Problem(message, (AssertionError,))])
-            checks.report(self.checkpoint, [], plan)
-
-
 def _wait(restore: Coordinator, found: Match, required: Sequence[object_graph.Node]) -> None:
-    """Waits for the children that `found` lacks, and for unbuilt layers, matched or required."""
-    recorded = restore.graph.identity.optimizers
-    optimizers = {id(obj): number for number, obj in found.composites if number in recorded}
-    for waiting in found.waiting:
-        _wait_for_child(restore, waiting, DeferredNode, optimizers.get(id(waiting.owner)))
-    layers: dict[int, tuple[Live, list[int], str]] = {}
+    """Waits for the children that `found` lacks, and for the builds of layers and optimizers."""
+    unbuilt: dict[int, tuple[Live, list[int], str]] = {}  # By id, with its nodes and its path.
+    paths = {
+        id(node.obj): node.path for node in required if type(node.obj) not in object_graph.LEAVES
+    }
     for node in required:
-        if type(node.obj) not in object_graph.LEAVES and children.is_unbuilt(node.obj):
-            layers[id(node.obj)] = node.obj, [], node.path
+        if id(node.obj) in paths and children.is_unbuilt(node.obj):
+            unbuilt[id(node.obj)] = node.obj, [], node.path
+    lacking = {id(waiting.owner) for waiting in found.waiting}
     for number, obj in found.composites:
-        if children.is_unbuilt(obj):
-            layers.setdefault(id(obj), (obj, [], obj.name))[1].append(number)
-        elif isinstance(obj, compat.KerasOptimizer) and not obj.built:
-            _expect_no_more(restore, number, obj)
-    for layer, numbers, path in layers.values():
-        _BuildHook.on(layer).waiting.setdefault(restore, (numbers, path))
+        was_built = isinstance(obj, compat.KerasOptimizer) and not obj.built and id(obj) in lacking
+        if was_built or children.is_unbuilt(obj):
+            unbuilt.setdefault(id(obj), (obj, [], paths.get(id(obj), obj.name)))[1].append(number)
+    for obj, numbers, path in unbuilt.values():
+        resume = functools.partial(_resume_after_build, restore, obj, numbers, path)
+        build_hooks.after_build(obj, restore, resume)
+        restore.wait_on(obj).numbers += numbers
+        if numbers and isinstance(obj, compat.KerasLossScaleOptimizer):
+            _scale_as_saved(restore, obj, numbers[0])
+    optimizers = {
+        id(obj): n for n, obj in found.composites if n in restore.graph.identity.optimizers
+    }
+    for waiting in found.waiting:
+        # A build may overwrite the slots that it has made, so they get their values after it.
+        if not (isinstance(waiting.owner, compat.KerasOptimizer) and id(waiting.owner) in unbuilt):
+            _wait_for_child(restore, waiting, optimizers.get(id(waiting.owner)))
 
 
-def _wait_for_child(
-    restore: Coordinator, waiting: Waiting, kind: type[DeferredNode], optimizer_number: int | None
-) -> None:
+def _resume_after_build(restore: Coordinator, obj: Live, numbers: list[int], path: str) -> None:
+    for number in numbers[:-1]:
+        _resume(restore, number, obj)
+    _resume(restore, numbers[-1] if numbers else None, obj, path)
+
+
+def _scale_as_saved(restore: Coordinator, optimizer: Live, number: int) -> None:
+    """Until its first step has built it, a LossScaleOptimizer scales by `initial_scale`."""
+    scale = restore.graph.edges(number).get("dynamic_scale")
+    if scale is not None:
+        saved = restore.values.get(TensorRequest(restore.graph.keys(scale)[0]))
+        build_hooks.until_built(optimizer, "initial_scale", float(saved))
+
+
+def _wait_for_child(restore: Coordinator, waiting: Waiting, optimizer_number: int | None) -> None:
     owner, parent, name, number = waiting
     if type(parent) is children.StandIn:
         # Its layer's build is waited for instead. This only keeps the restore alive with the
@@ -134,21 +146,11 @@ def _wait_for_child(
         parent, name = owner, f"/{number}"
         if type(parent) is children.StandIn:
             return
-    home = compat.deferred_dependencies(parent)
-    nodes = home.setdefault(name, [])
+    nodes = compat.deferred_dependencies(parent).setdefault(name, [])
     if not any(node.checkpoint is restore and node.proto_id == number for node in nodes):
-        nodes.append(kind(restore, number, home, name, optimizer_number))
-
-
-def _expect_no_more(restore: Coordinator, number: int, optimizer: compat.KerasOptimizer) -> None:
-    graph = restore.graph
-    sizes = {name: len(graph.nodes[child].children) for name, child in graph.edges(number).items()}
-    if sizes.get(object_graph.BORROWED) and compat.OPTIMIZER_VARIABLES in sizes:  # It was built.
-        variables, name = (
-            compat.optimizer_variables(optimizer),
-            str(sizes[compat.OPTIMIZER_VARIABLES]),
-        )
-        _wait_for_child(restore, Waiting(optimizer, variables, name, number), _Surplus, None)
+        nodes.append(DeferredNode(restore, number, weakref.ref(parent), name, optimizer_number))
+        restore.wait_on(owner).numbers.append(number)
+        restore.wait_on(owner).parents.append((weakref.ref(parent), name))
 
 
 def _offer_slot(restore: Coordinator, original: int, slot: compat.SlotRestoration) -> bool:
@@ -171,39 +173,3 @@ def _offer_slot(restore: Coordinator, original: int, slot: compat.SlotRestoratio
     if made is not None:
         position.restore(made)
     return True
-
-
-class _BuildHook:
-    """Runs once after a layer's build, and removes itself.
-
-    TensorFlow's deferral misses the lists, seeds and unnamed weights that a build makes.
-    """
-
-    def __init__(self, layer: tf.keras.layers.Layer, method: str) -> None:
-        self._layer, self._method = layer, method
-        self.waiting: dict[Coordinator, tuple[list[int], str]] = {}
-
-    @classmethod
-    def on(cls, layer: tf.keras.layers.Layer) -> _BuildHook:
-        method = compat.after_build_method(layer)
-        if not isinstance(vars(layer).get(method), cls):
-            hook = cls(layer, method)
-            if method in vars(layer) or compat.is_default_method(getattr(layer, method)):
-                return hook  # Not ours to replace, or a build that Keras 2 never calls.
-            vars(layer)[method] = hook
-        return vars(layer)[method]
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        layer = self._layer
-        result = getattr(type(layer), self._method)(layer, *args, **kwargs)
-        layer.built = True
-        try:
-            for restore, (numbers, path) in reversed(self.waiting.items()):
-                for number in numbers[:-1]:
-                    _resume(restore, number, layer)
-                _resume(restore, numbers[-1] if numbers else None, layer, path)
-        except BaseException:
-            layer.built = False  # Keras swallows what a trial build raises, and builds again.
-            raise
-        del vars(layer)[self._method]
-        return result

@@ -68,13 +68,6 @@ def of_optimizer(
         )
 
 
-def of_early_slot(graph: SavedGraph, number: int, slot: Live, weight: Live) -> Iterator[str]:
-    """For a slot that is made before its optimizer knows its weights. Keras names it after one."""
-    names = (getattr(slot, "name", ""), getattr(weight, "path", "").replace("/", "_"))
-    if not names[0].startswith(names[1]):
-        yield f"{graph.describe(number)} is a slot of {weight.path}, and would go to {slot.path}."
-
-
 def _of_vocabulary(saved: identity.VocabularyDigest, layer: tf.keras.layers.Layer) -> Iterator[str]:
     live = vocabularies.of(layer) if tf.executing_eagerly() else None
     if live is not None and live.digest != saved.digest:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
-from tf_ckpt_ext._src.state import object_graph, seeds
+from tf_ckpt_ext._src.state import children, object_graph, seeds
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -24,11 +24,13 @@ def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> P
     if absent:
         stored = _keys_by_variable_name(absent, bundle, plan)
         absent -= stored.keys()
-        plan.items = []
+        plan.items, is_older = [], not any(map(children.is_appended, bundle.entries))
         for item in items:
             names = [request.key for request in item.requests]
             if len(names) == 1 and names[0] in absent and seeds.is_seed_key(names[0]):
                 plan.absent_seeds += names
+            elif is_older and all(map(children.is_appended, names)):
+                plan.never_saved += names
             else:
                 requests = [r._replace(key=stored.get(r.key, r.key)) for r in item.requests]
                 plan.items.append(item._replace(requests=requests))

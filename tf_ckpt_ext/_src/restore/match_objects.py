@@ -21,6 +21,7 @@ from tf_ckpt_ext._src.state import (
     saveables,
     variables,
 )
+from tf_ckpt_ext._src.state.layer_state import RestoredLayer
 from tf_ckpt_ext._src.storage import index
 
 Live: TypeAlias = compat.Trackable
@@ -154,7 +155,12 @@ def plan(
 ) -> Plan:
     """The plan for the objects in `found` that no later restore has set."""
     layers = [(n, obj) for n, obj in found.composites if isinstance(obj, compat.LAYERS)]
-    result = Plan(layers=[(layer, graph.vocabulary_key(n)) for n, layer in layers])
+    result = Plan(
+        layers=[
+            RestoredLayer(layer, graph.has_values(n), graph.vocabulary_key(n))
+            for n, layer in layers
+        ]
+    )
     for number, obj in found.valued.items():
         target = variables.unwrapped(obj)
         if id(target) in found.served:

@@ -10,11 +10,11 @@ import tensorflow as tf
 from tf_ckpt_ext._src import collect, compat, errors, stock_ops
 from tf_ckpt_ext._src.data import iterator_saveable
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.restore import assignment, checks, match_names
+from tf_ckpt_ext._src.restore import checks, match_names
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import object_graph, positions, shapes, variables
+from tf_ckpt_ext._src.state import layer_state, object_graph, positions, shapes, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
@@ -48,7 +48,7 @@ class StockRestore:
         if tf.executing_eagerly():
             for iterator in self._restarting.values():
                 iterator._restart()
-            assignment.refresh_layers(self._plan.layers, self._coordinator.values)
+            layer_state.refresh(self._plan.layers, self._coordinator.values.text)
         else:
             compat.coordinator_of(status).restore_ops += _restart_ops(self._restarting.values())
         return status
@@ -111,7 +111,8 @@ class SaverOps:
         bundle: Bundle,
         options: RestoreOptions,
         wholes: Iterable[str],
-    ) -> None:
+    ) -> str:
+        """Returns the prefix that it has restored."""
         plan = match_names.for_saver(list(self._items.values()), bundle, wholes)
         keys = {item.owner: item.requests[0].key for item in plan.items}
         absent = self._items.keys() - keys.keys()
@@ -140,6 +141,13 @@ class SaverOps:
             if restarts := _restart_ops(restarting):
                 session.run(restarts)
             session.run([op for op in todo if op.type != "DeserializeIterator"], feeds)
+        return bundle.prefix
+
+    def restore_iterators(self, session: tf.compat.v1.Session, bundle: Bundle) -> None:
+        """From a checkpoint that has been checked, and restored before."""
+        moves = [op for op in self._sources if op.type == "DeserializeIterator"]
+        with bundle.explaining():
+            self._restore_positions(session, bundle, moves, {self._filename: bundle.kernel_prefix})
 
     def _restore_positions(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -22,6 +22,7 @@ from tf_ckpt_ext._src.state import (
     shapes,
     variables,
 )
+from tf_ckpt_ext._src.state.layer_state import RestoredLayer
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
@@ -65,16 +66,12 @@ class Plan:
     items: list[Item] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)  # Found while matching.
     absent_seeds: list[str] = dataclasses.field(default_factory=list)
-    # The layers to refresh after the assignment, each with the key of its stored vocabulary or "".
-    layers: list[tuple[tf.keras.layers.Layer, str]] = dataclasses.field(default_factory=list)
+    never_saved: list[str] = dataclasses.field(default_factory=list)  # By the file's writer.
+    layers: list[RestoredLayer] = dataclasses.field(default_factory=list)  # To be refreshed.
 
     @property
     def requests(self) -> list[TensorRequest]:
         return [request for item in self.items for request in item.requests]
-
-
-def layers_among(nodes: Iterable[object_graph.Node]) -> list[tuple[tf.keras.layers.Layer, str]]:
-    return [(node.obj, "") for node in nodes if isinstance(node.obj, compat.LAYERS)]
 
 
 def item_for(
@@ -129,6 +126,13 @@ def check(
     if problems:
         raise mismatch(problems, f"{prefix} does not match the program. {outcome}", _advice(prefix))
     seeds.warn_of_absent(plan.absent_seeds, prefix)
+    if plan.never_saved:
+        logging.warning(
+            "%s was written by tf.train or by a release before 0.3, which did not save %s. That "
+            "starts afresh, so training will differ from the run that was saved.",
+            prefix,
+            text.some(plan.never_saved),
+        )
 
 
 def mismatch(

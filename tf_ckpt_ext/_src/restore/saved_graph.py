@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import identity, object_graph, seeds, vocabularies
+from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -70,9 +70,17 @@ class SavedGraph:
         return is_seed or self.path(number) == object_graph.SAVE_COUNTER
 
     @functools.cached_property
+    def _edge_names(self) -> set[str]:
+        return {edge.local_name for node in self.nodes for edge in node.children}
+
+    @property
+    def has_appended(self) -> bool:
+        return children.APPENDED in self._edge_names
+
+    @property
     def origin(self) -> str | None:
         """What wrote the file, if a Keras 3 model cannot match it."""
-        names = {edge.local_name for node in self.nodes for edge in node.children}
+        names = self._edge_names
         if compat.EXPORTED_VARIABLES in names:
             return "It is from Keras's model.export(), which keeps the weights in one flat list."
         if f"{compat.LEGACY_LAYER_EDGE}0" in names:

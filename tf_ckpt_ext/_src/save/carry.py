@@ -14,18 +14,16 @@ from tf_ckpt_ext._src.storage.bundle import TensorRequest
 class Carrier:
     """Adds one restore's waiting nodes to a walk of the live objects."""
 
-    def __init__(
-        self, restore: coordinator.Coordinator, live_children: object_graph.ChildrenOf
-    ) -> None:
-        self._restore, self._graph, self._live_children = restore, restore.graph, live_children
+    def __init__(self, restore: coordinator.Coordinator) -> None:
+        self._restore, self._graph = restore, restore.graph
         self._objects = dict(restore.object_by_proto_id)  # By node, with those that stand in.
         self._numbers = {id(obj): number for number, obj in self._objects.items()}
         self._can_grow: dict[int, bool] = {}  # By id: what a container inherits from its owner.
         self._left_behind: list[int] = []
         self._unbuilt_optimizers: set[int] = set()
 
-    def children_of(self, obj: object) -> dict[str, compat.Trackable]:
-        found = self._live_children(obj)
+    def with_waiting(self, obj: object, found: children.Children) -> children.Children:
+        """The children of `obj`, with those that this restore holds for it."""
         number = self._numbers.get(id(obj))
         if number is None:
             return found
@@ -37,7 +35,7 @@ class Carrier:
             self._unbuilt_optimizers.add(number)
         found = dict(found)
         for name, child_number in self._graph.edges(number).items():
-            if name not in found and self._graph.has_values(child_number):
+            if name not in found and self._is_held(child_number):
                 if can_grow:
                     found[name] = self._object_for(child_number)
                 elif not vocabularies.can_have(obj):
@@ -48,9 +46,15 @@ class Carrier:
                 self._can_grow.setdefault(id(found[name]), can_grow)
         return found
 
+    def _is_held(self, number: int) -> bool:
+        replaced = self._restore.replaced
+        is_obsolete = replaced and replaced.issuperset(self._graph.below([number]))
+        return self._graph.has_values(number) and not is_obsolete
+
     def _object_for(self, number: int) -> compat.Trackable:
         if number not in self._objects:
-            is_pending = number not in self._restore.matched_proto_ids
+            restore = self._restore
+            is_pending = number not in restore.matched_proto_ids and number not in restore.replaced
             self._objects[number] = self._carried(number) if is_pending else children.StandIn({})
         return self._objects[number]
 
@@ -103,7 +107,7 @@ class Carrier:
         restore, graph = self._restore, self._graph
         carried = [n for n, obj in self._objects.items() if getattr(obj, "stored", None)]
         left = [] if restore.expect_partial else self._left_behind
-        numbers = graph.below(left, {*restore.matched_proto_ids, *carried})
+        numbers = graph.below(left, {*restore.matched_proto_ids, *restore.replaced, *carried})
         dropped = [
             n for n in numbers + ([] if is_carrying else carried) if not graph.is_incidental(n)
         ]
@@ -121,12 +125,13 @@ class Carrier:
 
 def walk(view: object_graph.View) -> tuple[list[object_graph.Node], list[Carrier]]:
     """Walks the live objects and what waits for them. A later restore's values come first."""
-    carriers: list[Carrier] = []
-    children_of = view.children_of
-    for restore in sorted(coordinator.unfinished, key=lambda restore: -restore.restore_uid):
-        if restore.is_finished():
-            coordinator.unfinished.discard(restore)
-        else:
-            carriers.append(Carrier(restore, children_of))
-            children_of = carriers[-1].children_of
+    restores = sorted(coordinator.unfinished, key=lambda restore: -restore.restore_uid)
+    carriers = [Carrier(restore) for restore in restores if not restore.is_finished()]
+
+    def children_of(obj: compat.Trackable) -> children.Children:
+        found = view.children_of(obj)
+        for carrier in carriers:
+            found = carrier.with_waiting(obj, found)
+        return found
+
     return object_graph.walk(view.root, children_of), carriers

@@ -20,7 +20,7 @@ _PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
 @garbage.paused()
 def of_saveables(saveables: collect.Saveables, extras: Extras) -> Captured:
     """For a Saver, whose saveables have their keys."""
-    values = capture.capture(saveables)
+    values = capture.capture(saveables) + capture.strings(extras.records)
     return _writing(lambda: values, extras, "CPU:0")
 
 

@@ -51,8 +51,8 @@ def writer(
     def work() -> str:
         if captured.weights:
             _require_finite(captured.weights, prefix, extras.last_good)
-        written, size = commit.commit(prefix, captured.write, extras.update)
-        compat.record_write(label, started, size)
+        written = commit.commit(prefix, captured.write, extras.update)
+        compat.record_write(label, started, written)
         compat.run_write_callbacks(callbacks, written)
         return written
 

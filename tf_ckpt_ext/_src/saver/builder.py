@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -162,9 +162,14 @@ def is_default(builder: _Base) -> bool:
     )
 
 
-def capture_for(builder: _Base, saveables: collect.Saveables, name: str | None) -> Captured:
+def capture_for(
+    builder: _Base,
+    saveables: collect.Saveables,
+    entries: Mapping[str, str | bytes],
+    name: str | None,
+) -> Captured:
     """Reads the saveables eagerly, for a builder that writes in a way of its own."""
-    records = capture.strings(capture.pipeline_records(saveables))
+    records = capture.strings({**entries, **capture.pipeline_records(saveables)})
     frozen = [*map(Evaluated, saveables), *(RecordSaveable(r.tensor, r.key) for r in records)]
 
     def write(prefix: str) -> None:

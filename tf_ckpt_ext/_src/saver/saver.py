@@ -6,9 +6,11 @@ import functools
 import numbers
 import os
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.data import iterator_ops
@@ -21,8 +23,8 @@ from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.save import eager, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.saver import builder as builder_lib
-from tf_ckpt_ext._src.saver import meta_graphs, retention
-from tf_ckpt_ext._src.state import capture
+from tf_ckpt_ext._src.saver import layers, meta_graphs, retention
+from tf_ckpt_ext._src.state import capture, layer_state, object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -99,6 +101,8 @@ class Saver(tf.compat.v1.train.Saver):
         self._record_feeds: dict[str, tf.Tensor] = {}
         self._restore_ops: ops.SaverOps | None = None
         self._collector = collect.Collector()
+        self._restored: tuple[weakref.ref[tf.compat.v1.Session], str] | None = None  # Until a save.
+        self._is_in_managed_session = False
         super().__init__(
             var_list,
             reshape,
@@ -194,9 +198,11 @@ class Saver(tf.compat.v1.train.Saver):
         state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
         self._require_valid_call(sess, save_path if global_step is None else None, state_name)
         prefix = self._numbered(sess, save_path, global_step)
+        self._put_back_iterators(sess, None if global_step is None else prefix)
         update = functools.partial(self._retain, state_name, meta_graph_suffix)
         extras = Extras(
             update=update if write_state else None,
+            records=layers.records_of(self._wholes()) if tf.executing_eagerly() else {},
             write=writing.write_values if self._sharded else writing.write_one_file,
         )
         captured = self._capture(extras) if tf.executing_eagerly() else self._in_session(sess)
@@ -249,6 +255,19 @@ class Saver(tf.compat.v1.train.Saver):
         number = step if isinstance(step, numbers.Integral) else _v1.train.global_step(sess, step)
         return f"{save_path}-{int(number):0{8 if self._pad_step_number else 1}d}"
 
+    def _put_back_iterators(self, sess: tf.compat.v1.Session | None, prefix: str | None) -> None:
+        """A MonitoredTrainingSession restores, runs `local_init_op`, and saves that step again.
+
+        That op may have initialized an iterator, which TensorFlow's Saver would have refused to
+        restore. This save is the first that we hear of it, and comes before any step.
+        """
+        restored, self._restored = self._restored, None
+        is_fresh = (
+            restored and prefix and restored[0]() is sess and layout.is_same(restored[1], prefix)
+        )
+        if is_fresh and self._is_in_managed_session and self._iterators:
+            locate.read(prefix or "", functools.partial(self._ops(sess).restore_iterators, sess))
+
     def _in_session(self, sess: tf.compat.v1.Session) -> Captured:
         records = capture.pipeline_records(self._iterators, sess)
         feeds = {self._record_feeds[key]: record for key, record in records.items()}
@@ -282,7 +301,7 @@ class Saver(tf.compat.v1.train.Saver):
         )
         if builder_lib.is_default(self._builder):
             return eager.of_saveables(saveables, extras)
-        return builder_lib.capture_for(self._builder, saveables, self._name)
+        return builder_lib.capture_for(self._builder, saveables, extras.records, self._name)
 
     def _retain(
         self, state_name: str, meta_suffix: str, prefix: str, view: DirectoryView
@@ -290,9 +309,12 @@ class Saver(tf.compat.v1.train.Saver):
         directory, adopts = files.split(prefix)[0], self._adopt_existing
         state_path = files.canonical(files.join(directory, state_name))
         known = self._last_checkpoints
+        view = view.with_state_file(state_name)
+        if not known:
+            _warn_of_lost_run(prefix, view)
         if adopts and state_path not in self._adopted:
             own = {files.canonical(path) for path, _ in known}
-            listed = files.inside(DirectoryView(directory, state_name).catalog.listed, directory)
+            listed = files.inside(view.catalog.listed, directory)
             known = _dated([p for p in listed if files.canonical(p) not in own], view) + known
         kept, old, next_time = retention.prune_for_saver(
             [
@@ -322,6 +344,9 @@ class Saver(tf.compat.v1.train.Saver):
         Args:
             checkpoint_paths: Their prefixes, oldest first. Those without files are left out.
         """
+        self._is_in_managed_session = (
+            self._restored is not None
+        )  # One calls this after its restore.
         prefixes = list(map(os.fsdecode, checkpoint_paths))
         dated = _dated(prefixes, DirectoryView.around(prefixes[0])) if prefixes else []
         self.set_last_checkpoints_with_time(dated)
@@ -372,14 +397,16 @@ class Saver(tf.compat.v1.train.Saver):
             return
         if save_path is None:
             raise ValueError("Can't load save_path when it is None.")
-        named = self._var_list.items() if isinstance(self._var_list, Mapping) else ()
-        wholes = [name for name, value in named if collect.is_composite(value)]
+        wholes = self._wholes()
         try:
             if is_eager:
                 prepare = functools.partial(self._prepare, saveables, options, wholes)
                 locate.read(save_path, prepare).run()
             else:
-                locate.read(save_path, lambda b: self._ops(sess).run(sess, b, options, wholes))
+                prefix = locate.read(
+                    save_path, lambda b: self._ops(sess).run(sess, b, options, wholes)
+                )
+                self._restored = weakref.ref(sess), prefix
         except errors.CheckpointNotFoundError as error:
             phrase = f"The passed save_path is not a valid checkpoint: {os.fsdecode(save_path)}"
             raise error._with_tf_types(phrase=phrase) from None
@@ -389,7 +416,7 @@ class Saver(tf.compat.v1.train.Saver):
         self,
         saveables: collect.Saveables,
         options: RestoreOptions,
-        wholes: list[str],
+        wholes: layers.Wholes,
         bundle: Bundle,
     ) -> Assignment:
         entries, values = bundle.entries, PendingValues(bundle, options)
@@ -406,8 +433,18 @@ class Saver(tf.compat.v1.train.Saver):
                 values.provide(request, tensor)
         else:
             plan = match_names.for_saver(items, bundle, wholes)
+        layers.add_to(plan, wholes, bundle)
+        plan.layers += layer_state.owners_of(
+            saveable.op for saveable in saveables if object_graph.ATTRIBUTES not in saveable.name
+        )
         plan_lib.check(plan, entries, bundle.prefix)
+        values.prefetch(plan.requests, [layer.vocabulary_key for layer in plan.layers])
         return Assignment(plan, values, options)
+
+    def _wholes(self) -> layers.Wholes:
+        """The modules, optimizers and the like in `var_list`."""
+        named = self._var_list if isinstance(self._var_list, Mapping) else {}
+        return {name: value for name, value in named.items() if collect.is_composite(value)}
 
     def _ops(self, sess: tf.compat.v1.Session | None) -> ops.SaverOps:
         if not self.saver_def:
@@ -416,6 +453,20 @@ class Saver(tf.compat.v1.train.Saver):
         if self._restore_ops is None or self._restore_ops.graph is not graph:
             self._restore_ops = ops.SaverOps(graph, self.saver_def, self._iterators)
         return self._restore_ops
+
+
+def _warn_of_lost_run(prefix: str, view: DirectoryView) -> None:
+    """TensorFlow's sessions take a directory without a state file for an empty one."""
+    if view.state is None and (new := layout.parse(prefix)).step is not None:
+        same = [p for p in view.catalog.scanned if layout.parse(p).series == new.series]
+        if same and layout.step_or_zero(same[-1]) > new.step:
+            logging.warning(
+                "Saving %s beside the later %s, which no state file lists. If this run was to "
+                "resume, it has started over, and will overwrite the earlier one: stop it, and "
+                "restore that checkpoint by its path.",
+                prefix,
+                same[-1],
+            )
 
 
 def _dated(prefixes: Sequence[str], view: DirectoryView) -> retention.Dated:

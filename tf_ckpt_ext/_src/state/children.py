@@ -26,6 +26,8 @@ _OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLD
 _STATELESS = {int, float, str, bytes, bool, type(None)}
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
 UNNAMED_VARIABLES, UNNAMED_LAYERS = "_unnamed_variables", "_unnamed_layers"
+# The edge to what an optimizer has put in a list after assigning it. Release 0.2 did not follow it.
+APPENDED = "_appended"
 _REGISTERS = {
     UNNAMED_VARIABLES: compat.VARIABLE_REGISTERS,
     UNNAMED_LAYERS: compat.LAYER_REGISTERS,
@@ -75,6 +77,8 @@ def children(obj: compat.Trackable) -> Children:
     if (cell := wrapped_cell(obj)) is not None:
         return obj._children_over(children(cell) if isinstance(cell, compat.Trackable) else {})
     compat.initialize_tracking(obj)
+    if isinstance(obj, tf.keras.optimizers.Optimizer):
+        compat.forget_stale_children(obj)
     found = {
         name: child
         if isinstance(child, compat.Trackable)
@@ -125,6 +129,8 @@ def _complete_keras(obj: compat.Trackable, found: Children) -> None:
             found[compat.FUNCTIONAL] = StandIn({compat.OPERATIONS: StandIn(layers)})
         else:
             found[compat.FUNCTIONAL] = compat.functional_model(obj)
+    if isinstance(obj, compat.KerasOptimizer) and (appended := _appended(obj, found)):
+        found[APPENDED] = StandIn(appended)
     reached = set(_reached(found.values()))
     for edge, registers in _REGISTERS.items():
         if edge == UNNAMED_LAYERS and compat.FUNCTIONAL in found:
@@ -132,6 +138,28 @@ def _complete_keras(obj: compat.Trackable, found: Children) -> None:
         held = compat.registered(obj, registers)
         if node := node_for([member for member in held if id(member) not in reached]):
             found[edge] = node
+
+
+def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
+    """Keras copies a list that is assigned to an optimizer, and TensorFlow tracks the original."""
+    found = {}
+    for name, original in tracked.items():
+        live = vars(optimizer).get(name)
+        if live is original or type(original) is StandIn or not isinstance(live, walk.CONTAINERS):
+            continue
+        known = set(map(id, walk.members(original)))
+        if isinstance(live, dict):  # Its keys may be addresses, and these are reached anyway.
+            known.update(map(id, optimizer.variables))
+        if node := node_for({key: item for key, item in walk.items(live) if id(item) not in known}):
+            found[name] = node
+    return found
+
+
+def is_appended(path: str) -> bool:
+    """Whether a path or key is of state that the files of `tf.train`, 0.1 and 0.2 can lack."""
+    if compat.LEGACY_KERAS and compat.LEGACY_LATE_CHILDREN.search(path):
+        return True
+    return APPENDED in path and APPENDED in path.split("/")
 
 
 def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:

@@ -2,17 +2,68 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state import vocabularies
+from tf_ckpt_ext._src.state import object_graph, variables, vocabularies
 
 _NORMALIZATIONS = (compat.KerasNormalization, tf.keras.layers.Normalization)
 
 
-def refresh(layer: tf.keras.layers.Layer, stored_vocabulary: bytes | None) -> None:
-    """Brings a layer up to date, once its variables have been assigned."""
-    if isinstance(layer, _NORMALIZATIONS):
-        layer.finalize_state()  # It computes with copies of its variables.
-    elif stored_vocabulary and vocabularies.can_have(layer) and vocabularies.of(layer) is None:
-        vocabularies.give(layer, stored_vocabulary)
+class RestoredLayer(NamedTuple):
+    layer: tf.keras.layers.Layer
+    has_values: bool  # In the file, even if the layer is not built and has not taken them yet.
+    vocabulary_key: str = ""  # Where its words are stored, if they are.
+
+
+def layers_among(nodes: Iterable[object_graph.Node]) -> list[RestoredLayer]:
+    layers = (node.obj for node in nodes if isinstance(node.obj, compat.LAYERS))
+    return [RestoredLayer(layer, layer.built) for layer in layers]
+
+
+def owners_of(restored: Iterable[compat.Trackable]) -> list[RestoredLayer]:
+    """The Normalization layers of variables that were restored on their own, as from a list.
+
+    A variable does not know its layer, so only a search of the live objects can find that.
+    """
+    ids = {
+        id(variables.unwrapped(variable))
+        for variable in restored
+        if variables.name_of(variable).rpartition("/")[2] in ("mean", "variance")
+    }
+    layers = [o for o in gc.get_objects() if issubclass(type(o), _NORMALIZATIONS)] if ids else []
+    return [
+        RestoredLayer(layer, True)
+        for layer in layers
+        if any(id(variables.unwrapped(weight)) in ids for weight in layer.weights)
+    ]
+
+
+def refresh(restored: Sequence[RestoredLayer], read: Callable[[str], bytes | None]) -> None:
+    """Brings layers up to date, once their variables have been assigned."""
+    for layer, _, vocabulary_key in restored:
+        if isinstance(layer, _NORMALIZATIONS):
+            layer.finalize_state()  # It computes with copies of its variables.
+        elif vocabularies.can_have(layer):
+            if vocabulary_key and vocabularies.of(layer) is None and (data := read(vocabulary_key)):
+                vocabularies.give(layer, data)
+            if "idf_weights" in vars(layer):
+                layer.idf_weights_const = layer.idf_weights.value()
+    with_values = {id(layer) for layer, has_values, _ in restored if has_values}
+    for layer, *_ in restored:
+        if isinstance(layer, compat.KerasFeatureSpace) and not compat.is_adapted(layer):
+            parts = [layer.preprocessors[name] for name in compat.adaptable_features(layer)]
+            if parts and all(_is_adapted(part, with_values) for part in parts):
+                compat.set_adapted(layer, True)
+                layer.get_encoded_features()  # With this, `adapt` ends by building the rest.
+                layer.built = True
+
+
+def _is_adapted(preprocessor: tf.keras.layers.Layer, with_values: set[int]) -> bool:
+    parts = [node.obj for node in object_graph.walk(preprocessor)]
+    lookups = list(filter(vocabularies.can_have, parts))
+    return all(map(vocabularies.of, lookups)) if lookups else id(preprocessor) in with_values

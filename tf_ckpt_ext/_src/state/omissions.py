@@ -10,13 +10,15 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import walk, warn
-from tf_ckpt_ext._src.state import children, generators, object_graph
+from tf_ckpt_ext._src.runtime import text, walk, warn
+from tf_ckpt_ext._src.state import children, generators, object_graph, variables
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 
 _GENERATORS = (*generators.KINDS, np.random.BitGenerator)
 _CALLBACKS = (compat.KerasCallback, tf.keras.callbacks.Callback)
 _STATEFUL = (compat.Trackable, *children.HOLDERS, *children.DISTRIBUTED)
+_LOSSES = (compat.KerasLoss, tf.keras.losses.Loss)
+_LISTS_VARIABLES = (*compat.LAYERS, compat.KerasOptimizer, tf.keras.optimizers.Optimizer)
 _USE_STATE = "Keep it in a tce.State, as in tce.State(step=0, rng=rng)"
 _USE_FIT = "tce.fit saves callbacks. In a loop of your own, keep what they count in a tce.State"
 
@@ -35,6 +37,45 @@ def report(nodes: Sequence[object_graph.Node]) -> None:
             if warn.is_new(obj, name):
                 path = "/".join(filter(None, [node.path, name])) or "The root"
                 logging.warning("%s %s.", path, omission)
+    _report_unreached_variables(nodes)
+
+
+def _report_unreached_variables(nodes: Sequence[object_graph.Node]) -> None:
+    """Every variable that a layer, an optimizer or a loss lists must be among the nodes.
+
+    A metric's node is made from its list, so it lacks none.
+    """
+    reached: set[int] = set()
+    for node in nodes:
+        owner = node.obj
+        if type(owner) in object_graph.LEAVES or not isinstance(owner, _LISTS_VARIABLES):
+            continue
+        if not warn.is_new(owner, ("structure", len(nodes))):
+            continue
+        reached = reached or {id(variables.unwrapped(node.obj)) for node in nodes}
+        unreached = [
+            variables.name_of(variable)
+            for variable in _listed_variables(owner)
+            if id(variables.unwrapped(variable)) not in reached
+            and warn.is_new(nodes[0].obj, ("unreached", id(variable)))
+        ]
+        if unreached:
+            logging.warning(
+                "%s has variables that no attribute leads to, so they are not saved: %s. Assign "
+                "them to an attribute of it, or add them to the checkpoint.",
+                node.path or "The root",
+                text.some(unreached, 6),
+            )
+
+
+def _listed_variables(owner: object) -> list[compat.Trackable]:
+    """Its own, and those of the losses that it holds, which are no part of the object graph."""
+    attributes = [item for _, item in _own_attributes(owner)]
+    losses = [loss for _, loss in walk.find(attributes, _LOSSES, "")]
+    listed = [getattr(obj, "variables", None) for obj in (owner, *losses)]
+    listed += [list(vars(loss).values()) for loss in losses]
+    listed += compat.legacy_rnn_states(owner)
+    return [variable for _, variable in walk.find(listed, variables.KINDS, "")]
 
 
 def _omissions(node: object_graph.Node, obj: object) -> Iterator[tuple[str, str]]:
@@ -71,7 +112,7 @@ def _own_attributes(obj: object) -> list[tuple[str, object]]:
 
 @functools.cache
 def _may_matter(cls: type) -> bool:
-    return issubclass(cls, (*_GENERATORS, *_CALLBACKS, *walk.CONTAINERS))
+    return issubclass(cls, (*_GENERATORS, *_CALLBACKS, *_LOSSES, *walk.CONTAINERS))
 
 
 def _unsaved(name: str, value: object) -> Iterator[tuple[str, str]]:

@@ -18,6 +18,7 @@ class RestoreOptions:
     on_pipeline_change: str = "error"
     memory_limit: int | None = None
     reshape: bool = False
+    is_whole_run: bool = False  # Then nothing that an earlier restore left waiting still counts.
     tensorflow: tf.train.CheckpointOptions = dataclasses.field(
         default_factory=tf.train.CheckpointOptions
     )

@@ -42,7 +42,7 @@ def key_of(digest: str) -> str:
 def of(layer: tf.keras.layers.Layer) -> Vocabulary | None:
     """None if the layer has none yet."""
     if not _is_lookup(layer):
-        if layer.bin_boundaries is None:
+        if layer.bin_boundaries is None or not len(layer.bin_boundaries):
             return None
         return _encode("bin boundaries", 0, np.asarray(layer.bin_boundaries, np.float64))
     table = layer.lookup_table
@@ -73,7 +73,10 @@ def give(layer: tf.keras.layers.Layer, data: bytes) -> None:
     if not _is_lookup(layer):
         layer.bin_boundaries = stored.tolist()
     elif layer.output_mode == "tf_idf":
-        # The layer makes a variable of the weights, and the restore is waiting to fill that.
+        # This overwrites restored weights. If there are none yet, the restore waits to fill them.
+        restored = layer.idf_weights.numpy() if "idf_weights" in vars(layer) else None
         layer.set_vocabulary(stored, idf_weights=np.ones(len(stored), np.float32))
+        if restored is not None:
+            layer.idf_weights.assign(restored)
     else:
         layer.set_vocabulary(stored)

@@ -11,7 +11,7 @@ from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Item
-from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.state import layer_state, object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -95,7 +95,7 @@ def warm_start(
             raise conversions.mismatch(opening, planner.problems)
         plan = plan_lib.Plan(planner.items)
         for root in target.values() if isinstance(target, Mapping) else [target]:
-            plan.layers += plan_lib.layers_among(object_graph.walk(root))
+            plan.layers += layer_state.layers_among(object_graph.walk(root))
         plan_lib.check(plan, bundle.entries, bundle.prefix)
         loaded = {
             item.target.name: "; ".join([item.source, *(step.note for step in item.conversions)])

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.warm_start.conversions import Rows
@@ -28,6 +29,16 @@ def follow_words(
     `saved` and `live` are each a graph and the node of the model in it.
     """
     old, new = _lookups(*saved), _lookups(*live)
+    lookups = [obj for obj in objects if vocabularies.can_have(obj)]
+    if saved[0].identity.vocabularies and (
+        empty := [x.name for x in lookups if not vocabularies.of(x)]
+    ):
+        logging.warning(
+            "A warm start loads no vocabulary, and these layers have none: %s. Adapt them before "
+            "the warm start, or restore %s with a Checkpoint.",
+            text.some(empty),
+            bundle.prefix,
+        )
     if not old or not new:
         return {}, []
     pairs = {number: old.get(name) for name, number in new.items()}

@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import identity, object_graph
+from tf_ckpt_ext._src.state import children, identity, object_graph
 from tf_ckpt_ext._src.warm_start import conversions, trees
 
 # The slots of Keras 2's first optimizers, by what the later ones call their lists.
@@ -70,7 +71,8 @@ def _slots(graph: SavedGraph, number: int, weights: Sequence[int]) -> Slots:
         kinds[_KINDS.get(slot.slot_name, slot.slot_name)] = slot.slot_variable_node_id
     edges = graph.edges(number)
     owners = graph.edges(edges[object_graph.BORROWED]) if object_graph.BORROWED in edges else None
-    for name, child in edges.items():
+    appended = graph.edges(edges[children.APPENDED]) if children.APPENDED in edges else {}
+    for name, child in [*edges.items(), *appended.items()]:
         slots = (
             graph.edges(child)
             if name not in (object_graph.BORROWED, compat.OPTIMIZER_VARIABLES)
@@ -121,6 +123,8 @@ def items_for(
     nodes = {id(obj): node for node, obj in enumerate(objects)}
     old = _slots(graph, number, saved_weights)
     new = _slots(live, live_number, [nodes[id(item.owner)] for _, item in loaded])
+    if new and not old:
+        logging.warning("The file does not say which slots are whose, so only the step is loaded.")
     found = []
 
     def add(name: str, slot: int, stored: int) -> None:
@@ -134,7 +138,7 @@ def items_for(
             if kind not in old[node]:
                 raise CannotBring(f"The file's optimizer has no {kind}. Leave out optimizer=.")
             add(f"{item.target.name}/{kind}", slot, old[node][kind])
-            if id(item.owner) in rows:
+            if id(item.owner) in rows and objects[slot].shape[:1] == item.target.op.shape[:1]:
                 rows[id(objects[slot])] = rows[id(item.owner)]
     scalars = {_scalar_name(name): node for name, node in graph.edges(number).items()}
     for edge, node in live.edges(live_number).items():
