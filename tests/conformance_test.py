@@ -30,7 +30,7 @@ SIGNATURES = {
     "checkpoint_name='ckpt', step_counter=None, checkpoint_interval=None, init_fn=None, "
     "last_checkpoint_step=None, *, async_save=False, best_metric=None, best_mode='min', "
     "keep_best=1, strict=True, save_every_seconds=None, keep_every_n_steps=None, "
-    "require_finite=False, incremental=False",
+    "require_finite=False, incremental=False, check_resume=False",
     "CheckpointManager.rollback": "save_path",
     "CheckpointManager.restore_or_initialize": "*, strict=None, on_pipeline_change='error', "
     "memory_limit=None",
@@ -56,8 +56,11 @@ SIGNATURES = {
     "SaverBuilder": "write_version=2",
     "State": "**fields",
     "deserialize_iterator": "iterator, state, *, embed_dataset=False",
-    "fit": "model, x=None, y=None, *, directory, save_freq='epoch', state=None, "
-    "manager_options=None, **fit_arguments",
+    "fit": "model, x=None, y=None, batch_size=None, epochs=1, verbose='auto', callbacks=None, "
+    "validation_split=0.0, validation_data=None, shuffle=True, class_weight=None, "
+    "sample_weight=None, initial_epoch=0, steps_per_epoch=None, validation_steps=None, "
+    "validation_batch_size=None, validation_freq=1, *, directory, save_freq='epoch', state=None, "
+    "manager_options=None, on_pipeline_change='error', **fit_arguments",
     "import_meta_graph": "meta_graph_or_file, clear_devices=False, import_scope=None, **kwargs",
     "latest_checkpoint": "checkpoint_dir, latest_filename=None",
     "load_dataset": "path, element_spec=None, compression=None, reader_func=None, wait=False, *, "
@@ -207,10 +210,13 @@ class ApiTest(util.TestCase):
         optimizer.build([tf.Variable(1.0)])
         cells = importlib.import_module("tf_keras.src.layers.rnn.legacy_cells")
         optimizer._trackable_children()
+        (model := tf.keras.Sequential()).compile()
         holders = [
             optimizer,
+            model,
             tf.compat.v1.train.AdamOptimizer,
             iter(tf.data.Dataset.range(1)),
+            tf.keras.metrics.AUC(),
             optimizer,
             tf.keras.layers.Layer.build,
         ]

@@ -49,6 +49,20 @@ class PipelineChangeTest(util.TestCase):
         self.assertEqual(live.v.numpy(), 1)
         self.assertEqual(str(list(live.data)), str(list(make(**change))))
 
+    @util.parameterized.product(mode=["state", "replay"], is_function=[False, True])
+    def test_restart_epoch_keeps_the_epoch_and_its_order(self, mode, is_function):
+        def data(batch):
+            dataset = D.range(12).shuffle(12, seed=1).batch(batch)
+            return tce.ResumableDataset((lambda _: dataset) if is_function else dataset, mode=mode)
+
+        saved, live, whole = data(2), data(3), data(3)
+        list(saved), list(whole), next(iter(saved))
+        path = tce.Checkpoint(data=saved).write(self.prefix)
+        with self.assertWarnsOnce("its epoch starts afresh"):
+            tce.Checkpoint(data=live).read(path, on_pipeline_change="restart_epoch")
+        self.assertEqual((live.epoch, live.position), (1, 0))
+        self.assertEqual(str([list(live), list(live)]), str([list(whole), list(whole)]))
+
     def test_ignore_is_for_data_that_moved(self):
         for name in "ab":
             (self.dir / name).write_text("1\n2\n3\n")

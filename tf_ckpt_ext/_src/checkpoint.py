@@ -154,7 +154,8 @@ class Checkpoint(tf.train.Checkpoint):
             strict: Whether it is an error if anything but a random seed gets no value, or gets
                 the value of something else. A layer that is built later is checked then.
             on_pipeline_change: What to do if an input pipeline is not the saved one. "error"
-                raises, "restart" starts its data afresh, and "ignore" loads its position anyway.
+                raises, "restart" starts its data afresh, "restart_epoch" only its current epoch,
+                and "ignore" loads its position anyway.
             memory_limit: The most bytes to hold at a time. The files are then read twice: once to
                 check them and once to assign. It applies to an eager restore.
 

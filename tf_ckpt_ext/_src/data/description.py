@@ -7,6 +7,7 @@ from process to process, and tuning such as `num_parallel_calls`.
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,8 @@ _IRRELEVANT = {
     *("output_types", "output_shapes"),
 }
 _SHOWN = 6  # Longer constants are given by their digest.
+_SEED_OR_FILES = re.compile(r"\w+: seed2? was|from_tensor_slices: components was (string|\[')")
+_REORDERING = re.compile(r"\w+: seed2? was|from_tensor(_slice)?s: components was")
 
 
 def element_type(spec: object) -> str:
@@ -98,6 +101,11 @@ def compare(
             )
     if not changes:
         return None
+    if all(map(_REORDERING.match, changes)) and any(map(_SEED_OR_FILES.match, changes)):
+        changes.append(
+            "Only a seed or the order of the files differs. Keras's loaders, such as "
+            "image_dataset_from_directory, draw a seed of their own in each process: pass seed=."
+        )
     stock_types: tuple[type, ...] = (tf.errors.NotFoundError,)  # For a state of another structure.
     if saved["element_type"] != live["element_type"]:
         stock_types = (tf.errors.InvalidArgumentError, *stock_types)

@@ -31,7 +31,10 @@ KNOWN_STAGES = frozenset(
 
 def is_stateful_random(node: graphs.Node) -> bool:
     op = compat.op_def(node.op)
-    return op is not None and op.is_stateful and any(attr.name == "seed2" for attr in op.attr)
+    names = {attr.name for attr in op.attr} if op is not None and op.is_stateful else set()
+    if "dropout" in names:  # A cuDNN cell draws for nothing else.
+        return "dropout" in node.attr and node.attr["dropout"].f > 0
+    return "seed2" in names
 
 
 def reasons(

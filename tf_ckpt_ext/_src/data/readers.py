@@ -78,6 +78,11 @@ class Pipeline:
         return description.compare(pipeline, self.description, self.traits.files, options, name)
 
     @property
+    def is_endless(self) -> bool:
+        endless = tf.data.INFINITE_CARDINALITY
+        return not self.is_distributed and self.dataset.cardinality() == endless
+
+    @property
     def variables(self) -> list[tf.Variable]:
         return [*self.traits.read_variables, *self.traits.random_variables]
 
@@ -92,17 +97,14 @@ class OneDataset:
         self._pipeline = Pipeline(dataset, mode)
         self.cursor = self._pipeline.cursor()
         self._return_to: Bookmark | None = None  # Set when a restore has failed.
+        self.restarts = 0  # Because the pipeline had changed.
         self._warn()
 
     def _warn(self) -> None:
         pipeline = self._pipeline
-        is_endless = (
-            not pipeline.is_distributed
-            and pipeline.dataset.cardinality() == tf.data.INFINITE_CARDINALITY
-        )
         if pipeline.traits.inexact:
             traits.warn_if_inexact(pipeline.traits, "This ResumableDataset")
-        elif not pipeline.is_anchored and (pipeline.traits.needs_history or is_endless):
+        elif not pipeline.is_anchored and (pipeline.traits.needs_history or pipeline.is_endless):
             unknown = "Its pipeline has no graph, so only its last elements are checked. "
             logging.warning(
                 "A restore of this ResumableDataset will replay its data from epoch 0, which "
@@ -134,11 +136,30 @@ class OneDataset:
             self._return_to = None
             return _go_to(self.cursor, self._pipeline.bookmark(saved, state), saved["digests"])
 
-        return Move(go, change, self.restart, self.undo_from_here, self._pipeline.variables)
+        def restart_epoch() -> None:
+            was = self._pipeline.bookmark(saved, state)
+            epoch = 0 if self._pipeline.is_endless else was.place.epoch
+            self._start_from(was._replace(place=Place(epoch), anchor=None))
+
+        variables = self._pipeline.variables
+        return Move(go, change, self.restart, self.undo_from_here, variables, restart_epoch)
 
     def restart(self) -> None:
+        self._start_from(Bookmark(Place()))
+
+    def _start_from(self, bookmark: Bookmark) -> None:
         self._return_to = None
-        self.cursor.seek(Bookmark(Place()))
+        self.restarts += 1
+        self.cursor.seek(bookmark)
+
+    @property
+    def shuffles(self) -> list[tf.data.Dataset]:
+        return self._pipeline.traits.shuffles
+
+    def undo_of_draws(self) -> Action:
+        """Returns a function that gives the pipeline's random variables their first values."""
+        values = [(v, v.numpy()) for v in self._pipeline.traits.random_variables]
+        return lambda: [variable.assign(value) for variable, value in values]
 
     def undo_from_here(self) -> Action:
         origin = self._return_to or self.cursor.bookmark(refresh=False)
@@ -162,6 +183,7 @@ class DatasetPerEpoch:
         self._epoch: _Epoch | None = None  # Made at its first read: there may be no such epoch.
         self._shared = shared_state.SharedState()
         self._lacks_shared_state = False  # After a restore of release 0.2's, which saved a part.
+        self.restarts = 0  # Because the pipeline had changed.
 
     @property
     def place(self) -> Place:
@@ -253,9 +275,23 @@ class DatasetPerEpoch:
                 self._epoch_number, self._epoch = number + 1, None
             return change
 
-        return Move(go, known_change, self.restart, self.undo_from_here, pipeline.variables)
+        def restart_epoch() -> None:
+            go_between_epochs()
+            self.restarts += 1
+
+        variables = pipeline.variables
+        return Move(go, known_change, self.restart, self.undo_from_here, variables, restart_epoch)
+
+    @property
+    def shuffles(self) -> list[tf.data.Dataset]:
+        return self._shared.opened
+
+    def undo_of_draws(self) -> Action:
+        """Returns a function that gives the pipeline's random variables their first values."""
+        return lambda: self._shared.go_to(shared_state.Snapshot({}, {}))
 
     def restart(self) -> None:
+        self.restarts += 1
         self._epoch_number, self._epoch = self._first_epoch, None
         self._shared.go_to(shared_state.Snapshot({}, {}))
 

@@ -51,6 +51,10 @@ class SharedState:
                 is_new = True
         return is_new
 
+    @property
+    def opened(self) -> list[tf.data.Dataset]:
+        return list(self._opened)
+
     def passes(self, stages: Sequence[tf.data.Dataset]) -> list[int]:
         return [self._passes.get(shuffle, 0) for shuffle in stages]
 

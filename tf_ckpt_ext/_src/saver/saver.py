@@ -380,7 +380,8 @@ class Saver(tf.compat.v1.train.Saver):
             sess: The session. None in eager mode.
             save_path: A prefix, any file of the checkpoint, a state file or a directory.
             on_pipeline_change: What to do if an iterator's pipeline is not the saved one. "error"
-                raises, "restart" starts its data afresh, and "ignore" loads its position anyway.
+                raises, "restart" starts its data afresh, "restart_epoch" only its current epoch,
+                and "ignore" loads its position anyway.
             memory_limit: The most bytes to hold at a time. The files are then read twice: once to
                 check them and once to assign. It applies to an eager restore.
 

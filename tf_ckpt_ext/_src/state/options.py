@@ -7,7 +7,7 @@ import numbers
 
 import tensorflow as tf
 
-_PIPELINE_POLICIES = ("error", "restart", "ignore")
+_PIPELINE_POLICIES = ("error", "restart", "restart_epoch", "ignore")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,15 +33,18 @@ class Move(NamedTuple):
     restart: Action = lambda: None  # Goes to the start, where data that has not been read is.
     undo_from_here: Callable[[], Action] = lambda: lambda: None  # Returns the way back.
     reads: Sequence[tf.Variable] = ()  # These must have their restored values first.
+    restart_epoch: Action | None = None  # Goes to the saved epoch's start, if it counts epochs.
 
     def checked(self, name: str, options: RestoreOptions) -> Move:
         """Raises for the known change, or gives a move that deals with any as `options` say."""
+        keeps_epoch = options.on_pipeline_change == "restart_epoch"
+        restart = self.restart_epoch if keeps_epoch and self.restart_epoch else self.restart
         if not applies(self.change, name, options):
-            return self._replace(go=self.restart, reads=())  # type: ignore[arg-type]
+            return self._replace(go=restart, reads=())  # type: ignore[arg-type]
 
         def go() -> None:
             if not applies(self.go(), name, options):
-                self.restart()
+                restart()
 
         return self._replace(go=go)
 
@@ -50,9 +53,12 @@ def applies(change: Change | None, name: str, options: RestoreOptions) -> bool:
     """Whether a saved position is to be taken. If False, the data is to start afresh."""
     if change is None or (options.on_pipeline_change == "ignore" and change.can_ignore):
         return True
-    if options.on_pipeline_change != "restart":
+    if not options.on_pipeline_change.startswith("restart"):
         raise refusal(change, name) from None
-    logging.warning("The pipeline of %s changed, so it starts afresh: %s", name, change.reasons[0])
+    what = "it" if options.on_pipeline_change == "restart" else "its epoch"
+    logging.warning(
+        "The pipeline of %s changed, so %s starts afresh: %s", name, what, change.reasons[0]
+    )
     return False
 
 
@@ -61,7 +67,8 @@ def refusal(change: Change, name: str) -> errors.PipelineChangedError:
     lines = [
         f"The pipeline of {name} is not the one that was saved. Nothing was restored.",
         *(f"  {text.printable(reason)}" for reason in change.reasons),
-        f'Pass on_pipeline_change="restart" to restore the rest and start the data afresh{ignore}.',
+        'Pass on_pipeline_change="restart" to restore the rest and start the data afresh, '
+        f'"restart_epoch" to read only the current epoch again{ignore}.',
     ]
     error = errors.PipelineChangedError("\n".join(lines))
     phrase = change.stock_phrase
