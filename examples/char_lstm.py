@@ -60,6 +60,7 @@ manager = tce.CheckpointManager(
     step_counter=optimizer.iterations,
     checkpoint_interval=20,
     async_save=True,
+    check_resume=True,
 )
 if path := manager.restore_or_initialize():
     print(f"resumed from {path}: epoch {data.epoch}, batch {data.position}", flush=True)

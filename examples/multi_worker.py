@@ -51,6 +51,7 @@ manager = tce.CheckpointManager(
     step_counter=optimizer.iterations,
     checkpoint_interval=7,
     async_save=True,
+    check_resume=True,
 )
 if path := manager.restore_or_initialize():
     print(f"resumed from {path}", flush=True)

@@ -80,7 +80,35 @@ def kill_and_resume(folder):
     assert len(first_lines) == 1 and "resumed from" in first_lines.pop()
     assert values(folder / "whole") == values(folder / "killed") != {}
     assert sorted(os.listdir(folder)) == ["killed", "whole"]
-    assert len(os.listdir(folder / "killed")) == 5
+    assert len(os.listdir(folder / "killed")) == 6
+
+
+def checking(folder):
+    """The second run is the first one again, and the third has other data on the second worker."""
+    said = [run_workers(2, *THIS, "checking_worker", folder / f"{n}") for n in (0, 0, 1)]
+    assert said[:2] == [["", ""], ["The 3 steps that were done again are identical.\n", ""]], said
+    assert "first at step 2" in said[2][0] and not said[2][1], said
+
+
+def checking_worker(folder):
+    logging.getLogger("absl").addHandler(logging.StreamHandler(sys.stdout))
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with strategy.scope():
+        weight = tf.Variable([1.0, 2.0], aggregation=tf.VariableAggregation.MEAN)
+        step = tf.Variable(0, trainable=False)
+    pull = 1.0 + int(folder.name) * strategy.cluster_resolver.task_id
+    train = tf.function(lambda: strategy.run(lambda: weight.assign_add([pull, pull])))
+    manager = tce.CheckpointManager(
+        tce.Checkpoint(weight=weight, step=step),
+        folder.parent / "run",
+        1,
+        step_counter=step,
+        checkpoint_interval=9,
+        check_resume=True,
+    )
+    manager.restore_or_initialize()
+    while step < 5:
+        train(), step.assign(step + 1), manager.save()
 
 
 def shared_state(folder):

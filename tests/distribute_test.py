@@ -151,6 +151,7 @@ class MirroredTest(util.TestCase):
 class ClusterTest(util.TestCase):
     @util.parameterized.parameters(
         "kill_and_resume",
+        "checking",
         "shared_state",
         "preemption",
         "parameter_servers",

@@ -18,6 +18,7 @@ from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption
+from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.save import objects as save
@@ -28,6 +29,27 @@ from tf_ckpt_ext._src.storage import files, incremental, locate, writing
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _IncrementalWriter = incremental.Writer  # The constructor has an argument of the module's name.
+
+
+class _DefaultMode(str):
+    """Tells a `best_mode` that was left out from the same one, given."""
+
+
+def _resolve_mode(metric: str | None, mode: str) -> str:
+    if mode not in ("min", "max", "auto"):
+        raise ValueError(f'best_mode must be "min" or "max" or "auto", not {mode!r}.')
+    by_name = policies.mode_by_name(metric or "")
+    if metric and mode == "auto":
+        if by_name is None:
+            raise policies.unknown_mode(metric)
+        return by_name
+    if isinstance(mode, _DefaultMode) and by_name == "max":
+        logging.warning(
+            'best_mode is "min" by default, so the checkpoint with the lowest %s is kept as the '
+            'best, and Keras maximizes that metric. Pass best_mode="max", or "min" to confirm.',
+            metric,
+        )
+    return str(mode)
 
 
 class CheckpointManager(tf.train.CheckpointManager):
@@ -55,7 +77,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         last_checkpoint_step: The step from which the first interval is counted.
         async_save: Whether `save` only captures the state, and leaves the writing to a thread.
         best_metric: The key in `save(metrics=...)` by which the best checkpoints are kept too.
-        best_mode: "min" or "max": which end of that metric is best.
+        best_mode: "min" or "max": which end of that metric is best. "auto" goes by its name.
         keep_best: How many of the best to keep beside the latest `max_to_keep`.
         strict: The default of `restore_or_initialize(strict=...)`, and what `rollback` uses.
         save_every_seconds: Makes a save due this long after the manager's start, its restore or
@@ -65,6 +87,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         require_finite: Whether to refuse a save in which a trainable weight is NaN or infinite.
         incremental: Whether to link unchanged tensors from the last checkpoint instead of writing
             them again. Checkpoints that share a file also share any damage to it.
+        check_resume: Whether to compare the first steps that a resume does again with those of the
+            run that was stopped. Call `save` after each step: the calls that do not save check.
 
     Raises:
         ValueError: An argument is out of range.
@@ -84,16 +108,16 @@ class CheckpointManager(tf.train.CheckpointManager):
         *,
         async_save: bool = False,
         best_metric: str | None = None,
-        best_mode: str = "min",
+        best_mode: str = _DefaultMode("min"),
         keep_best: int = 1,
         strict: bool = True,
         save_every_seconds: float | None = None,
         keep_every_n_steps: int | None = None,
         require_finite: bool = False,
         incremental: bool = False,
+        check_resume: bool = False,
     ) -> None:
-        if best_mode not in ("min", "max"):
-            raise ValueError(f'best_mode must be "min" or "max", not {best_mode!r}.')
+        best_mode = _resolve_mode(best_metric, best_mode)
         if keep_best < 1:
             raise ValueError(f"keep_best must be at least 1, not {keep_best}.")
         if save_every_seconds is not None and not save_every_seconds > 0:
@@ -115,6 +139,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._directory = os.fsdecode(directory)
         self._checkpoint_prefix = files.join(self._directory, checkpoint_name)
         self._last_checkpoint_step = last_checkpoint_step
+        self._given_step_counter = step_counter  # The base class drops it if there is no interval.
         is_helper = isinstance(checkpoint, compat.AsyncCheckpointHelper)
         self._objects = checkpoint.checkpointer() if is_helper else checkpoint
         self._strict, self._require_finite = strict, require_finite
@@ -132,6 +157,10 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._last_saved: policies.Saved | None = None
         self._last_save_time = time.monotonic()
         self._is_eager = tf.executing_eagerly()
+        if check_resume and not self._is_eager:
+            raise ValueError("check_resume needs eager execution, to read the weights.")
+        say = functools.partial(print, flush=True)
+        self._check = ResumeCheck(self._objects, self._directory, say) if check_resume else None
         objects.listeners.add(self)
 
     @property
@@ -220,6 +249,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         if not (
             preempted or self._is_due(step, force=not check_interval) or self._is_best(numbers)
         ):
+            if self._check:
+                self._check.after_step(self._counted_step())
             return None
         # The last chance to save is not given up for an earlier failure, which has been logged.
         with contextlib.suppress(Exception) if preempted else contextlib.nullcontext():
@@ -242,6 +273,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         save.save(self._objects, new.prefix, options, extras)
         self._last_checkpoint_step, self._last_saved = step, new
         self._last_save_time = time.monotonic()
+        if self._check:
+            self._check.after_save(new.prefix, self._counted_step())
         if preempted:
             self.sync()
             logging.warning("Preempted: saved %s, and exiting.", new.prefix)
@@ -249,7 +282,11 @@ class CheckpointManager(tf.train.CheckpointManager):
         return new.prefix
 
     def _step(self) -> int | None:
-        return None if self._schedule.steps is None else int(save.evaluate(self._step_counter))
+        return None if self._schedule.steps is None else self._counted_step()
+
+    def _counted_step(self) -> int | None:
+        counter = self._given_step_counter
+        return None if counter is None else int(save.evaluate(counter))
 
     def _is_due(self, step: int | None, *, force: bool = False) -> bool:
         last = self._last_checkpoint_step
@@ -325,6 +362,10 @@ class CheckpointManager(tf.train.CheckpointManager):
                 choice.result, restore = newest.prefix, newest.result
         if choice.result is not None:
             self._assign(restore or locate.read(choice.result, prepare))
+            if self._check:
+                cause = f'on_pipeline_change="{on_pipeline_change}", if the data has changed'
+                causes = [] if on_pipeline_change == "error" else [cause]
+                self._check.after_restore(choice.result, self._counted_step(), causes)
         elif self._init_fn is not None:
             self._init_fn()
         return choice.result
@@ -352,6 +393,8 @@ class CheckpointManager(tf.train.CheckpointManager):
             objects.Restore, self._objects, RestoreOptions(self._strict, is_whole_run=True)
         )
         self._assign(locate.read(prefix, prepare))
+        if self._check:
+            self._check.forget()
         cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
         self._run_directory.load()
 
@@ -365,6 +408,8 @@ class CheckpointManager(tf.train.CheckpointManager):
 
     def _on_restore(self) -> None:
         """If some restore has taken the step back, the interval starts again from there."""
+        if self._check:
+            self._check.pause()
         last = self._last_checkpoint_step
         if last is not None and self._is_eager and tf.executing_eagerly():
             self._last_checkpoint_step = last if (step := self._step()) is None else min(last, step)

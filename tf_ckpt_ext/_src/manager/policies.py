@@ -4,9 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+# The words in the names of Keras's metrics. The first kind decides: "accuracy_loss" is a loss.
+_MODES_BY_WORD = {
+    "min": "loss|error|crossentropy|divergence|hinge|poisson|logcosh|r?mse|mae|mape|msle",
+    "max": "acc|accuracy|auc|precision|recall|sensitivity|specificity|f1|fbeta|r2|io_?u|correlation"
+    "|cosine_similarity",
+}
+
+
+def mode_by_name(metric: str) -> str | None:
+    """Which end is best, for a metric that is named like one of Keras's."""
+    for mode, words in _MODES_BY_WORD.items():
+        if re.search(rf"(?<![a-z])({words})(?![a-z])", metric, re.IGNORECASE):
+            return mode
+    return None
+
+
+def unknown_mode(metric: str) -> ValueError:
+    return ValueError(
+        f'It is not known whether a higher {metric!r} is better. Pass best_mode="min" or "max".'
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -56,9 +56,7 @@ def read_variables(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
     groups: dict[tuple[str, int], list[int]] = {}
     for position, variable in enumerate(variables):
         groups.setdefault((handles[position].device, id(variable.dtype)), []).append(position)
-        dims = compat.dims(variable.shape)
-        if dims is None or None in dims or math.prod(dims) >= _COPY_WORTH_AVOIDING:
-            tf.raw_ops.DisableCopyOnRead(resource=handles[position])  # Sparse updates turn it on.
+        avoid_copy_on_read(variable)
     tensors: list[tf.Tensor] = [None] * len(variables)
     for (device, _), positions in groups.items():
         dtype, is_on_host = variables[positions[0]].dtype, device == host_of(device)
@@ -74,6 +72,13 @@ def read_variables(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
             for position, value in zip(batch, values, strict=True):
                 tensors[position] = value
     return tensors
+
+
+def avoid_copy_on_read(variable: tf.Variable) -> None:
+    """Sparse updates make each read a copy."""
+    dims = compat.dims(variable.shape)
+    if dims is None or None in dims or math.prod(dims) >= _COPY_WORTH_AVOIDING:
+        tf.raw_ops.DisableCopyOnRead(resource=compat.handle(variable))
 
 
 def variable_values(keys: Sequence[str], tensors: Sequence[tf.Tensor]) -> list[Value]:

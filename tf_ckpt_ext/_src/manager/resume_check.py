@@ -1,0 +1,279 @@
+"""Notes the weights after the first steps past a save, and compares the steps that a resume redoes.
+
+The notes are no part of a checkpoint. Whatever is wrong with them, the check is only skipped.
+"""
+
+from __future__ import annotations
+
+import base64
+import concurrent.futures
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.runtime import cluster, text
+from tf_ckpt_ext._src.state import object_graph, samples, variables
+from tf_ckpt_ext._src.storage import files, locate, records
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+
+FILE = "tf-ckpt-resume-check.json"
+_RECORD = records.Kind({"trails": {str: {"paths": [str], "samples": [(int, str)], "digest": str}}})
+_STEPS, _WEIGHTS, _MOST_BYTES = 3, 32, 1 << 20
+# Of a weight's change since the save: what rounding leaves in most weights, and in any matrix. It
+# can decide all of the change of a bias whose gradient is only noise, which Adam scales up.
+_ROUNDING, _ROUNDING_AT_MOST = 1e-3, 0.1
+_PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+_SLOW_WRITE_SECONDS, _PATIENCE_SECONDS = 0.003, 0.1
+_FAILURES = (errors.CheckpointError, tf.errors.OpError, OSError, ValueError)
+_USUAL_CAUSES = (
+    "The usual causes are an edit to the program, or state that no checkpoint has: a Python "
+    "counter, a variable in a closure, an attribute that a callback sets, a stateful tf.random op, "
+    "or a table inside dataset.map. Keep such state in a tce.State or a saved variable."
+)
+
+
+@dataclasses.dataclass
+class _Trail:
+    """Samples, with a row for each path, by the number of steps since one save."""
+
+    paths: list[str]
+    samples: dict[int, np.ndarray]
+
+
+class ResumeCheck:
+    """A `step` is any count of steps. Without one, each change of the weights counts as a step."""
+
+    def __init__(
+        self, checkpoint: tf.train.Checkpoint, directory: str, say: Callable[[str], object]
+    ) -> None:
+        self._checkpoint, self._say = checkpoint, say
+        self._file = _Notes(files.join(directory, FILE))
+        self._weights: dict[str, tf.Variable] = {}  # Those that are sampled, by path.
+        self._trails: dict[str, _Trail] = {}  # By the checkpoint's name, oldest first.
+        self._first_step: int | None = None
+        self._comparison: _Comparison | None = None
+
+    def after_save(self, prefix: str, step: int | None) -> None:
+        self._conclude()
+        if not cluster.is_chief():
+            return
+        last, now = next(reversed(self._trails.values()), None), self._sample()
+        if last is None or not self._weights or np.array_equal(last.samples[0], now):
+            self._weights = _choose(self._walk())  # Others may be training by now.
+            now = self._sample()
+        self._begin(prefix, step, _Trail(list(self._weights), {0: now}))
+
+    def after_restore(self, prefix: str, step: int | None, known_causes: Sequence[str]) -> None:
+        self._trails, self._weights, self._comparison = {}, {}, None
+        if cluster.is_chief() and (noted := self._file.trail_of(prefix)):
+            self._comparison = _Comparison(noted, prefix, step, known_causes)
+            self._begin(prefix, step, _Trail(noted.paths, {0: noted.samples[0]}))
+        else:
+            self.after_save(prefix, step)  # This run may be stopped before it saves.
+
+    def pause(self) -> None:
+        """Notes nothing until the next save, since the steps no longer follow from the last."""
+        self._trails, self._comparison = {}, None
+
+    def forget(self) -> None:
+        """For a run that leaves its branch on purpose."""
+        self.pause()
+        if cluster.is_chief() and files.size(self._file.path):
+            self._file.write({})
+
+    def after_step(self, step: int | None) -> None:
+        trail = next(reversed(self._trails.values()), None)
+        if trail is None or len(trail.samples) > _STEPS or not trail.paths:
+            return
+        last = max(trail.samples)
+        offset = last + 1 if step is None or self._first_step is None else step - self._first_step
+        if offset <= last or not (self._weights or self._find(trail.paths)):
+            return
+        now = self._sample()
+        if step is None and np.array_equal(now, trail.samples[last]):
+            return
+        trail.samples[offset] = now
+        self._file.write(self._trails)
+        if self._comparison and self._comparison.add(offset, now, self._weights):
+            self._conclude()
+
+    def _begin(self, prefix: str, step: int | None, trail: _Trail) -> None:
+        """The trail before stays, since a save in the background may not become a checkpoint."""
+        name, self._first_step = files.split(prefix)[1], step
+        earlier = [pair for pair in self._trails.items() if pair[0] != name]
+        self._trails = dict([*earlier[-1:], (name, trail)])
+
+    def _walk(self) -> list[object_graph.Node]:
+        view = object_graph.View.of(self._checkpoint)
+        return object_graph.walk(view.root, view.children_of)
+
+    def _find(self, paths: Sequence[str]) -> bool:
+        """Looks for the noted weights, which a model that is not built yet lacks."""
+        nodes = self._walk()
+        objects = {node.path: node.obj for node in nodes}
+        found = {path: samples.local_variable(objects.get(path)) for path in paths}
+        if any(variable is None for variable in found.values()):
+            return False
+        self._weights = found
+        if self._comparison:
+            layers = [node.obj for node in nodes if isinstance(node.obj, compat.LAYERS)]
+            precision = max((_PRECISION.get(x.compute_dtype, 0) for x in layers), default=0)
+            self._comparison.rounding = max(_ROUNDING, 4 * precision)
+        return True
+
+    def _sample(self) -> np.ndarray:
+        rows = list(map(samples.of_variable, self._weights.values()))
+        return np.reshape(rows, (-1, samples.ELEMENTS))
+
+    def _conclude(self) -> None:
+        comparison, self._comparison = self._comparison, None
+        if comparison:
+            comparison.report(self._say)
+
+
+def _choose(nodes: Sequence[object_graph.Node]) -> dict[str, tf.Variable]:
+    found = {n.path: samples.local_variable(n.obj) for n in nodes if variables.is_trainable(n.obj)}
+    weights = {path: weight for path, weight in found.items() if weight is not None}
+    # Any tf.Variable is trainable by default, and a scalar one may well hold a time.
+    paths = [path for path, weight in weights.items() if weight.shape.rank] or list(weights)
+    chosen = random.Random(0).sample(paths, min(len(paths), _WEIGHTS))
+    return {path: weights[path] for path in sorted(chosen)}
+
+
+@dataclasses.dataclass
+class _Comparison:
+    noted: _Trail
+    prefix: str
+    first_step: int | None
+    known_causes: Sequence[str]
+    rounding: float = _ROUNDING
+    steps: int = 0  # That have been compared.
+    largest: float = 0.0  # Of the differences that passed for rounding.
+    difference: str = ""
+
+    def add(self, offset: int, now: np.ndarray, weights: Mapping[str, tf.Variable]) -> bool:
+        """Compares one step. Returns whether the outcome is settled."""
+        noted = self.noted.samples
+        if offset in noted:
+            self.steps += 1
+            if not np.array_equal(now, noted[offset], equal_nan=True):
+                self._judge(offset, now, weights)
+        return bool(self.difference) or offset >= max(noted)
+
+    @np.errstate(all="ignore")
+    def _judge(self, offset: int, now: np.ndarray, weights: Mapping[str, tf.Variable]) -> None:
+        saved, then = self.noted.samples[0], self.noted.samples[offset]
+        units = [[_PRECISION.get(w.dtype.name, 2.0**-23)] for w in weights.values()]
+        gaps = np.abs(now - then)
+        gaps[gaps <= 2 * np.abs(then) * units] = 0  # A small update can round either way.
+        moves = np.linalg.norm(then - saved, axis=1)
+        gap_norms = np.linalg.norm(gaps, axis=1)
+        ratios = np.nan_to_num(np.where(gap_norms == 0, 0, gap_norms / moves), nan=math.inf)
+        rows = np.flatnonzero(moves) if moves.any() else np.arange(len(moves))
+        paths, typical = list(weights), float(np.median(ratios[rows]))
+        matrices = [n for n in rows if weights[paths[n]].shape.rank > 1 and "bias" not in paths[n]]
+        if typical <= self.rounding and all(ratios[n] <= _ROUNDING_AT_MOST for n in matrices):
+            overall = np.linalg.norm((now - then)[rows]) / np.linalg.norm(moves)
+            self.largest = max(self.largest, float(np.nan_to_num(overall, posinf=0)))
+            return
+        worst = sorted((n for n in rows if ratios[n]), key=lambda n: -ratios[n])
+        named = [
+            f"{object_graph.describe(variables.name_of(weights[paths[n]]), paths[n])} "
+            f"({ratios[n]:.2g})"
+            for n in worst
+        ]
+        step = f"{offset} past the save" if self.first_step is None else self.first_step + offset
+        self.difference = (
+            f"The run that was resumed from {self.prefix} differs from the one that was stopped, "
+            f"first at step {step}. These weights differ most, as a share of their change since "
+            f"the save: {text.some(named)}."
+        )
+
+    def report(self, say: Callable[[str], object]) -> None:
+        steps = f"The {self.steps} steps that were done again are"
+        if self.steps == 1:
+            steps = "The step that was done again is"
+        if self.difference:
+            known = f"The likely cause: {text.some(self.known_causes, 6, '; ')}."
+            causes = known if self.known_causes else _USUAL_CAUSES
+            logging.warning("%s %s Training goes on.", self.difference, causes)
+        elif self.largest:
+            say(f"{steps} the same but for rounding ({self.largest:.0e} of the weights' change).")
+        elif self.steps:
+            say(f"{steps} identical.")
+
+
+class _Notes:
+    """The file. A thread writes it, so that a slow directory does not hold up training."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "tf-ckpt-resume-check")
+        self._last_write: concurrent.futures.Future[None] | None = None
+        self._fastest_seconds: float | None = None
+
+    def write(self, trails: Mapping[str, _Trail]) -> None:
+        record = _RECORD.encode(trails={name: _encode(trail) for name, trail in trails.items()})
+        is_idle = self._last_write is None or self._last_write.done()
+        if self._last_write:
+            self._last_write.cancel()
+        with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
+            self._last_write = self._writer.submit(self._write, record)
+            if is_idle and (self._fastest_seconds or 0) < _SLOW_WRITE_SECONDS:
+                concurrent.futures.wait([self._last_write], _PATIENCE_SECONDS)
+
+    def _write(self, record: str) -> None:
+        started = time.monotonic()
+        with contextlib.suppress(*_FAILURES), tf.io.gfile.GFile(self.path, "w") as file:
+            file.write(record)
+        self._fastest_seconds = min(self._fastest_seconds or math.inf, time.monotonic() - started)
+
+    def trail_of(self, prefix: str) -> _Trail | None:
+        """The steps that were noted after this very checkpoint, and not another of its name."""
+        with contextlib.suppress(*_FAILURES, LookupError):
+            record = _RECORD.decode(files.read(self.path, 0, _MOST_BYTES) or b"", self.path)
+            trail = _decode(record["trails"][files.split(prefix)[1]])
+            if len(trail.samples) > 1 and _starts_at(trail, prefix):
+                return trail
+        return None
+
+
+def _starts_at(trail: _Trail, prefix: str) -> bool:
+    """Reads one weight that was training, the smallest, since the live ones may not exist yet."""
+    saved = trail.samples[0]
+    has_moved = (trail.samples[max(trail.samples)] != saved).any(axis=1)
+    rows = np.flatnonzero(has_moved) if has_moved.any() else range(len(saved))
+    requests = {n: TensorRequest(trail.paths[n] + object_graph.VARIABLE_SUFFIX) for n in rows}
+
+    def compare(bundle: Bundle) -> bool:
+        row = min(requests, key=lambda n: bundle.size_of([requests[n]]))
+        return np.array_equal(samples.of_tensor(bundle.read([requests[row]])[0]), saved[row])
+
+    return locate.read(prefix, compare)
+
+
+def _encode(trail: _Trail) -> records.Record:
+    rows = [(n, base64.b64encode(a.astype("<f8").data).decode()) for n, a in trail.samples.items()]
+    return {"paths": trail.paths, "samples": rows, "digest": _digest(trail.paths, rows)}
+
+
+def _digest(*fields: object) -> str:
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:12]
+
+
+def _decode(record: records.Record) -> _Trail:
+    if record["digest"] != _digest(record["paths"], record["samples"]):
+        raise ValueError("The notes are damaged.")
+    shape = len(record["paths"]), samples.ELEMENTS
+    arrays = {n: np.frombuffer(base64.b64decode(data), "<f8") for n, data in record["samples"]}
+    return _Trail(record["paths"], {n: array.reshape(shape) for n, array in arrays.items()})
