@@ -14,23 +14,10 @@ import tensorflow as tf
 import tf_ckpt_ext as tce
 from tests import util
 from tests.fit import programs
+from tests.fit.common import ARRAYS, KERAS_3_ONLY, FitCase, Stopped, stop, values
 from tests.fit.programs import INPUTS, LEGACY, VALIDATION, Watcher, X, Y, make_model, rows
 
 keras, callbacks = tf.keras, tf.keras.callbacks
-ARRAYS = {"x": X, "y": Y, "batch_size": 4}
-KERAS_3_ONLY = unittest.skipIf(LEGACY, "Legacy Keras lacks it.")
-
-
-class Stopped(Exception):
-    pass
-
-
-def stop():
-    raise Stopped
-
-
-def values(model):
-    return [np.asarray(v.numpy()).tobytes() for v in [*model.variables, *model.optimizer.variables]]
 
 
 class TwoOutputs(keras.Model):
@@ -103,18 +90,6 @@ if not LEGACY:
         ),
         lambda: ARRAYS,
     )
-
-
-class FitCase(util.TestCase):
-    def setUp(self):
-        super().setUp()
-        if LEGACY:
-            self.addCleanup(keras.backend.experimental.disable_tf_random_generator)
-
-    def fit(self, model=None, directory="run", **arguments):
-        data = {} if "x" in arguments else ARRAYS
-        arguments = {"verbose": 0, **data, **arguments}
-        return tce.fit(model or make_model(), directory=self.dir / directory, **arguments)
 
 
 class EqualityTest(FitCase):
@@ -224,7 +199,9 @@ class BehaviourTest(FitCase):
         with contextlib.redirect_stdout(io.StringIO()) as output:
             self.fit(verbose=1)
         self.assertEqual(caught.exception.code, 143)
-        self.assertRegex(output.getvalue(), r"^[^/]*5/6")
+        self.assertRegex(
+            output.getvalue(), r"^Resuming at epoch 1, step 4, from .*ckpt-4\.\n[^/]*5/6"
+        )
 
     @KERAS_3_ONLY
     @util.slow
@@ -252,12 +229,12 @@ class BehaviourTest(FitCase):
             self.fit(
                 None, directory, epochs=3, validation_data=VALIDATION, callbacks=hooks, save_freq=2
             )
-            return {
+            return sorted(  # A step that is there twice would make a curve double back.
                 (path.parent.name, value.tag, event.step, value.tensor.tensor_content)
                 for path in logs.rglob("events.*")
                 for event in tf.compat.v1.train.summary_iterator(str(path))
                 for value in event.summary.value
-            }
+            )
 
         self.assertRaises(Stopped, run, "stopped", ("batch", 1, 3))
         self.assertGreater(len(expected := run("whole")), 18)

@@ -6,6 +6,7 @@ Each process is forked from this one, which has imported TensorFlow and never ru
 """
 
 import gc
+import logging
 import os
 import pathlib
 import pickle
@@ -163,6 +164,9 @@ def run(name, folder, kill):
     os.setsid()
     watcher = Watcher(kill)
     watcher.stop = lambda: report(folder, watcher) or os.killpg(0, signal.SIGKILL)
+    alarm = logging.Handler(logging.WARNING)  # The check of the resume is on.
+    alarm.emit = lambda record: "trained nothing" in record.msg or sys.exit(record.getMessage())
+    logging.getLogger("absl").addHandler(alarm)
     report(folder, watcher, train(folder, make_model(), watcher, **INPUTS[name]()))
 
 

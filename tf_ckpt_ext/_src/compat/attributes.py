@@ -48,8 +48,10 @@ def writer(name: str) -> Callable[[Any, Any], None]:
 # The conformance test finds each on an object that must have it.
 MARKS = (
     "_coalesced_children",
+    "_compile_config",
     "_create_or_restore_slot_variable",
     "_dataset",
+    "_direction",
     "_index_dict",
     "_is_default",
     "_is_tf_rnn_cell",

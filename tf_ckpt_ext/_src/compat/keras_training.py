@@ -39,6 +39,9 @@ _CALLBACK_STATE = {
         "_current_epoch",
         "_last_batch_seen",
     ),
+    "OrbaxCheckpoint": (
+        *("best", "_batches_seen_since_last_saving", "_last_batch_seen", "_total_batches_seen"),
+    ),
     "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
     "SwapEMAWeights": ("_ema_weights_in_model",),
     "TensorBoard": ("_global_test_batch", "_global_train_batch"),
@@ -49,10 +52,8 @@ _CALLBACK_SCRATCH = {
     "Callback": ("params",),
     "CSVLogger": ("append_header",),
     "MonitorCallback": ("min_delta",),
-    "OrbaxCheckpoint": (
-        *("best", "_batches_seen_since_last_saving", "_last_batch_seen", "_total_batches_seen"),
-    ),
     "ModelCheckpoint": ("_write_filepath",),
+    "OrbaxCheckpoint": ("_async_futures",),
     "ProgbarLogger": (
         *("epochs", "seen", "stateful_metrics", "target", "verbose", "_call_batch_hooks"),
         *("_called_in_fit", "_predict_step", "_test_step", "_train_step"),
@@ -78,6 +79,41 @@ def callback_state(callback: object) -> list[str]:
 def callback_attributes(callback: object) -> list[str]:
     """Those that Keras's own classes among a callback's bases change while they run."""
     return callback_state(callback) + _by_class(_CALLBACK_SCRATCH, callback)
+
+
+def is_built_in(callback: object, name: str) -> bool:
+    """For a class that only some releases of Keras have."""
+    return bool(_by_class({name: (name,)}, callback))
+
+
+set_monitor_op = attributes.caller("_set_monitor_op")
+summary_writers = attributes.reader("_writers")
+summary_directories = {
+    "train": attributes.reader("_train_dir"),
+    "val": attributes.reader("_val_dir"),
+}
+
+
+class ResumedProgbar(tf.keras.utils.Progbar):
+    """Takes over from a bar, and leaves out of its time per step those that were done before."""
+
+    def __init__(self, bar: tf.keras.utils.Progbar, done: int) -> None:
+        attributes.reader("_estimate_step_duration")(bar)
+        self.__dict__.update(vars(bar))
+        self.done = done
+
+    def _estimate_step_duration(self, current: int, now: float) -> float:
+        return super()._estimate_step_duration(max(0, current - self.done), now)
+
+
+def compile_arguments(model: tf.keras.Model) -> Mapping[str, Any]:
+    """As the user gave them. Empty if the model has not been compiled."""
+    holder = attributes.marked(model, "_compile_config")
+    return holder.config if holder else {}
+
+
+def best_mode_of(metric: object) -> str | None:
+    return {"up": "max", "down": "min"}.get(attributes.marked(metric, "_direction"))
 
 
 def step_counters(model: tf.keras.Model) -> list[tf.Variable]:

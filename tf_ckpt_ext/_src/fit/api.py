@@ -3,40 +3,63 @@
 from __future__ import annotations
 
 import datetime
-import math
+import functools
 import numbers
-from collections.abc import Mapping
+import os
+import warnings
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.fit import sources, validation
+from tf_ckpt_ext._src.fit import overriding, sources
+from tf_ckpt_ext._src.fit.batches import Reading
+from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
-from tf_ckpt_ext._src.fit.run import Limits, Run
-from tf_ckpt_ext._src.manager.manager import CheckpointManager
-from tf_ckpt_ext._src.state.plain_state import State
-from tf_ckpt_ext._src.state.random_state import GlobalRandomState
+from tf_ckpt_ext._src.fit.earlier_calls import EarlierCall
+from tf_ckpt_ext._src.fit.logs import Logs
+from tf_ckpt_ext._src.fit.run import Run
+from tf_ckpt_ext._src.fit.store import Store
+from tf_ckpt_ext._src.fit.validation import Validation
+from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files
 
 
+@overriding.through_own_fit
 def fit(
     model: tf.keras.Model,
     x: object = None,
     y: object = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: object = None,
+    validation_split: float = 0.0,
+    validation_data: object = None,
+    shuffle: bool | str = True,
+    class_weight: Mapping[int, float] | None = None,
+    sample_weight: object = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | Container[int] = 1,
     *,
     directory: files.Path,
     save_freq: str | int | datetime.timedelta = "epoch",
     state: Mapping[str, object] | None = None,
     manager_options: Mapping[str, Any] | None = None,
+    on_pipeline_change: str = "error",
     **fit_arguments: Any,
 ) -> tf.keras.callbacks.History:
     """Trains as `model.fit` does, and goes on exactly where an earlier call was stopped.
 
     Kill the program at any moment and run it again: the weights, the optimizer, the history and
     the callbacks end as they would have without the stop. Once training has finished, another call
-    trains nothing and leaves the model as it was at the end. With more `epochs`, it goes on.
+    trains nothing, warns, and leaves the model as it was at the end. With more `epochs` it goes on.
+    The arguments before `directory` are those of `model.fit`.
 
     >>> model = keras.Sequential([keras.layers.Dense(1)])
     >>> model.compile("sgd", "mse")
@@ -51,73 +74,107 @@ def fit(
     Args:
         model: A compiled Keras model. It need not be built.
         x: Arrays, a `tf.data.Dataset`, a `ResumableDataset` or a function of the epoch that one
-            takes, a `PyDataset`, or a generator.
+            takes, a `PyDataset`, a generator, or another iterable such as a Grain dataset.
         y: The targets, if `x` is arrays.
         directory: Where the checkpoints go. Each run needs its own.
         save_freq: A checkpoint is saved at the end of each epoch. A number of steps or a
             `datetime.timedelta` here adds saves in between.
         state: More objects to checkpoint, by name.
         manager_options: Arguments for the `CheckpointManager`. By default it keeps three
-            checkpoints and has `require_finite=True`. Each epoch's logs are its `metrics`.
-        **fit_arguments: The other arguments of `model.fit`.
+            checkpoints, and has `require_finite=True`, `check_resume=True` and `best_mode="auto"`.
+            Each epoch's logs are its `metrics`.
+        on_pipeline_change: What to do if the data is not that of the saved run. "error" raises.
+            "restart_epoch" keeps all else, and reads the current epoch from its start.
+        **fit_arguments: Further arguments of this model's `fit`.
 
     Returns:
         The `History` of the whole run, the epochs before a stop included.
 
     Raises:
         ValueError: An argument is not valid, or a callback is `BackupAndRestore`.
-        MismatchError: The checkpoint in `directory` is of another model or optimizer.
+        MismatchError: The checkpoint in `directory` is of another model or optimizer, or of a
+            finished run with other settings.
         PipelineChangedError: It is of a run on other data.
         NonFiniteError: A weight has become NaN or infinite. The last good checkpoint stays.
         SystemExit: SIGTERM came. A checkpoint is on disk, and the status is 143.
     """
+    _require_support(model)
+    options, save_steps = RestoreOptions(True, on_pipeline_change), _steps_between_saves(save_freq)
+    if taken := sorted(set(state or ()) & {"model", "fit", "random", "root", "save_counter"}):
+        raise ValueError(f"tce.fit uses the name {taken[0]!r} itself. Choose another in `state`.")
+    epochs, steps_per_epoch = _capped(epochs, None if steps_per_epoch == -1 else steps_per_epoch)
+    data = (x, y, sample_weight)
+    if validation_split and validation_data is None:
+        data, validation_data = compat.split_arrays(data, validation_split=validation_split)
+    validation = Validation(
+        validation_data, validation_batch_size or batch_size, validation_steps, validation_freq
+    )
+    path, verbosity = os.fsdecode(directory), 1 if verbose == "auto" else int(verbose)
+    earlier = EarlierCall.of(model, files.canonical(path))
+    earlier.rewind()
+    legacy = {n: fit_arguments.pop(n) for n in sources.LEGACY_ARGUMENTS if n in fit_arguments}
+    reading = Reading(
+        files.canonical(path),
+        batch_size,
+        shuffle,
+        class_weight,
+        steps_per_epoch,
+        initial_epoch,
+        **legacy,
+    )
+    source = sources.of(*data, reading)
+    if "data" in (state or ()) and source.is_in_checkpoint:
+        raise ValueError("tce.fit uses the name 'data' itself. Choose another in `state`.")
+    hooks = Callbacks(model, callbacks, verbosity, epochs, steps_per_epoch or source.length)
+    say: Callable[[str], object] = logging.info
+    if verbosity:
+        say = functools.partial(print, flush=True)
+    # The check speaks while the progress bar is in the middle of its line.
+    after_bar = (lambda line: say(f"\n{line}")) if verbosity == 1 else say
+    store = Store({"model": model, **(state or {})}, path, save_freq, manager_options, after_bar)
+    store.tolerates_nan = bool(hooks.of_class(tf.keras.callbacks.TerminateOnNaN))
+    call = Call(
+        model=model,
+        source=source,
+        validation=validation,
+        callbacks=hooks,
+        logs=Logs(hooks, path),
+        store=store,
+        earlier=earlier,
+        epochs=epochs,
+        initial_epoch=initial_epoch,
+        steps_per_epoch=steps_per_epoch,
+        save_steps=save_steps,
+        options=options,
+        say=say,
+    )
+    return Run(call).train(fit_arguments)
+
+
+def _require_support(model: tf.keras.Model) -> None:
+    if (backend := tf.keras.backend.backend()) != "tensorflow":
+        raise ValueError(
+            f"tce.fit needs Keras's TensorFlow backend, and Keras runs on {backend}. Set "
+            "KERAS_BACKEND=tensorflow."
+        )
     if not tf.executing_eagerly() or compat.uses_coordinator(model.distribute_strategy):
         raise ValueError(
             "tce.fit counts its steps in Python, so it cannot run in a graph or a tf.function, "
             "nor under ParameterServerStrategy, whose workers have no one position."
         )
-    take = fit_arguments.pop
-    limits = Limits(
-        epochs=take("epochs", 1),
-        initial_epoch=take("initial_epoch", 0),
-        steps_per_epoch=None if (steps := take("steps_per_epoch", None)) == -1 else steps,
-        save_steps=_steps_between_saves(save_freq),
-    )
-    data, held_out = (x, y, take("sample_weight", None)), take("validation_data", None)
-    if (split := take("validation_split", 0.0)) and held_out is None:
-        data, held_out = compat.split_arrays(data, validation_split=split)
-    batch_size = take("batch_size", None)
-    validate = validation.Validation(
-        held_out,
-        take("validation_batch_size", None) or batch_size,
-        take("validation_steps", None),
-        take("validation_freq", 1),
-    )
-    reading = sources.Reading(
-        batch_size=batch_size,
-        shuffle=take("shuffle", True),
-        class_weight=take("class_weight", None),
-        steps_per_epoch=limits.steps_per_epoch,
-        initial_epoch=limits.initial_epoch,
-        **{name: take(name) for name in sources.LEGACY_ARGUMENTS if name in fit_arguments},
-    )
-    source = sources.of(*data, reading)
-    steps = limits.steps_per_epoch or source.length
-    callbacks = Callbacks(
-        model, take("callbacks", None), take("verbose", "auto"), limits.epochs, steps
-    )
-    objects = {"model": model, "fit": State(progress=None), "random": GlobalRandomState()}
-    objects.update(source.objects)
-    if taken := sorted(set(state or ()) & {*objects, "root", "save_counter"}):
-        raise ValueError(f"tce.fit uses the name {taken[0]!r} itself. Choose another in `state`.")
-    checkpoint = Checkpoint(**objects, **(state or {}))
-    manager = CheckpointManager(
-        checkpoint, directory, **_manager_options(manager_options, save_freq)
-    )
-    best_metric = (manager_options or {}).get("best_metric")
-    return Run(model, source, validate, callbacks, limits, manager, best_metric).train(
-        fit_arguments
-    )
+
+
+def _capped(epochs: int, steps: int | None) -> tuple[int, int | None]:
+    """Applies the limits that Keras 3 has for debugging."""
+    if compat.LEGACY_KERAS:
+        return epochs, steps
+    if (most := tf.keras.config.max_epochs()) and most < epochs:
+        warnings.warn(f"keras.config limits the epochs to {most}.", stacklevel=4)
+        epochs = most
+    if (most := tf.keras.config.max_steps_per_epoch()) and not (steps and steps <= most):
+        warnings.warn(f"keras.config limits the steps per epoch to {most}.", stacklevel=4)
+        steps = most
+    return epochs, steps
 
 
 def _steps_between_saves(save_freq: object) -> int | None:
@@ -135,14 +192,3 @@ def _steps_between_saves(save_freq: object) -> int | None:
         'save_freq must be "epoch", a positive number of steps or a positive datetime.timedelta, '
         f"not {save_freq!r}."
     )
-
-
-def _manager_options(given: Mapping[str, Any] | None, save_freq: object) -> dict[str, Any]:
-    if counted := sorted({"checkpoint_interval", "step_counter"} & set(given or ())):
-        raise ValueError(
-            f"tce.fit counts the steps itself. Pass save_freq instead of {counted[0]}."
-        )
-    is_timed = isinstance(save_freq, datetime.timedelta)
-    options = {"max_to_keep": 3, "require_finite": True, **(given or {})}
-    seconds = save_freq.total_seconds() if is_timed else options.get("save_every_seconds")  # type: ignore[attr-defined]
-    return {**options, "save_every_seconds": seconds or math.inf}

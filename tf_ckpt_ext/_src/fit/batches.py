@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.state import positions
-from tf_ckpt_ext._src.state.positions import Change, Move
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.state.positions import Action, Change, Move
 from tf_ckpt_ext._src.storage import records
 
 Batch = Any  # A nest of tensors.
-NEW_DATA_ADVICE = (
-    "tce.fit resumes only on the same data. To train the saved weights on other data, load them "
-    "with tce.warm_start and use a new directory."
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
     """The arguments of `model.fit` that say how its data is read."""
 
+    directory: str  # In one spelling. It stands for the run.
     batch_size: int | None
     shuffle: bool | str
     class_weight: Mapping[int, float] | None
@@ -44,17 +42,32 @@ class Source:
     kind: str  # For messages, and to tell that a run has changed to another.
     fields: Mapping[str, records.Form] = {}  # The forms of what `save` returns.
 
+    is_in_checkpoint = False  # Whether `attach` adds anything.
+    has_restarted = False  # Whether it has started afresh, because its data had changed.
+
     def __init__(self, class_weight: Mapping[int, float] | None) -> None:
         weigh = class_weight and compat.class_weight_function(class_weight)
         self._weigh = weigh and tf.function(weigh, autograph=False, reduce_retracing=True)
 
     def with_class_weights(self, batch: Batch) -> Batch:
-        return self._weigh(*batch) if self._weigh else batch
+        if not self._weigh:
+            return batch
+        if len(batch) == 2 and getattr(batch[1], "dtype", None) == tf.bool:  # It has no rounding.
+            return *batch, self._weigh(batch[0], tf.cast(batch[1], tf.int32))[2]
+        return self._weigh(*batch)
 
-    @property
-    def objects(self) -> dict[str, object]:
-        """What it adds to the checkpoint."""
-        return {}
+    def attach(self, checkpoint: tf.train.Checkpoint) -> None:
+        """Adds its own objects, which take their values if the checkpoint has been restored."""
+
+    def begin_run(self) -> None:
+        """Called before the first epoch of a new run."""
+
+    def start_at(self, epoch: int) -> None:
+        """For data that a run changes to. Nothing has been read yet."""
+
+    def undo_from_here(self) -> Action:
+        """Returns a function that takes back what reading does to the user's objects."""
+        return lambda: None
 
     def next(self) -> Batch:
         """The next batch, or END once at the end of each pass."""
@@ -91,7 +104,9 @@ class IndexedSource(Source):
         """`identity` has all that decides the batches, by what a message is to call it."""
         super().__init__(reading.class_weight)
         self._identity = {**identity, "shuffle": reading.shuffle or False}
-        self._seed = compat.global_seed(compat.context()) or 0
+        self._seed = compat.global_seed(compat.context())
+        if self._seed is None:  # Not from a global generator, whose stream must stay as it is.
+            self._seed = cluster.Decision("seed").make(lambda: secrets.randbits(32))
         self._pass, self._position = reading.initial_epoch, 0
 
     def _permutation(self, count: int) -> np.ndarray:
@@ -102,24 +117,30 @@ class IndexedSource(Source):
         return {"identity": self._identity, "place": (self._seed, self._pass, self._position)}
 
     def prepare(self, saved: Mapping[str, Any]) -> Move:
-        was = saved["identity"]
-        changes = [
-            f"{name} was {was.get(name)}, is {now}"
-            for name, now in self._identity.items()
-            if was.get(name) != now
-        ]
-        return Move(lambda: self._go_to(saved), Change(changes) if changes else None)
+        was, (seed, number, _) = saved["identity"], saved["place"]
+        now = self._comparable_identity(was)
+        names = [name for name in now if name in was and was[name] != now[name]]
+        reasons = [f"{name} was {was[name]}, is {now[name]}" for name in names]
+
+        def restart(number: int) -> None:
+            self._go_to({**saved, "place": (seed, number, 0)})
+            self.has_restarted = True
+
+        return Move(
+            lambda: self._go_to(saved),
+            Change(reasons, "batch_size" not in names) if reasons else None,
+            restart=lambda: restart(self._pass),
+            restart_epoch=lambda: restart(number),
+        )
+
+    def _comparable_identity(self, saved: Mapping[str, object]) -> Mapping[str, object]:
+        return self._identity
+
+    def start_at(self, epoch: int) -> None:
+        self._pass = epoch
 
     def _go_to(self, saved: Mapping[str, Any]) -> None:
         self._seed, self._pass, self._position = saved["place"]
-
-
-def data_changed(change: Change) -> errors.PipelineChangedError:
-    reasons = "; ".join(change.reasons)
-    return errors.PipelineChangedError(
-        f"The training data is not what this run was saved with: {reasons}.\n{NEW_DATA_ADVICE}\n"
-        f"({positions.STOCK_PHRASE}.)"
-    )
 
 
 def to_tensors(batch: object) -> Batch:

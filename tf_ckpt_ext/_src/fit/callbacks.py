@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import collections
+import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import walk, warn
-from tf_ckpt_ext._src.state import generators, plain_state, random_state, variables
-from tf_ckpt_ext._src.storage import files
+from tf_ckpt_ext._src.fit import holders
+from tf_ckpt_ext._src.runtime import cluster, text, warn
+from tf_ckpt_ext._src.state import plain_state
+from tf_ckpt_ext._src.state.positions import Action
 
 _keras = tf.keras.callbacks
 CallbackStates = dict[str, dict[str, Any]]  # By the callback's name, and then by its attribute.
@@ -28,9 +32,35 @@ class _LastLogs(_keras.Callback):  # type: ignore[name-defined]
         self.logs = dict(logs or {})
 
 
+class _Turns(list[tf.keras.callbacks.Callback]):
+    """The list that Keras loops over for each hook, so it sees each callback's turn."""
+
+    def __init__(
+        self, callbacks: Iterable[tf.keras.callbacks.Callback], model: tf.keras.Model
+    ) -> None:
+        super().__init__(callbacks)
+        self._model = model
+        self.left_out: Collection[int] = ()  # By id.
+        self.before_each: Callable[[tf.keras.callbacks.Callback], object] | None = None
+        self.stopper: tf.keras.callbacks.Callback | None = None
+
+    def __iter__(self) -> Iterator[tf.keras.callbacks.Callback]:
+        for callback in super().__iter__():
+            if id(callback) not in self.left_out:
+                if self.before_each:
+                    self.before_each(callback)
+                was_stopped = self._is_stopped()
+                yield callback
+                if not was_stopped and self._is_stopped():
+                    self.stopper = callback
+
+    def _is_stopped(self) -> bool:
+        return getattr(self._model, "stop_training", False)  # Keras 3's first `fit` makes it.
+
+
 class Callbacks:
     def __init__(
-        self, model: tf.keras.Model, given: Any, verbose: int | str, epochs: int, steps: int | None
+        self, model: tf.keras.Model, given: Any, verbose: int, epochs: int, steps: int | None
     ) -> None:
         given = given.callbacks if isinstance(given, _keras.CallbackList) else given
         callbacks = tf.nest.flatten(given or [])
@@ -39,76 +69,132 @@ class Callbacks:
                 "Remove BackupAndRestore from the callbacks. tce.fit does its job, and it would "
                 "overwrite the resumed weights with its own, from another step."
             )
-        self._last_logs = _LastLogs()
+        self._model, self._last_logs = model, _LastLogs()
         self.hooks = _keras.CallbackList(
             [*callbacks, self._last_logs],
             add_history=True,
             add_progbar=verbose != 0,
             model=model,
-            verbose=1 if verbose == "auto" else verbose,
+            verbose=verbose,
             epochs=epochs,
             steps=steps,
         )
-        self._named = dict(_with_names(c for c in self.hooks.callbacks if c is not self._last_logs))
+        self.named = dict(_with_names(c for c in self.hooks.callbacks if c is not self._last_logs))
+        self.hooks.callbacks = self._turns = _Turns(self.hooks.callbacks, model)
         self._first_seen: dict[str, dict[str, object]] = {}
+        self._undirected: list[tf.keras.callbacks.Callback] = []
+
+    def of_class(self, cls: type) -> dict[str, Any]:
+        return {name: c for name, c in self.named.items() if isinstance(c, cls)}
 
     @property
-    def names(self) -> list[str]:
-        return list(self._named)
+    def possible_stoppers(self) -> list[str]:
+        """The one that set `stop_training`, or all if something else did."""
+        known = [name for name, callback in self.named.items() if callback is self._turns.stopper]
+        return known or list(self.named)
 
     @property
-    def appends_to_a_file(self) -> bool:
-        return any(logger.append for _, logger in self._csv_loggers())
+    def has_met_nan(self) -> bool:
+        return isinstance(self._turns.stopper, _keras.TerminateOnNaN)
 
-    def _csv_loggers(self) -> list[tuple[str, tf.keras.callbacks.CSVLogger]]:
-        return [(name, c) for name, c in self._named.items() if isinstance(c, _keras.CSVLogger)]
-
-    def begin_training(self, saved: CallbackStates) -> None:
-        """Calls `on_train_begin`. A CSVLogger's file is first cut back to what had been saved."""
-        appends = {}
-        for name, logger in self._csv_loggers():
-            if (content := saved.get(name, {}).get("file")) is not None:
-                files.write(logger.filename, content)
-                appends[logger], logger.append = logger.append, True
+    def begin_training(self, later: Collection[str] = (), epoch: int | None = None) -> None:
+        """Calls `on_train_begin` and perhaps `on_epoch_begin`, of all but those named `later`."""
+        self._turns.left_out = {id(self.named[name]) for name in later}
         self.hooks.on_train_begin()
-        for logger, append in appends.items():
-            logger.append = append
-        self._first_seen = {name: _fingerprints(c) for name, c in self._named.items()}
+        if epoch is not None:
+            self.hooks.on_epoch_begin(epoch)
+        self._turns.left_out = ()
 
-    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> dict[str, Any]:
+    def watch_attributes(self) -> None:
+        """From here on, a plain attribute that changes is state that would be lost."""
+        self._first_seen = {name: _fingerprints(c) for name, c in self.named.items()}
+
+    def leave_out_of_timing(self, steps: int) -> None:
+        for logger in self.of_class(_keras.ProgbarLogger).values():
+            if logger.progbar is not None:
+                logger.progbar = compat.ResumedProgbar(logger.progbar, steps)
+
+    def end_step(self, batch: int, logs: Mapping[str, Any]) -> None:
+        while self._undirected:  # Only now are the metrics sure to exist.
+            compat.set_monitor_op(self._undirected.pop())
+        self.hooks.on_train_batch_end(batch, logs)
+
+    def end_epoch(
+        self,
+        epoch: int,
+        logs: Mapping[str, Any],
+        before_each: Callable[[tf.keras.callbacks.Callback], object],
+    ) -> dict[str, Any]:
+        self._turns.before_each = before_each
         self.hooks.on_epoch_end(epoch, logs)
+        self._turns.before_each = None
         return self._last_logs.logs
 
     def save(self) -> CallbackStates:
         saved: CallbackStates = {}
-        for name, callback in self._named.items():
+        for name, callback in self.named.items():
             attributes = vars(callback)
             built_in = {
                 n: attributes[n] for n in compat.callback_state(callback) if n in attributes
             }
             saved[name] = {
                 "built_in": tf.nest.map_structure(plain, built_in),
-                "own": {path: _read(holder) for path, holder in _holders(callback)},
+                "own": {path: holders.read(h) for path, h in self._holders(callback).items()},
             }
             self._warn_of_changes(name, callback)
-        for name, logger in self._csv_loggers():
-            saved[name]["file"] = files.read(logger.filename)
         return saved
+
+    def undo_from_here(self) -> Action:
+        saved = copy.deepcopy(self.save())
+        return lambda: self.restore(saved)
 
     def restore(self, saved: CallbackStates) -> None:
         """A callback that is new starts afresh, and the state of one that is gone is dropped."""
-        for name in self._named.keys() & saved.keys():
-            callback, own = self._named[name], saved[name]["own"]
-            for attribute, value in saved[name]["built_in"].items():
+        for name in self.named.keys() & saved.keys():
+            callback, built_in = self.named[name], saved[name]["built_in"]
+            _warn_of_lost_best(callback, built_in)
+            for attribute, value in built_in.items():
                 setattr(callback, attribute, value)
-            for path, holder in _holders(callback):
-                if isinstance(holder, plain_state.State):
-                    plain_state.prepare(holder, own.get(path, {}), f"{name}/{path}")()
-                elif path in own:
-                    holder.assign(own[path])
+            self._restore_holders(name, saved[name]["own"])
+            # Keras sets this at an epoch's end, and a save by steps may now come before one.
+            saves_by_steps = isinstance(getattr(callback, "save_freq", None), int)
+            if (
+                saves_by_steps
+                and "best" in built_in
+                and vars(callback).get("monitor_op", 1) is None
+            ):
+                self._undirected += [callback] if callback.best is not None else []
+
+    def _restore_holders(self, name: str, saved: Mapping[str, Any]) -> None:
+        live, misfits = self._holders(self.named[name]), []
+        for path, holder in live.items():
+            if isinstance(holder, plain_state.State):
+                plain_state.prepare(holder, saved.get(path, {}), f"{name}/{path}")()
+            elif path in saved and holder.numpy().shape == np.shape(saved[path]):
+                holder.assign(saved[path])
+            else:
+                misfits.append(path)
+        own = _own_attributes(self.named[name])
+        misfits += [path for path in saved if path not in live and own.get(path) is None]
+        if misfits:
+            logging.warning(
+                "Some variables of the callback %s are not restored, since the checkpoint or the "
+                "callback lacks them: %s. Make them in its constructor or in on_train_begin.",
+                name.partition("/")[0],
+                text.some(misfits),
+            )
+
+    def _holders(self, callback: tf.keras.callbacks.Callback) -> dict[str, Any]:
+        model = self._model
+        attributes = {n: v for n, v in _own_attributes(callback).items() if v is not model}
+        if found := holders.find(attributes, ()):
+            in_model = holders.find({"model": [model, model.optimizer]}, ()).values()
+            found = holders.find(attributes, set(map(id, in_model)))
+        return found
 
     def _warn_of_changes(self, name: str, callback: tf.keras.callbacks.Callback) -> None:
-        before, now = self._first_seen.get(name, {}), _fingerprints(callback)
+        now = _fingerprints(callback)
+        before = self._first_seen.get(name, now)
         if changed := [attribute for attribute in now if now[attribute] != before.get(attribute)]:
             warn.once(
                 callback,
@@ -124,6 +210,21 @@ def plain(value: object) -> object:
     return value.numpy() if hasattr(value, "numpy") else value
 
 
+def _warn_of_lost_best(callback: tf.keras.callbacks.Callback, saved: Mapping[str, Any]) -> None:
+    if not (isinstance(callback, _keras.ModelCheckpoint) and callback.save_best_only):
+        return
+    pattern = re.sub(r"\{.*?\}|[][]", "*", callback.filepath)
+    has_improved = saved.get("best") not in (None, callback.best)
+    if has_improved and cluster.is_chief() and not tf.io.gfile.glob(f"{pattern}*"):
+        logging.warning(
+            "ModelCheckpoint remembers a best %s of %.6g, and its file %s is gone. It writes no "
+            "other until that value is beaten, so copy the file here.",
+            callback.monitor,
+            saved["best"],
+            callback.filepath,
+        )
+
+
 def _with_names(
     callbacks: Iterable[tf.keras.callbacks.Callback],
 ) -> Iterator[tuple[str, tf.keras.callbacks.Callback]]:
@@ -137,37 +238,10 @@ def _with_names(
         yield f"{name}/{counts[name]}", callback
 
 
-def _holders(callback: tf.keras.callbacks.Callback) -> Iterator[tuple[str, Any]]:
-    """A callback's States and variables, each with its path."""
-    for name, value in _own_attributes(callback).items():
-        if not isinstance(value, set | frozenset):  # Its members have no paths that last.
-            yield from walk.find(value, (plain_state.State, *variables.KINDS), name)
-
-
-def _read(holder: Any) -> object:
-    return (
-        plain_state.fields_of(holder) if isinstance(holder, plain_state.State) else holder.numpy()
-    )
-
-
 def _own_attributes(callback: tf.keras.callbacks.Callback) -> dict[str, Any]:
     known = compat.callback_attributes(callback)
     return {name: value for name, value in vars(callback).items() if name not in known}
 
 
 def _fingerprints(callback: tf.keras.callbacks.Callback) -> dict[str, object]:
-    return {name: _fingerprint(value) for name, value in _own_attributes(callback).items()}
-
-
-def _fingerprint(value: Any, depth: int = 0) -> object:
-    """Changes when a plain value does. Other objects, such as an open file, are passed over."""
-    if isinstance(value, int | float | complex | str | bytes | np.generic):
-        return repr(value)
-    if isinstance(value, np.ndarray):
-        return value.shape, hash(value.flat[:: max(1, value.size // 4096)].tobytes())
-    if isinstance(value, generators.KINDS):
-        return random_state.states_of([value])
-    if isinstance(value, walk.CONTAINERS):
-        items = list(walk.members(value))
-        return len(items), [_fingerprint(item, depth + 1) for item in items[-64:] if depth < 2]
-    return id(value) if isinstance(value, tf.Tensor) else None
+    return {name: holders.fingerprint(value) for name, value in _own_attributes(callback).items()}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import dataclasses
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,11 +18,14 @@ from tf_ckpt_ext._src.data import cursor
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import batches
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
+from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state import generators, random_state
+from tf_ckpt_ext._src.state.positions import Action
 
 _BASES = (compat.PyDataset, tf.keras.utils.Sequence)
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 _in_worker: list[compat.PyDataset] = []  # The dataset of a worker process.
+_pasts: dict[int, _Past] = {}
 
 
 def is_py_dataset(data: object) -> bool:
@@ -38,6 +43,16 @@ def _hold_in_worker(dataset: compat.PyDataset) -> None:
 
 def _load_in_worker(index: int) -> object:
     return _in_worker[0][index]
+
+
+@dataclasses.dataclass
+class _Past:
+    """What calls for one run have done to a dataset, which a second call must not do again."""
+
+    directory: str
+    identity: Mapping[str, object]
+    # For each hook that has run, the states that it left, if it drew from the generators.
+    hook_results: list[list[Any]] = dataclasses.field(default_factory=list)
 
 
 class PyDatasetSource(IndexedSource):
@@ -65,16 +80,27 @@ class PyDatasetSource(IndexedSource):
         self._hook_calls: list[tuple[str, list[Any]]] = []
         self._order: np.ndarray | None = None
         self.length = self._count()
+        # By id, since a dataset may define equality. An entry ends with its dataset.
+        past = _pasts.get(id(dataset))
+        if past is None or past.directory != reading.directory or not past.hook_results:
+            past = _pasts[id(dataset)] = _Past(reading.directory, self._identify())
+            weakref.finalize(dataset, _pasts.pop, id(dataset), None)
+        self._past = past
+        super().__init__(reading, past.identity)
+
+    def _identify(self) -> Mapping[str, object]:
         with random_state.preserving(self._generators) as states:
-            first = cursor.digest(batches.to_tensors(dataset[0]))
+            first = cursor.digest(batches.to_tensors(self._dataset[0]))
             draws = random_state.states_of(self._generators) != states
         if draws and self._has_pool:
             logging.warning(
                 "This PyDataset draws random numbers in parallel workers, so it cannot resume "
                 "exactly. Use one worker, or seed a generator for each batch from its index."
             )
-        digest = "random" if draws else first
-        super().__init__(reading, {"the number of batches": self.length, "the first batch": digest})
+        return {
+            "the number of batches": self.length,
+            "the first batch": "random" if draws else first,
+        }
 
     def _count(self) -> int | None:
         """None for an endless one."""
@@ -92,6 +118,12 @@ class PyDatasetSource(IndexedSource):
         if self.length is not None and self._position >= self.length:
             self._pass, self._position, self._order = self._pass + 1, 0, None
             return END
+        if len(self._hook_calls) < len(self._past.hook_results):
+            warn.once(
+                self,
+                "An earlier call took this PyDataset past the end of the epoch that is now done "
+                "again, so its batches may differ. Make the PyDataset anew for an exact resume.",
+            )
         batch = self._from_pool() if self._has_pool else self._dataset[self._index(self._position)]
         self._position += 1
         return batches.to_tensors(batch)
@@ -114,6 +146,14 @@ class PyDatasetSource(IndexedSource):
         self._pool = None
         self._loading.clear()
 
+    def begin_run(self) -> None:
+        if not compat.LEGACY_KERAS:
+            self._call_hook("on_epoch_end")  # Keras 3 does, as it resets its iterator.
+
+    def undo_from_here(self) -> Action:
+        states = random_state.states_of(self._own_generators)
+        return lambda: random_state.set_states(self._own_generators, states)
+
     def begin_epoch(self) -> None:
         self._call_hook("on_epoch_begin")
 
@@ -124,9 +164,13 @@ class PyDatasetSource(IndexedSource):
         if has_hooks(self._dataset) and hasattr(self._dataset, name):
             self.close()  # What the workers have loaded ahead, and their copies, go out of date.
             before = random_state.states_of(self._generators)
-            getattr(self._dataset, name)()
-            has_drawn = random_state.states_of(self._generators) != before
-            self._hook_calls.append((name, before if has_drawn else []))
+            number, results = len(self._hook_calls), self._past.hook_results
+            if number == len(results):
+                getattr(self._dataset, name)()
+                after = random_state.states_of(self._generators)
+                results.append(after if after != before else [])
+            random_state.set_states(self._generators, results[number])
+            self._hook_calls.append((name, before if results[number] else []))
             self.length, self._order = self._count(), None
 
     def save(self) -> dict[str, Any]:

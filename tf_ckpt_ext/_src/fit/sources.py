@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
+from absl import logging
 
-from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import cursor, readers
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.data import cursor, readers, shuffles
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, reader_of
-from tf_ckpt_ext._src.fit import batches, py_dataset
-from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading, Source
+from tf_ckpt_ext._src.fit import arrays, batches, py_dataset
+from tf_ckpt_ext._src.fit.batches import Batch, Reading, Source
 from tf_ckpt_ext._src.state import generators, random_state
-from tf_ckpt_ext._src.state.positions import Change, Move
+from tf_ckpt_ext._src.state.positions import Action, Change, Move
 
 LEGACY_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
-_DIGESTED_ROWS = 1024
+# The shuffles that calls in this process have moved on, each with the directory of the last.
+_moved_by: weakref.WeakKeyDictionary[tf.data.Dataset, str] = weakref.WeakKeyDictionary()
+_read_by: weakref.WeakKeyDictionary[Iterator[object], str] = weakref.WeakKeyDictionary()
 
 
 def of(x: Any, y: object, sample_weight: object, reading: Reading) -> Source:
     if x is not None and compat.are_arrays((x, y, sample_weight)):
-        return _Arrays(x, y, sample_weight, reading)
+        return arrays.ArraySource(x, y, sample_weight, reading)
     is_dataset = isinstance(x, ResumableDataset | tf.data.Dataset | compat.DistributedDataset)
-    is_iterator = isinstance(x, Iterator)
-    if not (is_dataset or is_iterator or callable(x) or py_dataset.is_py_dataset(x)):
+    is_iterable = isinstance(x, Iterable) and not isinstance(
+        x, str | bytes | list | tuple | Mapping
+    )
+    if not (is_dataset or is_iterable or callable(x) or py_dataset.is_py_dataset(x)):
         raise ValueError(
             "tce.fit takes arrays, a dataset, a ResumableDataset, a function of the epoch, a "
-            f"PyDataset or a generator. It got {type(x).__name__} and y={type(y).__name__}."
+            f"PyDataset or an iterable of batches. It got {type(x).__name__} and "
+            f"y={type(y).__name__}."
         )
     if y is not None or sample_weight is not None:
         raise ValueError(
@@ -42,28 +47,51 @@ def of(x: Any, y: object, sample_weight: object, reading: Reading) -> Source:
         )
     if py_dataset.is_py_dataset(x):
         return py_dataset.PyDatasetSource(x, reading)
-    return _Generator(x, reading) if is_iterator else _Dataset(x, reading)
+    if is_dataset or not is_iterable:
+        return _Dataset(x, reading)
+    return _Generator(x, reading) if isinstance(x, Iterator) else _Iterable(x, reading)
 
 
 class _Dataset(Source):
-    kind = "a dataset"
+    kind, is_in_checkpoint = "a dataset", True
 
     def __init__(self, data: Any, reading: Reading) -> None:
         super().__init__(reading.class_weight)
-        self._data = data if isinstance(data, ResumableDataset) else ResumableDataset(data)
+        self._directory, self._is_ours = reading.directory, not isinstance(data, ResumableDataset)
+        for shuffle, directory in list(_moved_by.items()):
+            if directory == self._directory:  # A restore counts from a shuffle's first order.
+                shuffles.rewind(shuffle)
+                del _moved_by[shuffle]
+        self._data = ResumableDataset(data) if self._is_ours else data
         self._reader = reader_of(self._data)
-        if isinstance(self._reader, readers.DatasetPerEpoch) and self._reader.place == (0, 0):
-            self._reader.start_at(reading.initial_epoch)
+        self._restarts = self._reader.restarts
+        self._undo_draws = self._reader.undo_of_draws()
+        if self._reader.place == (0, 0):
+            self.start_at(reading.initial_epoch)
         self._dataset = data if isinstance(data, tf.data.Dataset) else None
         if self._dataset is not None and (count := int(self._dataset.cardinality())) > 0:
             self.length = count
 
-    @property
-    def objects(self) -> dict[str, object]:
-        return {"data": self._data}
+    def attach(self, checkpoint: tf.train.Checkpoint) -> None:
+        checkpoint.data = self._data
+        self.has_restarted = self._reader.restarts > self._restarts
+
+    def start_at(self, epoch: int) -> None:
+        if isinstance(self._reader, readers.DatasetPerEpoch):
+            self._reader.start_at(epoch)
+
+    def undo_from_here(self) -> Action:
+        return self._undo_draws if self._is_ours else self._reader.undo_from_here()
+
+    def close(self) -> None:
+        if self._is_ours:
+            _moved_by.update(dict.fromkeys(self._reader.shuffles, self._directory))
 
     def next(self) -> Batch:
-        return self._reader.next()
+        batch = self._reader.next()
+        if any(isinstance(part, tf.experimental.Optional) for part in tf.nest.flatten(batch)):
+            return tf.nest.map_structure(_none_if_optional, batch)
+        return batch
 
     @functools.cached_property
     def _batch_size(self) -> int:
@@ -75,48 +103,9 @@ class _Dataset(Source):
         )
 
 
-class _Arrays(IndexedSource):
-    kind = "arrays"
-    length: int
-
-    def __init__(self, x: object, y: object, sample_weight: object, reading: Reading) -> None:
-        arrays, self._rows, self._batch_size = compat.standardize_arrays(
-            x, y, sample_weight, reading.batch_size, reading.steps_per_epoch, reading.class_weight
-        )
-        self._structure = compat.lists_to_tuples(arrays)
-        self._gathers: list[Callable[[tf.Tensor], object]] = [
-            compat.row_gatherer(array) for array in tf.nest.flatten(self._structure)
-        ]
-        self.length, self._shuffle = -(-self._rows // self._batch_size), reading.shuffle
-        self._order: np.ndarray | None = None
-        sample = self._gather(np.arange(0, self._rows, max(1, self._rows // _DIGESTED_ROWS)))
-        identity = {
-            "the number of rows": self._rows,
-            "batch_size": self._batch_size,
-            "the digest of the arrays": cursor.digest(sample),
-        }
-        # The class weights are in the arrays already.
-        super().__init__(dataclasses.replace(reading, class_weight=None), identity)
-
-    def _gather(self, rows: np.ndarray) -> Batch:
-        indices = tf.constant(rows)
-        return tf.nest.pack_sequence_as(
-            self._structure, [gather(indices) for gather in self._gathers]
-        )
-
-    def next(self) -> Batch:
-        if self._position >= self.length:
-            self._pass, self._position, self._order = self._pass + 1, 0, None
-            return END
-        if self._order is None:
-            order = self._permutation(self._rows) if self._shuffle else np.arange(self._rows)
-            if self._shuffle == "batch":  # Each batch keeps its rows.
-                order = order[np.argsort(order // self._batch_size, kind="stable")]
-            self._order = order
-        start = self._position * self._batch_size
-        batch = self._gather(self._order[start : start + self._batch_size])
-        self._position += 1
-        return batch
+def _none_if_optional(part: object) -> object:
+    """That is how a dataset gives Keras an input that is left out."""
+    return None if isinstance(part, tf.experimental.Optional) else part
 
 
 class _Generator(Source):
@@ -127,18 +116,35 @@ class _Generator(Source):
 
     def __init__(self, generator: Iterator[object], reading: Reading) -> None:
         super().__init__(reading.class_weight)
-        self._generator, self._count = generator, 0
+        self._generator, self._count, self._directory = generator, 0, reading.directory
         self._last: Batch = None
         self._first_states: list[Any] = []  # Of the global generators, which it may draw from.
 
     def next(self) -> Batch:
         if not self._count:
             self._first_states = random_state.states_of(generators.GLOBAL)
-        batch = next(self._generator, END)
+        batch = next(self._generator, None)
+        if batch is None:
+            return END
+        self._count += 1
         if batch is not END:
             batch = self._last = batches.to_tensors(batch)
-            self._count += 1
         return batch
+
+    def begin_run(self) -> None:
+        if self._was_read():
+            logging.warning(
+                "An earlier call has read from this generator, so a new process would not get the "
+                "same batches. Make the generator anew for each call."
+            )
+
+    def _was_read(self) -> bool:
+        is_generator = inspect.isgenerator(self._generator)
+        return is_generator and _read_by.get(self._generator) == self._directory
+
+    def close(self) -> None:
+        if self._count and inspect.isgenerator(self._generator):
+            _read_by[self._generator] = self._directory
 
     def save(self) -> dict[str, Any]:
         return {
@@ -148,16 +154,55 @@ class _Generator(Source):
         }
 
     def prepare(self, saved: Mapping[str, Any]) -> Move:
-        return Move(lambda: self._replay(saved))
+        return Move(lambda: self._replay(saved), restart=self._restart)
 
     def _replay(self, saved: Mapping[str, Any]) -> Change | None:
         self._count, self._first_states = saved["count"], saved["states"]
+        last = None
         with random_state.preserving(generators.GLOBAL):
             random_state.set_states(generators.GLOBAL, self._first_states)
-            last = collections.deque(itertools.islice(self._generator, self._count), 1)
-        self._last = batches.to_tensors(last[0]) if last else None
+            for batch in itertools.islice(self._generator, self._count):
+                last = last if batch is END else batch
+        self._last = None if last is None else batches.to_tensors(last)
         reason = (
-            f"the generator's batch {self._count:,} is another one. A generator must be new, and "
-            "give the same batches in each run"
+            f"its batch {self._count:,} is another one. A generator must be new, and it or an "
+            "iterable must give the same batches in each run"
         )
-        return None if cursor.digest(self._last) == saved["digest"] else Change([reason])
+        is_same = cursor.digest(self._last) == saved["digest"]
+        return None if is_same else Change([reason], can_ignore=True)
+
+    def _restart(self) -> None:
+        raise errors.PipelineChangedError(
+            "The generator has changed, and cannot go back to its start once that has shown. Pass "
+            'on_pipeline_change="ignore" to go on from the same number of batches.'
+        )
+
+
+class _Iterable(_Generator):
+    """Such as a Grain dataset. Its passes, each with its END, are read as one generator."""
+
+    kind = "an iterable"
+
+    def __init__(self, data: Iterable[object], reading: Reading) -> None:
+        self._data = data
+        self.length = len(data) if isinstance(data, Sized) else None
+        # Grain gives each pass in one order, so a resume need not read the earlier ones.
+        self._repeats = type(data).__module__.startswith("grain.")
+        self._has_ended = False
+        super().__init__(self._passes(), reading)
+
+    def _passes(self) -> Iterator[object]:
+        while True:
+            yield from self._data
+            self._has_ended = True
+            yield END
+            self._has_ended = False
+
+    def next(self) -> Batch:
+        if self._has_ended and self._repeats:
+            self._count = 0
+        return super().next()
+
+    def _restart(self) -> None:
+        self._generator, self._count, self._has_ended = self._passes(), 0, False
+        self.has_restarted = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -9,8 +10,11 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import traits
-from tf_ckpt_ext._src.fit import py_dataset
+from tf_ckpt_ext._src.data import description, traits
+from tf_ckpt_ext._src.fit import arrays, py_dataset, tracing
+from tf_ckpt_ext._src.fit.batches import Batch
+from tf_ckpt_ext._src.fit.settings import VALIDATION, Key, Settings
+from tf_ckpt_ext._src.runtime import cluster
 
 
 class Validation:
@@ -28,13 +32,19 @@ class Validation:
         self._steps, self._frequency = steps, frequency
         self._traits = traits.Traits()
         self._data: Any = None
+        self._identity, self._is_traced = "none", False
         if data is None:
             return
         x, y, weights = tf.keras.utils.unpack_x_y_sample_weight(data)
         if compat.are_arrays((x, y, weights)):  # Converted once, and not for each evaluation.
+            rows = arrays.Rows(*compat.standardize_arrays(x, y, weights, None, None, None)[:2])
+            self._identity = f"{rows.count:,} rows with digest {rows.digest()}"
             x = compat.ArrayAdapter(x, y, weights, batch_size, steps).get_tf_dataset()
         elif isinstance(x, tf.data.Dataset):
             self._traits = traits.of(x)
+            self._identity = _identify(x, self._traits)
+        else:
+            self._identity = f"a {type(x).__name__}"
         self._data = x
         if reason := self._why_inexact():
             logging.warning(
@@ -42,6 +52,13 @@ class Validation:
                 "arrays, or a dataset that gives the same batches each time.",
                 reason,
             )
+
+    @property
+    def settings(self) -> Settings:
+        """Other workers may have a share of their own, and the checkpoint has the chief's."""
+        values = {"validation_data": self._identity, "validation_steps": self._steps}
+        found: Settings = {Key(VALIDATION, "", name): value for name, value in values.items()}
+        return found if cluster.is_chief() else {}
 
     def _why_inexact(self) -> str | None:
         data, found = self._data, self._traits
@@ -62,7 +79,11 @@ class Validation:
         return self._data is not None and not is_due
 
     def run(
-        self, model: tf.keras.Model, epoch: int, callbacks: tf.keras.callbacks.CallbackList
+        self,
+        model: tf.keras.Model,
+        epoch: int,
+        callbacks: tf.keras.callbacks.CallbackList,
+        training_batch: Batch,
     ) -> dict[str, object]:
         if self._data is None or self.is_skipped(epoch):
             return {}
@@ -72,4 +93,20 @@ class Validation:
             first_order = traits.rewound(data, self._traits)
             data = data if first_order is None else first_order
         logs = model.evaluate(data, steps=self._steps, callbacks=callbacks, return_dict=True)
+        if not self._is_traced:
+            self._is_traced = True
+            is_dataset = isinstance(data, tf.data.Dataset)
+            tracing.look_into_test_step(model, data.element_spec if is_dataset else training_batch)
         return {f"val_{name}": value for name, value in logs.items()}
+
+
+def _identify(dataset: tf.data.Dataset, found: traits.Traits) -> str:
+    """Keras's loaders shuffle with a seed of their own, and another order is no other data."""
+    stages = found.description.get("stages", [])
+    if not stages or any("shuffle" in name for name, _ in stages):
+        count = int(dataset.cardinality())
+        return f"a dataset of {count:,} batches" if count >= 0 else "a dataset"
+    # Neither these nor the size of a batch change what is evaluated.
+    neutral = ("prefetch", "cache", "options", "batch")
+    deciding = json.dumps([stage for stage in stages if stage[0] not in neutral], sort_keys=True)
+    return f"a dataset with digest {description.array_digest(deciding.encode())}"

@@ -89,7 +89,7 @@ def _has_form(value: Any, form: Form) -> bool:
         is_row = isinstance(value, list | tuple) and len(value) == len(form)
         return is_row and all(map(_has_form, value, form))
     if not isinstance(form, dict):  # Python takes a boolean for an integer.
-        return isinstance(value, form) and (form is bool or not isinstance(value, bool))
+        return isinstance(value, form) and (form in (bool, object) or not isinstance(value, bool))
     if not isinstance(value, dict):
         return False
     if str in form:

@@ -1,0 +1,43 @@
+"""The arguments of one call of `fit`, ready for use."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src.fit import settings
+from tf_ckpt_ext._src.fit.batches import Source
+from tf_ckpt_ext._src.fit.callbacks import Callbacks
+from tf_ckpt_ext._src.fit.earlier_calls import EarlierCall
+from tf_ckpt_ext._src.fit.logs import Logs
+from tf_ckpt_ext._src.fit.progress import Progress
+from tf_ckpt_ext._src.fit.settings import Settings
+from tf_ckpt_ext._src.fit.store import Store
+from tf_ckpt_ext._src.fit.validation import Validation
+from tf_ckpt_ext._src.state.options import RestoreOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    model: tf.keras.Model
+    source: Source
+    validation: Validation
+    callbacks: Callbacks
+    logs: Logs
+    store: Store
+    earlier: EarlierCall
+    epochs: int
+    initial_epoch: int
+    steps_per_epoch: int | None
+    save_steps: int | None
+    options: RestoreOptions
+    say: Callable[[str], object]
+
+    def settings(self) -> Settings:
+        of_callbacks = settings.of_callbacks(self.callbacks.named)
+        return {**settings.of_model(self.model), **of_callbacks, **self.validation.settings}
+
+    def is_over(self, progress: Progress) -> bool:
+        return progress.stopped_among is not None or progress.epoch >= self.epochs

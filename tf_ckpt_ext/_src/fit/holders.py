@@ -1,0 +1,68 @@
+"""Finds the state that a callback or a loss holds, and tells when its plain attributes change."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.state import generators, plain_state, random_state, variables
+
+_GENERATORS = (compat.SeedGenerator, tf.random.Generator)
+_OPTIMIZERS = (compat.KerasOptimizer, tf.keras.optimizers.Optimizer)
+_OWNERS = (*compat.LAYERS, *_OPTIMIZERS, tf.Module, compat.KerasMetric)
+_KINDS = (plain_state.State, *variables.KINDS, *_GENERATORS, *_OWNERS)
+
+
+def find(attributes: Mapping[str, object], saved_elsewhere: Container[int]) -> dict[str, Any]:
+    """The States and the variables under `attributes`, by path, but for those with some ids."""
+    found = (pair for name, value in attributes.items() for pair in _under(value, name))
+    return {path: holder for path, holder in found if id(holder) not in saved_elsewhere}
+
+
+def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, set | frozenset):  # Its members have no paths that last.
+        return
+    for path, holder in walk.find(value, _KINDS, name):
+        if isinstance(holder, _GENERATORS):
+            yield f"{path}/state", holder.state
+        elif isinstance(holder, _OWNERS):
+            yield from walk.find(list(holder.variables), variables.KINDS, path)
+        else:
+            yield path, holder
+
+
+def of_losses(model: tf.keras.Model) -> dict[str, object]:
+    """The attributes of the losses that were compiled in, and of those that the model holds."""
+    held = {name: value for name, value in vars(model).items() if not compat.is_bookkeeping(name)}
+    losses = dict(walk.find(held, (tf.keras.losses.Loss,), "model"))
+    compiled = tf.nest.flatten(compat.compile_arguments(model).get("loss"))
+    losses = {path: loss for path, loss in losses.items() if not any(loss is c for c in compiled)}
+    losses.update((f"loss/{number}", loss) for number, loss in enumerate(compiled))
+    return {
+        path: loss if isinstance(loss, _OWNERS) else dict(getattr(loss, "__dict__", {}))
+        for path, loss in losses.items()
+    }
+
+
+def read(holder: Any) -> object:
+    is_state = isinstance(holder, plain_state.State)
+    return plain_state.fields_of(holder) if is_state else holder.numpy()
+
+
+def fingerprint(value: Any, depth: int = 0) -> object:
+    """Changes when a plain value does. Other objects, such as an open file, are passed over."""
+    if isinstance(value, int | float | complex | str | bytes | np.generic):
+        return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, hash(value.flat[:: max(1, value.size // 4096)].tobytes())
+    if isinstance(value, generators.KINDS):
+        return random_state.states_of([value])
+    if isinstance(value, walk.CONTAINERS):
+        items = list(walk.members(value))
+        return len(items), [fingerprint(item, depth + 1) for item in items[-64:] if depth < 2]
+    return id(value) if isinstance(value, tf.Tensor) else None

@@ -1,0 +1,176 @@
+"""Takes out of the callbacks' files what this run wrote after its last save, and nothing else.
+
+Other runs may share those files, and a checkpoint cannot know what came after it. So a small file
+beside the checkpoints notes what is ours before it is written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.data.description import array_digest
+from tf_ckpt_ext._src.fit.callbacks import Callbacks
+from tf_ckpt_ext._src.fit.progress import Progress
+from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.storage import files, records
+
+FILE = "tf-ckpt-logs.json"
+_NOTES = records.Kind(
+    {
+        "run": str,  # The names of its event files end in this.
+        "first_marks": records.Optional({str: {str: int}}),  # Until it has saved.
+        "rows": [(int, int, str)],  # An epoch, where its row starts, and a digest of all before.
+    }
+)
+_MOST_ROWS = 100
+
+# By callback: the sizes of this run's event files, or the last step that Orbax has saved.
+Marks = dict[str, dict[str, int]]
+
+
+class Logs:
+    def __init__(self, callbacks: Callbacks, directory: str) -> None:
+        self._directory, self._path = directory, files.join(directory, FILE)
+        self._tables = callbacks.of_class(tf.keras.callbacks.CSVLogger)
+        named = callbacks.named if cluster.is_chief() else {}
+        self._boards = {n: c for n, c in named.items() if compat.is_built_in(c, "TensorBoard")}
+        self._orbaxes = {n: c for n, c in named.items() if compat.is_built_in(c, "OrbaxCheckpoint")}
+        self._is_needed = bool(self._tables or self._boards or self._orbaxes)
+        self._notes: records.Record = {}
+
+    @contextlib.contextmanager
+    def opening(self, progress: Progress, *, will_train: bool) -> Iterator[None]:
+        """Cuts the files back to `progress`. The block is to call `on_train_begin`."""
+        if self._is_needed:
+            self._cut_back(progress, will_train)
+        # A resume never starts a file over.
+        appends = {c: c.append for name, c in self._tables.items() if name in progress.callbacks}
+        for logger in appends:
+            logger.append = True
+        try:
+            yield
+        finally:
+            for logger, append in appends.items():
+                logger.append = append
+
+    def _cut_back(self, progress: Progress, will_train: bool) -> None:
+        with contextlib.suppress(errors.CheckpointError):
+            self._notes = _NOTES.decode(files.read(self._path) or b"", self._path)
+        if not progress.step and self._notes.get("first_marks") is None:
+            self._notes = {}  # They are of a run whose checkpoints have been deleted.
+        for name, logger in self._tables.items():
+            self._cut_table(logger, progress.callbacks.get(name, {}).get("file"), progress.epoch)
+        marks = progress.log_marks if progress.step else self._notes.get("first_marks", {})
+        run = self._notes.setdefault("run", uuid.uuid4().hex[:12])
+        for name, board in self._boards.items():
+            for path in self._event_files(board) if name in marks else ():
+                size = marks[name].get(files.split(path)[1], 0)
+                if (files.size(path) or 0) > size:
+                    _put(path, files.read(path, 0, size) or b"")
+            for kind, directory_of in compat.summary_directories.items():
+                if writer := compat.summary_writers(board).pop(kind, None):
+                    writer.close()
+                compat.summary_writers(board)[kind] = _LazyWriter(directory_of(board), f".{run}")
+        for name, orbax in self._orbaxes.items():
+            for saved in list(orbax.checkpointer.checkpoints):
+                if will_train and saved.step > marks.get(name, {}).get("step", saved.step):
+                    orbax.checkpointer.delete(saved.step)  # Orbax refuses to save a step again.
+        rows = [row for row in self._notes.get("rows", ()) if row[0] < progress.epoch]
+        self._write(rows=rows, first_marks=None if progress.step else self.marks())
+
+    def _cut_table(
+        self, logger: tf.keras.callbacks.CSVLogger, saved: bytes | None, epoch: int
+    ) -> None:
+        content = found = files.read(logger.filename) or b""
+        rows = self._notes.get("rows", [])
+        if saved is not None and saved.startswith(content):  # It was lost, or left behind.
+            content = saved
+        elif saved is not None and not self._notes:  # Release 0.2 noted nothing.
+            rows = [(epoch, len(saved), array_digest(saved))]
+        for row_epoch, start, digest in reversed(rows):
+            if row_epoch >= epoch and array_digest(content[:start]) == digest:
+                header = b"" if start else rb"epoch.*\n"
+                row = rb"(%s)%d%s.*\n?" % (header, row_epoch, re.escape(logger.sep.encode()))
+                if match := re.match(row, content[start:]):
+                    content = content[:start] + match[1] + content[start + match.end() :]
+        if content != found:
+            _put(logger.filename, content)
+
+    def before_row(self, callback: tf.keras.callbacks.Callback, epoch: int) -> None:
+        if isinstance(callback, tf.keras.callbacks.CSVLogger):
+            content = files.read(callback.filename) or b""
+            row = (epoch, len(content), array_digest(content))
+            self._write(rows=[*self._notes["rows"], row][-_MOST_ROWS:])
+
+    def tables(self) -> Mapping[str, bytes | None]:
+        return {name: files.read(logger.filename) for name, logger in self._tables.items()}
+
+    def marks(self) -> Marks:
+        """Waits until all that the callbacks have written is in their files."""
+        self.flush()
+        marks: Marks = {}
+        for name, board in self._boards.items():
+            marks[name] = {files.split(p)[1]: files.size(p) or 0 for p in self._event_files(board)}
+        for name, orbax in self._orbaxes.items():
+            orbax.wait_until_finished()
+            marks[name] = {
+                "step": max((c.step for c in orbax.checkpointer.checkpoints), default=-1)
+            }
+        return marks
+
+    def flush(self) -> None:
+        for board in self._boards.values():
+            for writer in compat.summary_writers(board).values():
+                writer.flush()
+
+    def after_save(self) -> None:
+        if self._notes.get("first_marks") is not None:
+            self._write(first_marks=None)
+
+    def _event_files(self, board: tf.keras.callbacks.TensorBoard) -> list[str]:
+        folders = [directory_of(board) for directory_of in compat.summary_directories.values()]
+        paths = [files.join(folder, name) for folder in folders for name in files.listing(folder)]
+        return [path for path in paths if path.endswith(self._notes["run"])]
+
+    def _write(self, **changes: object) -> None:
+        self._notes.update(changes)
+        if cluster.is_chief():
+            files.make_directory(self._directory)
+            _put(self._path, _NOTES.encode(**self._notes).encode())
+
+
+class _LazyWriter(tf.summary.SummaryWriter):
+    """Makes its file at the first use, as the callback's own writers do."""
+
+    def __init__(self, directory: str, suffix: str) -> None:
+        self._directory, self._suffix = directory, suffix
+        self._writer: tf.summary.SummaryWriter | None = None
+
+    def as_default(self, step: object = None) -> contextlib.AbstractContextManager[object]:
+        if self._writer is None:
+            with tf.init_scope():
+                self._writer = tf.summary.create_file_writer(
+                    self._directory, filename_suffix=self._suffix
+                )
+        return self._writer.as_default(step)
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+        self._writer = None
+
+
+def _put(path: str, content: bytes) -> None:
+    """At one stroke, since the file may hold what others wrote."""
+    path = files.canonical(path) if files.is_link(path) else path
+    files.replace(path, content, files.split(path)[0])

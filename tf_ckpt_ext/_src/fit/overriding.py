@@ -1,0 +1,75 @@
+"""Lets a model's own `fit` prepare its input, and takes over where that calls Keras's."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import tensorflow as tf
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_OUR_ARGUMENTS = ("directory", "save_freq", "state", "manager_options", "on_pipeline_change")
+# Their `fit` names its base class, and does not use `super()`. It gets our feed as its input.
+_naming_their_base: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class _Bypassed(Exception):
+    """Keras's `fit` was reached without passing the class that stands in for it."""
+
+
+def _has_own_fit(model: object) -> bool:
+    classes = [cls for cls in type(model).__mro__ if "fit" in vars(cls)]
+    is_own = bool(classes) and not classes[0].__module__.startswith(("keras.", "tf_keras."))
+    return is_own and isinstance(model, tf.keras.Model) and type(model) not in _naming_their_base
+
+
+def keras_fit(model: tf.keras.Model) -> Callable[..., object]:
+    return functools.partial(tf.keras.Model.fit, model) if _has_own_fit(model) else model.fit
+
+
+def through_own_fit(fit: _Function) -> _Function:
+    @functools.wraps(fit)
+    def call(model: tf.keras.Model, *arguments: object, **keywords: object) -> object:
+        if not _has_own_fit(model):
+            return fit(model, *arguments, **keywords)
+        ours = {name: keywords.pop(name) for name in _OUR_ARGUMENTS if name in keywords}
+        train = functools.partial(fit, model, **ours)
+        try:
+            return _call_own_fit(model, train, arguments, keywords)
+        except _Bypassed:
+            _naming_their_base.add(type(model))
+        return train(*arguments, **keywords)
+
+    return cast(_Function, call)
+
+
+def _call_own_fit(
+    model: tf.keras.Model,
+    train: Callable[..., object],
+    arguments: tuple[object, ...],
+    keywords: dict[str, object],
+) -> object:
+    """Calls it on a twin: the model's attributes, in a class whose `super().fit` is `train`."""
+    histories = []
+
+    class Base(tf.keras.Model):
+        def fit(self, *arguments: object, **keywords: object) -> object:
+            histories.append(train(*arguments, **keywords))
+            return histories[-1]
+
+    def bypassed(*arguments: object, **keywords: object) -> None:
+        raise _Bypassed
+
+    cls = type(model)
+    members = {"make_train_function": bypassed, "__module__": cls.__module__}
+    twin: Any = object.__new__(type(cls.__name__, (cls, Base), members))
+    object.__setattr__(twin, "__dict__", vars(model))
+    result = twin.fit(*arguments, **keywords)
+    if not histories:
+        raise ValueError(
+            f"{cls.__name__}.fit never called super().fit, so nothing was saved. Use a "
+            "tce.CheckpointManager in its loop."
+        )
+    return model if result is twin else result

@@ -1,0 +1,157 @@
+"""The checkpoint of a run, and the manager that saves it."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import collect, compat, errors
+from tf_ckpt_ext._src.checkpoint import Checkpoint
+from tf_ckpt_ext._src.fit import holders
+from tf_ckpt_ext._src.fit.progress import Progress
+from tf_ckpt_ext._src.manager import policies
+from tf_ckpt_ext._src.manager.manager import CheckpointManager
+from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
+from tf_ckpt_ext._src.restore import assignment, replacing
+from tf_ckpt_ext._src.runtime import warn
+from tf_ckpt_ext._src.state import layer_state, object_graph
+from tf_ckpt_ext._src.state.plain_state import State
+from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.state.random_state import GlobalRandomState
+
+_LOSSES = "_tf_ckpt_losses"
+
+
+class Store:
+    def __init__(
+        self,
+        objects: Mapping[str, object],
+        directory: str,
+        save_freq: object,
+        given_options: Mapping[str, Any] | None,
+        say: Callable[[str], object],
+    ) -> None:
+        """`objects` are the model, under that name, and the user's `state`."""
+        self._objects = objects
+        self.checkpoint = Checkpoint(
+            **objects, fit=State(progress=None), random=GlobalRandomState()
+        )
+        options = _manager_options(given_options, save_freq)
+        self._best_metric = options.get("best_metric")
+        if self._best_metric and options.get("best_mode", "auto") == "auto":
+            options["best_mode"] = _best_mode(self.checkpoint.model, self._best_metric)
+        # Without one, the error waits for the first epoch's logs, and for its checkpoint.
+        self._has_mode = options.get("best_mode", "auto") is not None
+        if not self._has_mode:
+            del options["best_metric"], options["best_mode"]
+        is_checked = options.pop("check_resume", True)
+        self.manager = CheckpointManager(self.checkpoint, directory, **options)
+        self.check = ResumeCheck(self.checkpoint, directory, say) if is_checked else None
+        self.tolerates_nan = False
+
+    def attach_losses(self) -> list[str]:
+        """Adds the variables that losses hold, and returns their paths.
+
+        Added after the restore, they take their values if the checkpoint has any.
+        """
+        found = holders.find(holders.of_losses(self.checkpoint.model), ())
+        if found and not hasattr(self.checkpoint, _LOSSES):
+            setattr(self.checkpoint, _LOSSES, {})
+        for path, holder in found.items():
+            if getattr(self.checkpoint, _LOSSES).get(path) is not holder:
+                getattr(self.checkpoint, _LOSSES)[path] = holder
+        return list(found)
+
+    def read_again(self, prefix: str) -> None:
+        Checkpoint(**self._objects).read(prefix).expect_partial()
+
+    def nodes(self) -> list[object_graph.Node]:
+        """All but the progress and the data, neither of which a callback or a step can change."""
+        return [
+            node
+            for node in object_graph.walk(self.checkpoint)
+            if node.obj is not self.checkpoint.fit and not isinstance(node.obj, collect.POSITIONS)
+        ]
+
+    def undo_from_here(self) -> Action:
+        nodes = self.nodes()
+        undo = assignment.undo_for([s for n in nodes for s in collect.of_object(n.obj, "")[0]])
+
+        def put_back() -> None:
+            undo()
+            layer_state.refresh(layer_state.layers_among(nodes), lambda key: None)
+
+        return put_back
+
+    def abandon_restore(self) -> None:
+        """Keeps what is built later from getting the values of a restore that was refused."""
+        nodes = self.nodes()
+        replacing.end_waits(nodes)
+        for node in nodes:
+            if isinstance(node.obj, compat.KerasOptimizer) and compat.slot_count(node.obj):
+                node.obj.built = True  # It has its new slots, and only their restore has failed.
+
+    def save(self, progress: Progress, metrics: Mapping[str, numbers.Real] | None) -> None:
+        """`metrics` are an epoch's logs, if they have to include `best_metric`."""
+        self.attach_losses()
+        self.checkpoint.fit.progress = progress.encode()
+        lacks_metric = metrics is not None and self._best_metric not in (None, *metrics)
+        with self._finite_or_tolerated():
+            prefix = self.manager.save(
+                progress.step, check_interval=False, metrics=None if lacks_metric else metrics
+            )
+            if self.check and prefix:
+                self.check.after_save(prefix, progress.step)
+        if lacks_metric or (metrics and not self._has_mode):
+            self.sync()
+            if not lacks_metric:
+                raise policies.unknown_mode(str(self._best_metric))
+            raise ValueError(
+                f"best_metric is {self._best_metric!r}, and the epoch's logs have "
+                f"{sorted(metrics or ())}. The epoch has been saved."
+            )
+
+    def is_ranked_by(self, metrics: Mapping[str, numbers.Real]) -> bool:
+        return self._best_metric in (None, *metrics)
+
+    def sync(self) -> None:
+        with self._finite_or_tolerated():
+            self.manager.sync()
+
+    @contextlib.contextmanager
+    def _finite_or_tolerated(self) -> Iterator[None]:
+        """TerminateOnNaN sees NaN weights only in the loss of the next step."""
+        try:
+            yield
+        except errors.NonFiniteError as error:
+            if not self.tolerates_nan:
+                raise
+            if warn.is_new(self, "not finite"):
+                logging.warning("%s", error)
+
+
+def _manager_options(given: Mapping[str, Any] | None, save_freq: object) -> dict[str, Any]:
+    if counted := sorted({"checkpoint_interval", "step_counter"} & set(given or ())):
+        raise ValueError(
+            f"tce.fit counts the steps itself. Pass save_freq instead of {counted[0]}."
+        )
+    options = {"max_to_keep": 3, "require_finite": True, **(given or {})}
+    if isinstance(save_freq, datetime.timedelta):
+        options["save_every_seconds"] = save_freq.total_seconds()
+    return {**options, "save_every_seconds": options.get("save_every_seconds") or math.inf}
+
+
+def _best_mode(model: tf.keras.Model, name: str) -> str | None:
+    """By the metric's own direction, or else by its name. An output's name may come before that."""
+    given = compat.compile_arguments(model)
+    metrics = tf.nest.flatten([given.get("metrics"), given.get("weighted_metrics"), model.metrics])
+    named = [m for m in metrics if f"_{name}".endswith(f"_{getattr(m, 'name', None)}")]
+    named.sort(key=lambda metric: -len(metric.name))
+    return next(filter(None, map(compat.best_mode_of, named)), policies.mode_by_name(name))
