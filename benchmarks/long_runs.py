@@ -18,6 +18,8 @@ import tensorflow as tf
 import tf_ckpt_ext as tce
 from benchmarks.measures import Samples, make_variables, shuffled, timed
 from tf_ckpt_ext._src.cli import inspection
+from tf_ckpt_ext._src.fit import arrays
+from tf_ckpt_ext._src.manager import resume_check
 from tf_ckpt_ext._src.state import identity
 
 layers, Dataset = tf.keras.layers, tf.data.Dataset
@@ -122,3 +124,55 @@ def fitting(folder: pathlib.Path, rounds: str) -> Samples:
         fit(x, y[:, 0], batch_size=256, verbose=0, callbacks=[clock])
         samples[label].append(1000 * median(np.diff(ends)))
     return samples
+
+
+def checking(folder: pathlib.Path, rounds: str, count: str, latency: str) -> Samples:
+    """100 steps of 20 ms and their one save, with the check of a resume and without.
+
+    Each write of the check's file is held up by `latency` seconds, as in a remote directory.
+    """
+    weights = [tf.Variable(tf.zeros([256])) for _ in range(int(count))]
+    step, samples = tf.Variable(0), collections.defaultdict(list)
+    write = tf.io.gfile.GFile.write
+
+    def slow_write(file: tf.io.gfile.GFile, content: str) -> None:
+        time.sleep(float(latency) * file.name.endswith(resume_check.FILE))
+        write(file, content)
+
+    def train(manager: tce.CheckpointManager) -> None:
+        for _ in range(100):
+            end = time.perf_counter() + 0.02
+            for weight in weights[::20]:
+                weight.assign_add(tf.ones([256]))
+            step.assign_add(1)
+            time.sleep(max(0, end - time.perf_counter()))
+            manager.save()
+
+    checkpoint, options = tce.Checkpoint(weights=weights), {"step_counter": step}
+    with mock.patch.object(tf.io.gfile.GFile, "write", slow_write):
+        for number in range(int(rounds)):
+            for label, is_on in shuffled({"with": True, "without": False}, number):
+                manager = tce.CheckpointManager(
+                    checkpoint,
+                    folder / label,
+                    1,
+                    **options,
+                    checkpoint_interval=100,
+                    check_resume=is_on,
+                )
+                train(manager)
+                samples[label].append(timed(functools.partial(train, manager), 0))
+    return samples
+
+
+def digesting(folder: pathlib.Path, rounds: str) -> Samples:
+    """The digest of 512 MiB of arrays, and an epoch on them of the cheapest model."""
+    x = np.random.default_rng(0).random((1 << 17, 1024), "float32")
+    model, samples = tf.keras.Sequential([layers.Dense(1)]), collections.defaultdict(list)
+    model.compile("sgd", "mse")
+    rows = arrays.Rows((x, x[:, 0]), len(x))
+    epoch = functools.partial(model.fit, x, x[:, 0], batch_size=1024, verbose=0)
+    for number in range(int(rounds) + 1):
+        for label, work in shuffled({"digest": rows.digest, "epoch": epoch}, number):
+            samples[label].append(timed(work, 0))
+    return {label: times[1:] for label, times in samples.items()}

@@ -210,6 +210,15 @@ def training(folder: str, rounds: int) -> None:
 def overheads(folder: str, rounds: int) -> None:
     steps = measure(folder, "fitting", rounds)
     rows = [("A step of `tce.fit`", steps["tce.fit"], "`model.fit`", steps["model.fit"])]
+    for count, latency, work in [
+        (40, 0, "40 variables"),
+        (5000, 0, "5,000 variables"),
+        (40, 0.2, "a slow directory"),
+    ]:
+        runs = measure(folder, "checking", rounds, count, latency)
+        rows.append((f"`check_resume`, {work}", runs["with"], "no check", runs["without"]))
+    passes = measure(folder, "digesting", rounds)
+    rows.append(("The digest of arrays", passes["digest"], "an epoch on them", passes["epoch"]))
     for kind, work in [("variables", "5,000 variables"), ("words", "a model with a million words")]:
         saves = measure(folder, "recording", 3 * rounds, kind)
         rows.append((f"Saving {work}", saves["with"], "no record of identity", saves["without"]))
