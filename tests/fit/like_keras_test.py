@@ -137,13 +137,15 @@ class LikeKerasTest(FitCase):
         self.check(small, lambda: {"x": source.shuffle(1).batch(4).to_iter_dataset()})
 
     @KERAS_3_ONLY
-    @unittest.skipUnless(importlib.util.find_spec("keras_hub"), "It needs keras-hub.")
     def test_keras_hub(self):
-        hub = importlib.import_module("keras_hub")
+        try:
+            hub = importlib.import_module("keras_hub")
+        except ImportError as error:  # It uses private names, so it needs a Keras of its time.
+            self.skipTest(f"It needs keras-hub: {error}")
 
         def make():
             keras.utils.set_random_seed(1)
-            backbone = hub.models.ResNetBackbone([4], [3], [2], [1], [1], "basic_block")
+            backbone = hub.models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
             converter = hub.layers.ResNetImageConverter(image_size=(8, 8), scale=0.5)
             preprocessor = hub.models.ResNetImageClassifierPreprocessor(converter)
             return hub.models.ResNetImageClassifier(backbone, 2, preprocessor)

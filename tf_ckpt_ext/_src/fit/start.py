@@ -180,6 +180,7 @@ class Start:
                 self._begin_afresh(first_batch)
             else:
                 self._resume(self.prefix, first_batch)
+        call.callbacks.watch_attributes()
 
     def _begin_afresh(self, first_batch: Callable[[], Batch | None]) -> None:
         call, model = self._call, self._call.model
@@ -201,7 +202,6 @@ class Start:
 
         call.earlier.undo = rewind
         call.callbacks.begin_training()
-        call.callbacks.watch_attributes()
         if (batch := first_batch()) is not None:
             tracing.build_without_a_step(model, batch)
             self._record_new_layers()
@@ -236,7 +236,6 @@ class Start:
         settings.assign(model, {change.key: change.new for change in self._changes})
         self._begin_new_callbacks([c for name, c in callbacks.named.items() if name in new], epoch)
         callbacks.restore(progress.callbacks)
-        callbacks.watch_attributes()
         callbacks.leave_out_of_timing(progress.batch)
         self._restore_running_values()
         self._report_changes()
