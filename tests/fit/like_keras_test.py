@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import logging
 import unittest
 from unittest import mock
 
@@ -19,7 +20,7 @@ keras, layers, Dataset = tf.keras, tf.keras.layers, tf.data.Dataset
 
 
 class Task(keras.Sequential):
-    """Prepares its input in `fit` and `evaluate`, as KerasHub's tasks do."""
+    """Prepares its input in `fit` and `evaluate`, each for itself."""
 
     def prepared(self, x, y, batch_size):
         if not isinstance(x, Dataset):
@@ -32,6 +33,20 @@ class Task(keras.Sequential):
     def evaluate(self, x, y=None, batch_size=None, **options):
         options.pop("_use_cached_eval_dataset", None)
         return super().evaluate(self.prepared(x, y, batch_size), **options)
+
+
+class CachingTask(keras.Sequential):
+    """As KerasHub's tasks do, it counts on Keras to validate on what `fit` has prepared."""
+
+    prepared = Task.prepared
+
+    def fit(self, x, y=None, batch_size=None, validation_data=None, **options):
+        options["validation_data"] = self.prepared(*validation_data, batch_size)
+        return super().fit(self.prepared(x, y, batch_size), **options)
+
+    def evaluate(self, x, y=None, batch_size=None, **options):
+        logs = super().evaluate(self.prepared(x, y, batch_size), **options)
+        return {**logs, "doubled": 2 * logs["loss"]}
 
 
 class Summing(keras.Model):
@@ -52,8 +67,8 @@ def compiled(make, **options):
     return model
 
 
-def task():
-    return compiled(lambda: Task([keras.Input([4]), layers.Dense(1)]))
+def task(cls=Task):
+    return compiled(lambda: cls([keras.Input([4]), layers.Dense(1)]))
 
 
 class Rotating(keras.utils.Sequence):
@@ -90,6 +105,10 @@ def eager():
 RAGGED = [[1.0] * (1 + n % 3) for n in range(len(X))]
 CASES = {
     "own_fit_on_arrays": (task, lambda: {**ARRAYS, "validation_data": VALIDATION}),
+    "own_fit_that_prepares_the_validation": (
+        lambda: task(CachingTask),
+        lambda: {**ARRAYS, "validation_data": VALIDATION},
+    ),
     "own_fit_on_a_dataset": (
         task,
         lambda: {"x": rows().batch(4), "validation_data": rows().batch(9)},
@@ -137,7 +156,8 @@ class LikeKerasTest(FitCase):
         self.check(small, lambda: {"x": source.shuffle(1).batch(4).to_iter_dataset()})
 
     @KERAS_3_ONLY
-    def test_keras_hub(self):
+    @util.parameterized.parameters("arrays", "dataset")
+    def test_keras_hub(self, kind):
         try:
             hub = importlib.import_module("keras_hub")
         except ImportError as error:  # It uses private names, so it needs a Keras of its time.
@@ -151,7 +171,15 @@ class LikeKerasTest(FitCase):
             return hub.models.ResNetImageClassifier(backbone, 2, preprocessor)
 
         images = np.random.default_rng(0).random((len(X), 6, 6, 3), "float32")
-        self.check(make, lambda: {**ARRAYS, "x": images, "validation_data": (images, Y)})
+        data = Dataset.from_tensor_slices((images, Y)).batch(4)
+        inputs = {
+            "arrays": {**ARRAYS, "x": images, "validation_data": (images, Y)},
+            "dataset": {"x": data, "validation_data": data},
+        }
+        # Grain warns of the buffer that KerasHub gives it, under model.fit too.
+        others = [lambda record: "prefetch_buffer_size" not in record.getMessage()]
+        with mock.patch.object(logging.getLogger("absl"), "filters", others):
+            self.check(make, inputs[kind].copy)
 
     def test_arguments_by_position(self):
         ours, theirs = (list(inspect.signature(f).parameters) for f in (tce.fit, keras.Model.fit))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -114,6 +115,30 @@ def compile_arguments(model: tf.keras.Model) -> Mapping[str, Any]:
 
 def best_mode_of(metric: object) -> str | None:
     return {"up": "max", "down": "min"}.get(attributes.marked(metric, "_direction"))
+
+
+@contextlib.contextmanager
+def cached_for_evaluate(
+    model: tf.keras.Model, data: object, steps: int | None
+) -> Iterator[Mapping[str, bool]]:
+    """Hands `data` to Keras's `evaluate` as its `fit` does, past whatever a subclass does to `x`.
+
+    Yields the arguments that say so.
+    """
+    given = {"x": data, "steps_per_epoch": steps, "shuffle": False}
+    if symbols.LEGACY_KERAS:
+        make = symbols.load("tf_keras.src.engine.data_adapter", "get_data_handler")
+        group = attributes.reader("_steps_per_execution")(model)
+        name, cached = "_eval_data_handler", make(**given, model=model, steps_per_execution=group)
+    else:
+        make = symbols.load("keras.src.backend.tensorflow.trainer", "TFEpochIterator")
+        given.update(steps_per_execution=model.steps_per_execution)
+        name, cached = "_eval_epoch_iterator", make(model.distribute_strategy, **given)
+    vars(model)[name] = cached
+    try:
+        yield {"_use_cached_eval_dataset": True}
+    finally:
+        del vars(model)[name]
 
 
 def step_counters(model: tf.keras.Model) -> list[tf.Variable]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OUR_ARGUMENTS = ("directory", "save_freq", "state", "manager_options", "on_pipeline_change")
@@ -19,10 +22,27 @@ class _Bypassed(Exception):
     """Keras's `fit` was reached without passing the class that stands in for it."""
 
 
-def _has_own_fit(model: object) -> bool:
-    classes = [cls for cls in type(model).__mro__ if "fit" in vars(cls)]
+def _overrides(model: object, method: str) -> bool:
+    classes = [cls for cls in type(model).__mro__ if method in vars(cls)]
     is_own = bool(classes) and not classes[0].__module__.startswith(("keras.", "tf_keras."))
-    return is_own and isinstance(model, tf.keras.Model) and type(model) not in _naming_their_base
+    return is_own and isinstance(model, tf.keras.Model)
+
+
+def _has_own_fit(model: object) -> bool:
+    return _overrides(model, "fit") and type(model) not in _naming_their_base
+
+
+def evaluate(
+    model: tf.keras.Model, data: object, steps: int | None, callbacks: object
+) -> dict[str, object]:
+    """A model's own `evaluate` must not prepare again what its `fit` has prepared."""
+    call = functools.partial(
+        model.evaluate, data, steps=steps, callbacks=callbacks, return_dict=True
+    )
+    if not (_overrides(model, "evaluate") and inspect.getfullargspec(model.evaluate).varkw):
+        return call()
+    with compat.cached_for_evaluate(model, data, steps) as arguments:
+        return call(**arguments)
 
 
 def keras_fit(model: tf.keras.Model) -> Callable[..., object]:

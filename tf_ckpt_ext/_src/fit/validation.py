@@ -11,7 +11,7 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, traits
-from tf_ckpt_ext._src.fit import arrays, py_dataset, tracing
+from tf_ckpt_ext._src.fit import arrays, overriding, py_dataset, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.fit.settings import VALIDATION, Key, Settings
 from tf_ckpt_ext._src.runtime import cluster
@@ -92,7 +92,7 @@ class Validation:
             # One order each time: the order of a sum shows in its last digits.
             first_order = traits.rewound(data, self._traits)
             data = data if first_order is None else first_order
-        logs = model.evaluate(data, steps=self._steps, callbacks=callbacks, return_dict=True)
+        logs = overriding.evaluate(model, data, self._steps, callbacks)
         if not self._is_traced:
             self._is_traced = True
             is_dataset = isinstance(data, tf.data.Dataset)
