@@ -20,6 +20,7 @@ class Averaging(callbacks.Callback):
     def __init__(self):
         super().__init__()
         self.parts = {"shadow": small(), "noise": keras.layers.GaussianNoise(0.1, seed=1)}
+        self.parts["noise"].build([])
 
     def on_train_batch_end(self, batch, logs=None):
         for mean, weight in zip(self.parts["shadow"].weights, self.model.weights, strict=True):

@@ -98,6 +98,14 @@ def build_optimizer(optimizer: tf.keras.optimizers.Optimizer, weights: list[tf.V
         attributes.caller(method)(optimizer, weights)
 
 
+def settle_build(optimizer: object) -> None:
+    """For an optimizer whose build a refused restore may have cut short."""
+    if isinstance(optimizer, symbols.KerasOptimizer):
+        optimizer.built |= bool(slot_count(optimizer))  # It was cut after the last slot.
+    elif "_built" in vars(optimizer) and len(attributes.reader("_variables")(optimizer)) <= 1:
+        attributes.writer("_built")(optimizer, False)  # Keras 2's, before the first slot.
+
+
 def is_tf1_cell(cell: object) -> bool | None:
     return attributes.marked(cell, "_is_tf_rnn_cell")
 

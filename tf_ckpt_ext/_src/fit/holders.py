@@ -9,13 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.fit import settings
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import generators, plain_state, random_state, variables
+from tf_ckpt_ext._src.state import children, generators, plain_state, random_state, variables
 
 _GENERATORS = (compat.SeedGenerator, tf.random.Generator)
 _OPTIMIZERS = (compat.KerasOptimizer, tf.keras.optimizers.Optimizer)
 _OWNERS = (*compat.LAYERS, *_OPTIMIZERS, tf.Module, compat.KerasMetric)
-_KINDS = (plain_state.State, *variables.KINDS, *_GENERATORS, *_OWNERS)
+_HOLDERS = (plain_state.State, *variables.KINDS)
+_KINDS = (*_HOLDERS, *_GENERATORS, *_OWNERS)
 
 
 def find(attributes: Mapping[str, object], saved_elsewhere: Container[int]) -> dict[str, Any]:
@@ -31,7 +33,9 @@ def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:
         if isinstance(holder, _GENERATORS):
             yield f"{path}/state", holder.state
         elif isinstance(holder, _OWNERS):
-            yield from walk.find(list(holder.variables), variables.KINDS, path)
+            for node in settings.nodes_under(children.node_for(holder)):
+                if isinstance(node.obj, _HOLDERS):
+                    yield f"{path}/{node.path}", node.obj
         else:
             yield path, holder
 

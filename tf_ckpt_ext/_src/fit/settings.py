@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state import identity, object_graph, variables
+from tf_ckpt_ext._src.state import children, identity, object_graph, variables
 
 Scalar = bool | int | float | str | None
 LAYER, LOSS, OPTIMIZER, CALLBACK, VALIDATION = (
@@ -42,10 +42,20 @@ class Key(NamedTuple):
 Settings = dict[Key, Scalar]
 
 
+def nodes_under(root: compat.Trackable) -> list[object_graph.Node]:
+    """With paths that a build leaves as they are. Legacy Keras renames layers that get weights."""
+
+    def lasting(obj: compat.Trackable) -> dict[str, compat.Trackable]:
+        edges = children.children(obj).items()
+        return {name: c for name, c in edges if not name.startswith(compat.LEGACY_LAYER_EDGE)}
+
+    return object_graph.walk(root, lasting)
+
+
 def parts_of(model: tf.keras.Model) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its layers, parents first, and its optimizers, by path."""
     layers, optimizers = {}, {}
-    for node in object_graph.walk(model):
+    for node in nodes_under(model):
         obj = node.obj
         if isinstance(obj, tf.keras.layers.InputLayer | tf.keras.metrics.Metric):
             continue

@@ -21,7 +21,7 @@ from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import assignment, replacing
 from tf_ckpt_ext._src.runtime import warn
-from tf_ckpt_ext._src.state import layer_state, object_graph
+from tf_ckpt_ext._src.state import identity, layer_state, object_graph
 from tf_ckpt_ext._src.state.plain_state import State
 from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
@@ -95,8 +95,8 @@ class Store:
         nodes = self.nodes()
         replacing.end_waits(nodes)
         for node in nodes:
-            if isinstance(node.obj, compat.KerasOptimizer) and compat.slot_count(node.obj):
-                node.obj.built = True  # It has its new slots, and only their restore has failed.
+            if identity.is_optimizer(node.obj):
+                compat.settle_build(node.obj)
 
     def save(self, progress: Progress, metrics: Mapping[str, numbers.Real] | None) -> None:
         """`metrics` are an epoch's logs, if they have to include `best_metric`."""
