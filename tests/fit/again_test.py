@@ -190,6 +190,16 @@ class SettingsTest(FitCase):
         self.fit(refused, "after a refusal")
         self.assertEqual(values(refused), values(expected))
 
+    @KERAS_3_ONLY
+    def test_a_schedule_for_a_constant_rate_is_refused_and_named(self):
+        self.fit(small(optimizers.Adam(0.01)))
+        refused = small(optimizers.Adam(optimizers.schedules.CosineDecay(0.01, 20)))
+        before = [weight.tobytes() for weight in refused.get_weights()]
+        pattern = "Nothing was restored. Edited .*learning_rate was 0.01, is CosineDecay"
+        self.assertRaisesRegex(tce.errors.MismatchError, pattern, self.fit, refused, epochs=2)
+        self.assertEqual([weight.tobytes() for weight in refused.get_weights()], before)
+        self.assertEqual(int(refused.optimizer.iterations), 0)
+
     @util.slow
     def test_a_layer_that_a_callback_unfroze(self):
         def arguments():

@@ -15,6 +15,7 @@ from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.settings import CALLBACK, VALIDATION
 from tf_ckpt_ext._src.fit.store import Store
+from tf_ckpt_ext._src.restore import plan
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import variables
 from tf_ckpt_ext._src.state.positions import Change, Move
@@ -41,6 +42,14 @@ class Start:
         try:
             with self._refusal:
                 yield
+        except errors.MismatchError as error:
+            if self._has_begun or plan.PARTLY_RESTORED_MESSAGE not in str(error):
+                raise
+            # A build found the mismatch after the rest had been restored, which is now undone.
+            outcome = plan.NOTHING_RESTORED_MESSAGE
+            if edits := [change.description for change in self._changes]:
+                outcome += f" Edited since the last start: {changes.listed(edits)}."
+            raise type(error)(str(error).replace(plan.PARTLY_RESTORED_MESSAGE, outcome)) from None
         finally:
             if self._has_begun:
                 left, has_trained = self._call.settings(), bool(self.progress.step)
