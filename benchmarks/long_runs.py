@@ -139,12 +139,16 @@ def checking(folder: pathlib.Path, rounds: str, count: str, latency: str) -> Sam
         time.sleep(float(latency) * file.name.endswith(resume_check.FILE))
         write(file, content)
 
+    @tf.function  # Eagerly, 250 updates can take longer than the whole step is to last.
+    def update() -> None:
+        for weight in weights[::20]:
+            weight.assign_add(tf.ones([256]))
+        step.assign_add(1)
+
     def train(manager: tce.CheckpointManager) -> None:
         for _ in range(100):
             end = time.perf_counter() + 0.02
-            for weight in weights[::20]:
-                weight.assign_add(tf.ones([256]))
-            step.assign_add(1)
+            update()
             time.sleep(max(0, end - time.perf_counter()))
             manager.save()
 
