@@ -156,8 +156,9 @@ def call(cell: Cell, inputs: Tensors, states: Tensors, training: Flag, **kwargs:
 
 def serialize(obj: object) -> object:
     config = keras.utils.serialize_keras_object(obj)
-    if inspect.isfunction(obj) and isinstance(config, dict) and config["class_name"] == "function":
-        config["module"] = config.get("module") or obj.__module__
+    is_named = isinstance(config, dict) and config.get("class_name") == "function"
+    if is_named and config.get("module") in (None, "builtins"):  # Keras names only its own modules.
+        config["module"] = obj.__module__
     return config
 
 
