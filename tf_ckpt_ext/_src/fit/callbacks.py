@@ -187,10 +187,11 @@ class Callbacks:
     def _holders(self, callback: tf.keras.callbacks.Callback) -> dict[str, Any]:
         model = self._model
         attributes = {n: v for n, v in _own_attributes(callback).items() if v is not model}
-        if found := holders.find(attributes, ()):
-            in_model = holders.find({"model": [model, model.optimizer]}, ()).values()
-            found = holders.find(attributes, set(map(id, in_model)))
-        return found
+        if not (found := holders.find(attributes)):
+            return {}
+        in_model = holders.find({"model": [model, model.optimizer]})
+        saved_with_model = set(map(id, in_model.values()))
+        return {path: held for path, held in found.items() if id(held) not in saved_with_model}
 
     def _warn_of_changes(self, name: str, callback: tf.keras.callbacks.Callback) -> None:
         now = _fingerprints(callback)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,9 @@ _HOLDERS = (plain_state.State, *variables.KINDS)
 _KINDS = (*_HOLDERS, *_GENERATORS, *_OWNERS)
 
 
-def find(attributes: Mapping[str, object], saved_elsewhere: Container[int]) -> dict[str, Any]:
-    """The States and the variables under `attributes`, by path, but for those with some ids."""
-    found = (pair for name, value in attributes.items() for pair in _under(value, name))
-    return {path: holder for path, holder in found if id(holder) not in saved_elsewhere}
+def find(attributes: Mapping[str, object]) -> dict[str, Any]:
+    """The States and the variables under `attributes`, by path."""
+    return dict(pair for name, value in attributes.items() for pair in _under(value, name))
 
 
 def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:

@@ -61,7 +61,7 @@ class Store:
 
         Added after the restore, they take their values if the checkpoint has any.
         """
-        found = holders.find(holders.of_losses(self.checkpoint.model), ())
+        found = holders.find(holders.of_losses(self.checkpoint.model))
         if found and not hasattr(self.checkpoint, _LOSSES):
             setattr(self.checkpoint, _LOSSES, {})
         for path, holder in found.items():
