@@ -53,6 +53,7 @@ is_adapted, set_adapted = attributes.reader("_is_adapted"), attributes.writer("_
 adaptable_features = attributes.caller("_list_adaptable_preprocessors")
 inbound_nodes = attributes.reader("_inbound_nodes")
 _optimized_weights = attributes.reader(OPTIMIZED_WEIGHTS)
+_optimizer_variables = attributes.reader(OPTIMIZER_VARIABLES)
 _legacy_key = attributes.caller("_var_key")
 _legacy_generator = attributes.reader("_random_generator")
 _has_training_argument = attributes.reader("_call_has_training_arg")
@@ -102,7 +103,7 @@ def settle_build(optimizer: object) -> None:
     """For an optimizer whose build a refused restore may have cut short."""
     if isinstance(optimizer, symbols.KerasOptimizer):
         optimizer.built |= bool(slot_count(optimizer))  # It was cut after the last slot.
-    elif "_built" in vars(optimizer) and len(attributes.reader("_variables")(optimizer)) <= 1:
+    elif "_built" in vars(optimizer) and len(_optimizer_variables(optimizer)) <= 1:
         attributes.writer("_built")(optimizer, False)  # Keras 2's, before the first slot.
 
 
