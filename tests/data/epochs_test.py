@@ -144,7 +144,8 @@ class EpochsTest(DataCase):
             return tce.ResumableDataset(distribute(dataset) if is_distributed else dataset)
 
         def interrupt(number, frame):
-            if "tf_ckpt_ext" in str(traceback.extract_stack(frame)):
+            callers = (caller.f_globals for caller, _ in traceback.walk_stack(frame))
+            if any(names.get("__name__", "").startswith("tf_ckpt_ext._src") for names in callers):
                 interrupts.append(number)
                 raise KeyboardInterrupt
 

@@ -71,15 +71,18 @@ class ProcessesTest(util.TestCase):
         self.assertIn("FAILED", util.python("-c", EXIT, self.dir, code=1).stderr)
         self.assertEqual((self.dir / "log").read_text(), "from a handler")
 
-    @util.parameterized.parameters(False, True)
-    def test_ctrl_c_while_the_thread_starts(self, has_started):
+    @util.parameterized.product(has_started=[False, True], is_in_a_lock=[False, True])
+    def test_ctrl_c_while_the_thread_starts(self, has_started, is_in_a_lock):
         start = threading.Thread.start
 
         def interrupted(thread):
             if has_started:
                 start(thread)
             if thread.name == "tf-ckpt-save":
-                raise KeyboardInterrupt
+                with (lock := threading.Lock()):
+                    if is_in_a_lock:  # As the condition on which `start` waits does.
+                        lock.release()
+                    raise KeyboardInterrupt
 
         manager = tce.CheckpointManager(
             tce.Checkpoint(v=tf.Variable(1)), self.dir, 1, async_save=True

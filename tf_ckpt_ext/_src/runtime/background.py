@@ -14,6 +14,8 @@ from collections.abc import Callable
 
 from absl import logging
 
+from tf_ckpt_ext._src.runtime import interrupts
+
 _POLL_SECONDS = 0.1
 _unreported: list[Job] = []
 _this_thread = threading.local()
@@ -32,10 +34,9 @@ class Job:
 
     def start(self) -> None:
         _unreported.append(self)
-        try:
-            threading.Thread(target=self._run_and_stay, name="tf-ckpt-save", daemon=False).start()
-            self._has_thread = True
-        except RuntimeError:  # The interpreter is exiting.
+        thread = threading.Thread(target=self._run_and_stay, name="tf-ckpt-save", daemon=False)
+        self._has_thread = interrupts.start_thread(thread)
+        if not self._has_thread:
             self._run()
 
     def _run(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -54,13 +55,27 @@ def finish_once(work: Callable[[], _Result]) -> _Result:
             busy.release()
 
     def start() -> None:
-        threading.Thread(target=run, daemon=True).start()
+        if not start_thread(threading.Thread(target=run, daemon=True)):
+            run()
 
     busy.acquire()
     finish([start, lambda: wait_for(busy)], kinds=(BaseException,))
     if failures:
         raise failures[0]
     return results[0]
+
+
+def start_thread(thread: threading.Thread) -> bool:
+    """False if there are no new threads, as when the interpreter is exiting."""
+    being_handled = sys.exc_info()[1]
+    try:
+        thread.start()
+    except RuntimeError as error:
+        # Ctrl-C inside `start` can come out as an error of the lock on which that waits.
+        if error.__context__ and error.__context__ is not being_handled:
+            raise error.__context__ from None
+        return False
+    return True
 
 
 def wait_for(busy: threading.Lock) -> None:

@@ -39,10 +39,8 @@ def each(work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int)
 
     helpers = [threading.Lock() for _ in range(min(workers, len(items)) - 1)]
     try:
-        for busy in helpers:
-            threading.Thread(target=run, args=[busy], name="tf-ckpt-io").start()
-    except RuntimeError:  # No new threads: this one does the rest.
-        pass
+        for busy in helpers:  # This thread does the work of any that cannot start.
+            interrupts.start_thread(threading.Thread(target=run, args=[busy], name="tf-ckpt-io"))
     except KeyboardInterrupt as interrupt:
         failures.append(interrupt)
     run(threading.Lock())
