@@ -15,6 +15,7 @@ from tf_ckpt_ext._src.storage.bundle import Bundle
 
 # Called with what is being checked, the bytes done and the bytes in all.
 ProgressCallback = Callable[[str, int, int], None]
+_DAMAGED, _NO_CHECKPOINT = "DAMAGED", "NO CHECKPOINT"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class VerifyReport:
     """The result of `verify`. `str()` gives it in words."""
 
     _results: dict[str, list[str]]  # The problems of each thing checked.
+    _verdict: str = _DAMAGED  # On each that has any.
 
     @property
     def ok(self) -> bool:
@@ -37,15 +39,17 @@ class VerifyReport:
     def __str__(self) -> str:
         lines = []
         for path, problems in self._results.items():
-            lines.append(f"{path}: {'DAMAGED' if problems else 'ok'}")
+            lines.append(f"{path}: {self._verdict if problems else 'ok'}")
             lines += [f"  {line}" for problem in problems for line in problem.split("\n")]
         return "\n".join(lines)
 
 
-def problems_of_each(path: str, progress: ProgressCallback | None = None) -> dict[str, list[str]]:
-    """The problems of each thing that `path` stands for. Raises if it stands for nothing."""
+def check_each(
+    path: str, progress: ProgressCallback | None = None
+) -> tuple[dict[str, list[str]], str]:
+    """The fields of the report on `path`. Raises if it stands for nothing."""
     if contents.is_snapshot(path):
-        return {path: loading.verify(path)}
+        return {path: loading.verify(path)}, _DAMAGED
 
     def check(bundle: Bundle) -> None:
         done, total = 0, sum(entry.size for entry in bundle.entries.values())
@@ -58,8 +62,12 @@ def problems_of_each(path: str, progress: ProgressCallback | None = None) -> dic
 
         bundle.require_intact(progress=advance)
 
+    try:
+        prefixes = locate.all_of(path)[1]
+    except errors.CorruptCheckpointError as error:
+        return {path: [str(error)]}, _NO_CHECKPOINT
     results: dict[str, list[str]] = {}
-    for prefix in locate.all_of(path)[1]:
+    for prefix in prefixes:
         try:
             locate.read(prefix, check)
             results[prefix] = []
@@ -72,7 +80,7 @@ def problems_of_each(path: str, progress: ProgressCallback | None = None) -> dic
             results[prefix] = [str(error)]
         except tf.errors.OpError as error:
             results[prefix] = [f"{prefix} could not be read: {error.message}"]
-    return results
+    return results, _DAMAGED
 
 
 def verify(path: files.Path) -> VerifyReport:
@@ -90,6 +98,8 @@ def verify(path: files.Path) -> VerifyReport:
         names nothing, are problems in the report and are not raised.
     """
     try:
-        return VerifyReport(problems_of_each(os.fsdecode(path)))
+        return VerifyReport(*check_each(os.fsdecode(path)))
+    except errors.CheckpointNotFoundError as error:
+        return VerifyReport({os.fsdecode(path): [str(error)]}, _NO_CHECKPOINT)
     except errors.CheckpointError as error:
         return VerifyReport({os.fsdecode(path): [str(error)]})

@@ -23,7 +23,7 @@ from tf_ckpt_ext._src import errors, verification
 from tf_ckpt_ext._src.cli import inspection, rehearsal
 from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.storage import locate
+from tf_ckpt_ext._src.storage import keras_files, layout, locate
 
 GOOD, BAD, MISUSE = 0, 1, 2
 Result = tuple[int, object, list[str]]  # The exit code, the JSON, and the same in lines.
@@ -104,7 +104,7 @@ def _ls(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
             row["state"]
             + ", latest" * row["latest"]
             + ", best" * row["best"]
-            + ", set aside" * bool(row["set_aside"]),
+            + {None: "", layout.FINAL: ", returned by fit"}.get(row["set_aside"], ", set aside"),
             " ".join(f"{name}={_number(value)}" for name, value in row["metrics"].items()),
         ]
         for row in rows
@@ -122,10 +122,10 @@ def _show(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
         shown = {**facts, "size": _size(facts["size"])}
         return GOOD, facts, [f"{name:<14}{value}" for name, value in shown.items()]
     if arguments.tensor is not None:
-        values = locate.read(arguments.path, lambda b: inspection.values(b, arguments.tensor))
+        values = keras_files.read(arguments.path, lambda b: inspection.values(b, arguments.tensor))
         data = {"name": arguments.tensor, "values": values.tolist()} if arguments.json else None
         return GOOD, data, np.array2string(values, threshold=10_000).split("\n")
-    prefix, rows = locate.read(
+    prefix, rows = keras_files.read(
         arguments.path,
         lambda b: (b.prefix, inspection.tensors(b, arguments.filter, arguments.stats, progress)),
     )
@@ -143,8 +143,8 @@ def _show(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
 
 
 def _verify(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
-    results = verification.problems_of_each(arguments.path, progress)
-    report = verification.VerifyReport(results)
+    results, verdict = verification.check_each(arguments.path, progress)
+    report = verification.VerifyReport(results, verdict)
     data = {"ok": report.ok, "problems": report.problems, "checked": list(results)}
     return GOOD if report.ok else BAD, data, str(report).split("\n")
 

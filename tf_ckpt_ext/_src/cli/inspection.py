@@ -15,6 +15,7 @@ from tf_ckpt_ext._src.manager import directory, policies
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import files, layout, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+from tf_ckpt_ext._src.storage.keras_files import KerasFile
 
 Row = dict[str, Any]
 ProgressCallback = verification.ProgressCallback
@@ -104,6 +105,9 @@ def tensors(
 
 def _variable_names(bundle: Bundle) -> dict[str, str]:
     """By key, the names that the user knows the variables of an object-based checkpoint by."""
+    if isinstance(bundle, KerasFile):
+        places = {key: key.rpartition("/") for key in bundle.entries}
+        return {k: f"{n}/{p[2]}" for k, p in places.items() if (n := bundle.groups.get(p[0]))}
     graph = compat.TrackableObjectGraph.FromString(bundle.text(object_graph.KEY) or b"")
     attributes = (attribute for node in graph.nodes for attribute in node.attributes)
     return {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import math
 import os
 import re
@@ -120,6 +121,11 @@ class Bundle:
         if is_moved and files.size(path) is None:  # A commit in an object store is half done.
             return layout.data_file(self.prefix, shard, self._index.shards)
         return path
+
+    @property
+    def digest(self) -> str:
+        """Tells it from any other checkpoint, since its index has the checksum of each tensor."""
+        return hashlib.sha256(self._index_bytes or b"").hexdigest()[:32]
 
     def unchanged(self) -> bool:
         """Whether all that was read since opening came from one save."""

@@ -12,9 +12,10 @@ from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import files, layout
 
 _SAMPLE = 1 << 22
+_MOST_FILES = 50
 
 _FOREIGN = "not a TensorFlow checkpoint"
-_KINDS = [
+_FAILED_COPIES = [
     (
         rb"version https://git-lfs",
         "is a Git LFS pointer, not the file itself: fetch that with `git lfs pull`",
@@ -23,11 +24,18 @@ _KINDS = [
         rb"(?i)(\xef\xbb\xbf)?\s*(<!doctype html|<html|<head|<\?xml)",
         "is an HTML page, likely from a failed download",
     ),
-    (rb"\x89HDF\r\n", f"is an HDF5 file, {_FOREIGN}: Keras's load_weights or load_model reads it"),
+    (rb"\Z", "is empty"),
+]
+_READER = "tce.warm_start(model, path) loads its weights"
+KERAS_FILES = [
+    (rb"\x89HDF\r\n", f"is an HDF5 file, {_FOREIGN}: if Keras wrote it, {_READER}"),
     (
         rb"(?s)PK\x03\x04.{26}(metadata\.json|config\.json|model\.weights\.h5)",
-        f"is a .keras archive, {_FOREIGN}: keras.models.load_model reads it",
+        f"is a .keras archive, {_FOREIGN}: {_READER}",
     ),
+]
+_OTHER_FORMATS = [
+    *KERAS_FILES,
     (
         rb"(?s)PK\x03\x04.{26}[^\0]{0,300}data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
         f"is a PyTorch file, {_FOREIGN}: torch.load reads it",
@@ -48,12 +56,31 @@ class ChangedWhileRead(errors.CorruptCheckpointError):
     """A writer replaced or pruned a checkpoint under its reader, who should try again."""
 
 
-def other_kind(path: str) -> str | None:
+def other_kind(
+    path: str, kinds: Sequence[tuple[bytes, str]] = (*_FAILED_COPIES, *_OTHER_FORMATS)
+) -> str | None:
     """If the file is empty or of another kind, says so."""
-    head = files.read(path, 0, 1024)
-    if head == b"":
-        return "is empty"
-    return next((kind for start, kind in _KINDS if re.match(start, head or b"")), None)
+    head = None if files.size(path) is None else files.read(path, 0, 1024)
+    found = (kind for start, kind in kinds if head is not None and re.match(start, head))
+    return next(found, None)
+
+
+def refuse_foreign(path: str) -> None:
+    """Raises for a file that never was a checkpoint, and does not call it damaged."""
+    if other_kind(path, _FAILED_COPIES) or layout.is_table(path):
+        return
+    # A checkpoint of the V1 format starts with two zeros, however much is cut off its end.
+    if kind := other_kind(path, [*_OTHER_FORMATS, (rb"(?!\0\0|\0\Z)", f"is {_FOREIGN}")]):
+        raise error([f"{path} {kind}."])
+
+
+def of_other_files(directory: str) -> str:
+    """What a directory without checkpoints holds instead, if that is of a kind that we know."""
+    paths = (
+        files.join(directory, name) for name in sorted(files.listing(directory))[-_MOST_FILES:]
+    )
+    found = [f"{path} {kind}." for path in paths if (kind := other_kind(path, _OTHER_FORMATS))]
+    return " ".join(found[-3:])
 
 
 def of_index(path: str, symptom: str) -> str:

@@ -232,6 +232,9 @@ def all_of(path: str) -> tuple[DirectoryView, list[str]]:
     folder = as_directory(path)
     view = DirectoryView(*folder) if folder else DirectoryView.around(path)
     prefixes = view.catalog.scanned + view.catalog.listed if folder else []
+    if prefixes:
+        final = (name for name in view.v2_files if layout.parse(name).set_aside == layout.FINAL)
+        prefixes = [*map(view.path, final), *prefixes]
     return view, prefixes or [resolve(path, view)]
 
 
@@ -242,8 +245,10 @@ def resolve(path: str, view: DirectoryView) -> str:
     if folder := as_directory(path):
         prefix = newest(*folder).prefix
         if prefix is None:
-            message = f"There is no checkpoint in {folder[0]}."
-            raise errors.CheckpointNotFoundError(message)._with_tf_types(
+            message = (
+                f"There is no checkpoint in {folder[0]}. {diagnosis.of_other_files(folder[0])}"
+            )
+            raise errors.CheckpointNotFoundError(message.rstrip())._with_tf_types(
                 tf.errors.NotFoundError, ValueError
             )
         return prefix
@@ -257,4 +262,6 @@ def resolve(path: str, view: DirectoryView) -> str:
             return stem
         return sharded[0] if len(sharded) == 1 else path
     prefix = layout.v2_prefix(path)
+    if prefix is None:
+        diagnosis.refuse_foreign(path)
     return path if prefix is None else prefix
