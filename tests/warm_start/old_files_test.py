@@ -30,19 +30,27 @@ class OldFilesTest(util.TestCase):
 
     def test_keras_2(self):
         for name, optimizer_name, is_first in CASES:
-            with self.subTest(name=name, optimizer=optimizer_name, is_first=is_first):
-                prefix = f"{self.old_files()}/{name}-{optimizer_name}-{is_first}"
-                model, shape = MODELS[name]()
-                x, (before, after) = inputs(shape), np.load(f"{prefix}.npy")
-                model(x)
-                optimizer = getattr(keras.optimizers, optimizer_name)(
-                    0.003, **OPTIMIZERS[optimizer_name]
-                )
-                self.assertEmpty(tce.warm_start(model, prefix, optimizer=optimizer).unused)
-                self.assertAllClose(model(x), before, rtol=1e-5, atol=1e-5)
-                old_models.train(model, optimizer, x)
-                self.assertAllClose(model(x), after, rtol=1e-4, atol=1e-4)
-                self.assertEqual(int(optimizer.iterations), 3)
+            prefix = f"{self.old_files()}/{name}-{optimizer_name}-{is_first}"
+            for suffix in ["", *old_models.keras_files(name, is_first)]:
+                with self.subTest(file=pathlib.Path(prefix + suffix).name):
+                    self.check_keras_2(name, optimizer_name, prefix, suffix)
+
+    def check_keras_2(self, name, optimizer_name, prefix, suffix):
+        model, shape = MODELS[name]()
+        x, (before, after) = inputs(shape), np.load(f"{prefix}.npy")
+        model(x)
+        optimizer = getattr(keras.optimizers, optimizer_name)(0.003, **OPTIMIZERS[optimizer_name])
+        if name == "subclassed" and suffix:  # The two list a layer's own weights at other ends.
+            with self.assertRaisesRegex(tce.errors.MismatchError, "Leave out optimizer="):
+                tce.warm_start(model, prefix + suffix, optimizer=optimizer)
+            optimizer = None
+        unused = tce.warm_start(model, prefix + suffix, optimizer=optimizer).unused
+        self.assertLen(unused, (name, suffix) == ("spectral", ".keras"))  # It has its kernel twice.
+        self.assertAllClose(model(x), before, rtol=1e-5, atol=1e-5)
+        if optimizer:
+            old_models.train(model, optimizer, x)
+            self.assertAllClose(model(x), after, rtol=1e-4, atol=1e-4)
+            self.assertEqual(int(optimizer.iterations), 3)
 
     def test_a_saved_model_of_keras_2(self):
         model, shape = MODELS["functional"]()

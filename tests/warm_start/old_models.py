@@ -3,6 +3,7 @@
 `python -m tests.warm_start.old_models DIR`, under legacy Keras, writes their files and outputs.
 """
 
+import itertools
 import pathlib
 import sys
 
@@ -79,11 +80,16 @@ MODELS = {
 }
 OPTIMIZERS = {"Adam": {}, "SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "centered": True}}
 # A model, an optimizer, and whether that is of Keras 2's first generation.
-CASES = [(name, "Adam", False) for name in MODELS if name != "subclassed"]
-CASES += [
-    ("subclassed", optimizer, is_first) for optimizer in OPTIMIZERS for is_first in (False, True)
-]
+CASES = [(name, "Adam", False) for name in MODELS if name not in ("subclassed", "wrappers")]
+CASES += itertools.product(["subclassed", "wrappers"], OPTIMIZERS, [False, True])
 CELLS = ["BasicRNNCell", "BasicLSTMCell", "LSTMCell", "GRUCell"]
+
+
+def keras_files(name, is_first):
+    """Keras 2 writes no whole .h5 file of a subclass, and a first optimizer only to such a file."""
+    if name == "subclassed":
+        return ["-weights.hdf5"] + [".weights.h5"] * (not is_first)
+    return [".h5"] + [".keras"] * (not is_first)
 
 
 def inputs(shape):
@@ -117,6 +123,8 @@ def write_keras_2(folder, name, optimizer_name, is_first):
         train(model, model.optimizer, x)
     prefix = f"{folder}/{name}-{optimizer_name}-{is_first}"
     model.save_weights(prefix)
+    for suffix in keras_files(name, is_first):
+        (model.save_weights if "weights" in suffix else model.save)(prefix + suffix)
     if name == "functional":
         model.save(f"{folder}/saved_model")
     before = model(x)

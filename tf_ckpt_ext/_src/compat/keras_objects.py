@@ -17,16 +17,18 @@ LAYERS = (symbols.KerasLayer, tf.keras.layers.Layer)
 OPTIMIZED_WEIGHTS, OPTIMIZER_VARIABLES = "_trainable_variables", "_variables"
 # A Sequential model's edge to its functional model, and that one's to its layers.
 FUNCTIONAL, OPERATIONS = "_functional", "_operations"
-LEGACY_LAYER_EDGE = "layer_with_weights-"
+LEGACY_LAYER_EDGE, LEGACY_ANY_LAYER_EDGE = "layer_with_weights-", re.compile(r"layer-\d+")
+# The groups of a .weights.h5 file that hold a model's layers. Keras 2.12 wrote the second.
+SAVED_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 EXPORTED_VARIABLES = "_all_variables"  # An edge from the root of what `model.export` writes.
 LOOKUP_EDGE = "_lookup_layer"  # From a TextVectorization to the layer that has its words.
 # Edges that only an optimizer has, and those from one that wraps another.
 OPTIMIZER_EDGES = {"_iterations", "iter", "beta1_power", "inner_optimizer", "base_optimizer"}
 INNER_OPTIMIZER_EDGES = ("inner_optimizer", "_optimizer", "base_optimizer")
-# Edges that lead to no weights, or that repeat others.
+# Edges in a file that lead to no weights, or that repeat others.
 WEIGHTLESS_EDGES = re.compile(
-    r"_self_.*|layer-\d+|keras_api|signatures|root|save_counter|states?|_state_var|metrics"
-    rf"|(non_)?trainable_variables|variables|regularization_losses|{LOOKUP_EDGE}|token_counts"
+    r"_self_.*|keras_api|signatures|save_counter|_state_var|metrics|token_counts"
+    r"|(non_)?trainable_variables|variables|regularization_losses"
 )
 # What a legacy optimizer's build adds, and a checkpoint lacks that listed its children before that.
 LEGACY_LATE_CHILDREN = re.compile(r"(^|/)(_u_product|_[rc]/\d+)(/|$)")
@@ -57,6 +59,7 @@ _optimizer_variables = attributes.reader(OPTIMIZER_VARIABLES)
 _legacy_key = attributes.caller("_var_key")
 _legacy_generator = attributes.reader("_random_generator")
 _has_training_argument = attributes.reader("_call_has_training_arg")
+_Functional = symbols.load("keras.src.models.functional", "Functional")
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -70,6 +73,44 @@ def registered(owner: object, registers: Sequence[str]) -> list[object]:
     if not isinstance(owner, symbols.KerasLayer):
         return []
     return [member for name in registers for member in attributes.reader(name)(owner)]
+
+
+def is_functional(layer: object) -> bool:
+    if isinstance(layer, symbols.KerasLayer):
+        return isinstance(layer, _Functional)
+    is_graph = attributes.marked(layer, "_is_graph_network")
+    return bool(is_graph) and not isinstance(layer, tf.keras.Sequential)
+
+
+def call_of(tensor: object) -> Any:
+    """The node of a functional model that a symbolic tensor comes from."""
+    operation, place, _ = attributes.reader("_keras_history")(tensor)
+    return inbound_nodes(operation)[place]
+
+
+def operation_of(node: Any) -> tf.keras.layers.Layer:
+    return node.operation if hasattr(node, "operation") else node.layer
+
+
+def stored_variables(layer: Any) -> dict[str, object]:
+    """What a .weights.h5 file has for a layer itself, by name.
+
+    Where Keras's own code stores a copy or a merged value, this gives the variable instead.
+    """
+    store: dict[str, object] = {}
+    if not isinstance(layer, LAYERS):
+        return store
+    layer.save_own_variables(store)
+    if not layer.save_own_variables.__module__.startswith(("keras.", "tf_keras.")):
+        return store
+    is_legacy = not isinstance(layer, symbols.KerasLayer)
+    registers = (
+        ("_trainable_weights", "_non_trainable_weights") if is_legacy else VARIABLE_REGISTERS
+    )
+    own = {id(v): v for name in registers for v in attributes.reader(name)(layer)}
+    stored = set(map(id, store.values()))
+    rest = (variable for key, variable in own.items() if key not in stored)
+    return {name: value if id(value) in own else next(rest, None) for name, value in store.items()}
 
 
 def after_build_method(layer: object) -> str:

@@ -40,10 +40,7 @@ class Assignment:
                 self._items.append(item)
 
     def _tensors(self, item: Item) -> Sequence[tf.Tensor]:
-        tensors = list(map(self._values.get, item.requests))
-        for conversion in item.conversions:
-            tensors = [conversion.apply(*tensors)]
-        return tensors
+        return item.tensors(self._values.get)
 
     def _set(self, item: Item, tensors: Sequence[tf.Tensor]) -> None:
         reshape = self._options.reshape

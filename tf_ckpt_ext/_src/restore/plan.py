@@ -52,6 +52,12 @@ class Item(NamedTuple):
     conversions: Sequence[Conversion] = ()
     source: str = ""  # What the user knows the stored tensors as, if not by their keys.
 
+    def tensors(self, read: Callable[[TensorRequest], tf.Tensor]) -> list[tf.Tensor]:
+        tensors = list(map(read, self.requests))
+        for conversion in self.conversions:
+            tensors = [conversion.apply(*tensors)]
+        return tensors
+
 
 class Problem(NamedTuple):
     """A mismatch, with the types and the words of the error that TensorFlow raises for it."""

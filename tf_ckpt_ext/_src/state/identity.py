@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state import object_graph, vocabularies
+from tf_ckpt_ext._src.state import object_graph, vocabularies, wiring
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -21,6 +21,8 @@ _RECORD = records.Kind(
         "layers": [(int, str, str, bool)],
         "optimizers": [(int, str, [str], [int | None])],
         "vocabularies": [(int, str, int, str)],
+        "wirings": records.Optional([(int, [(str, str, [int])])]),
+        "adapter_scales": records.Optional([(int, float)]),
     }
 )
 _FRAMEWORK_MODULES = ("keras.", "tf_keras.", "tensorflow.")
@@ -52,11 +54,13 @@ class VocabularyDigest(NamedTuple):
 
 @dataclasses.dataclass
 class Identity:
-    """By node of the object graph. All three are empty for a file without the record."""
+    """By node of the object graph. All are empty for a file without the record."""
 
     layers: dict[int, Layer] = dataclasses.field(default_factory=dict)
     optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
     vocabularies: dict[int, VocabularyDigest] = dataclasses.field(default_factory=dict)
+    wirings: dict[int, wiring.Wiring] = dataclasses.field(default_factory=dict)
+    adapter_scales: dict[int, float] = dataclasses.field(default_factory=dict)  # Of LoRA.
     words: dict[str, bytes] = dataclasses.field(default_factory=dict)  # To write, by key.
 
     def records(self) -> dict[str, str | bytes]:
@@ -64,7 +68,11 @@ class Identity:
         if not self.layers and not self.optimizers:
             return {}
         rows = {
-            name: [[n, *row] for n, row in getattr(self, name).items()] for name in _RECORD.fields
+            name: [
+                [number, *(row if isinstance(row, tuple) else [row])]
+                for number, row in getattr(self, name).items()
+            ]
+            for name in _RECORD.fields
         }
         return {KEY: _RECORD.encode(**rows), **self.words}
 
@@ -77,6 +85,8 @@ def read(bundle: Bundle) -> Identity:
         {number: Layer(*row) for number, *row in rows["layers"]},
         {number: Optimizer(*row) for number, *row in rows["optimizers"]},
         {number: VocabularyDigest(*row) for number, *row in rows["vocabularies"]},
+        {n: [wiring.Call(*call) for call in calls] for n, calls in rows.get("wirings") or ()},
+        dict(rows.get("adapter_scales") or ()),
     )
 
 
@@ -88,6 +98,10 @@ def of(objects: Sequence[object]) -> Identity:
             continue
         if isinstance(obj, compat.LAYERS):
             found.layers[number] = of_layer(obj)
+            if calls := wiring.of(obj):
+                found.wirings[number] = calls
+            if isinstance(obj, compat.KerasLayer) and vars(obj).get("lora_enabled"):
+                found.adapter_scales[number] = _adapter_scale(obj)
             if vocabularies.can_have(obj) and tf.executing_eagerly():
                 _add_vocabulary(found, number, obj)
         elif is_optimizer(obj):
@@ -103,6 +117,12 @@ def _add_vocabulary(found: Identity, number: int, layer: tf.keras.layers.Layer) 
         kind, first_index, digest, data = vocabulary
         found.vocabularies[number] = VocabularyDigest(kind, first_index, digest)
         found.words[vocabularies.key_of(digest)] = data
+
+
+def _adapter_scale(layer: tf.keras.layers.Layer) -> float:
+    """A layer of the user's own may have adapters without Keras's two attributes."""
+    alpha, rank = (vars(layer).get(name) for name in ("lora_alpha", "lora_rank"))
+    return float(alpha / rank) if alpha and rank else 1.0
 
 
 def of_layer(layer: tf.keras.layers.Layer) -> Layer:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -10,23 +11,26 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
-from tf_ckpt_ext._src.restore.plan import Item
-from tf_ckpt_ext._src.state import layer_state, object_graph
+from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.state import layer_state, object_graph, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import files, locate
+from tf_ckpt_ext._src.storage import files, final, keras_files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.warm_start import conversions, optimizers
+from tf_ckpt_ext._src.warm_start.average import Average
+from tf_ckpt_ext._src.warm_start.pairing import Rename
 from tf_ckpt_ext._src.warm_start.planning import Planner
 from tf_ckpt_ext._src.warm_start.report import WarmStartReport
+from tf_ckpt_ext._src.warm_start.target import Skip
 
 
 def warm_start(
     target: object,
-    path: files.Path,
+    path: files.Path | Sequence[files.Path],
     *,
     source: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    skip: Iterable[str] = (),
+    rename: Rename | None = None,
+    skip: Iterable[Skip] | Skip = (),
     cast: bool = False,
     resize: bool = False,
     optimizer: tf.keras.optimizers.Optimizer | None = None,
@@ -34,8 +38,8 @@ def warm_start(
 ) -> WarmStartReport:
     """Loads weights into built objects, and nothing else. It loads all of them, or none.
 
-    Layers pair up by the names that you gave them, then by attribute names, and then by their
-    order among the layers that have weights. Files of Keras 2 and of TF1 work too.
+    Layers pair up by the names that you gave them, by attribute names, by how they are connected,
+    and then by their order among the layers that have weights. Files of Keras 2 and TF1 work too.
 
     >>> def make(classes):
     ...     layers = [keras.layers.Dense(4, name="body"), keras.layers.Dense(classes, name="head")]
@@ -46,13 +50,15 @@ def warm_start(
     (['body/kernel', 'body/bias'], ['head/kernel', 'head/bias'])
 
     Args:
-        target: A layer, a module or a Checkpoint. Or a dict from saved names or scopes to
-            variables or layers, which is how a TF1 checkpoint is loaded.
-        path: A prefix, any file of the checkpoint, a directory or a SavedModel.
+        target: A layer, a list of layers, a module or a Checkpoint. Or a dict from saved names or
+            scopes to variables or layers, which is how a TF1 checkpoint is loaded.
+        path: A prefix, any file of the checkpoint, a directory, a SavedModel, or a .weights.h5,
+            .keras or .h5 file. The directory of a finished `tce.fit` gives the model that it
+            returned. A list of paths gives the mean of each floating weight.
         source: Where the target sits in the file, such as "model/backbone". By default, the one
             model that the file has.
-        rename: From names in the file to names in the program, for layers or for weights.
-        skip: Globs over names in the program. The weights that match keep their values.
+        rename: From names in the file to layers or weights of the program, or to their names.
+        skip: Layers, weights or globs over names in the program. These keep their values.
         cast: Whether to convert between floating-point types.
         resize: Whether to copy the overlap of two shapes of one rank, and leave the rest as it
             was initialized. Where both sides have a vocabulary, embedding rows follow their words.
@@ -68,85 +74,95 @@ def warm_start(
         MismatchError: The target is not built, or a weight would get no value or a wrong one. It
             lists every problem, with the argument that would settle it.
         CheckpointError: The checkpoint is missing or damaged.
-        ValueError: `source`, `rename` or `optimizer` is given with a dict.
+        ValueError: `source`, `rename` or `optimizer` is given with a dict, or there is no path.
+        TypeError: `source` or a key of `rename` is not a name.
     """
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    if isinstance(target, Mapping) and (source or rename or optimizer is not None):
-        raise ValueError(
-            "A dict says itself what goes where: leave out source, rename and optimizer."
-        )
-    if not tf.executing_eagerly():
-        raise RuntimeError("warm_start needs eager execution. In a graph, use a Saver with a dict.")
+    paths = list(map(os.fsdecode, [path] if isinstance(path, files.Path) else path))
+    is_one = isinstance(skip, (str, tf.Module, *compat.LAYERS, *variables.KINDS))
+    patterns = [skip] if is_one else list(skip)
+    _check_arguments(target, paths, source, rename or {}, optimizer)
+    average, options = Average(len(paths)), RestoreOptions()
 
-    def prepare(bundle: Bundle) -> tuple[Assignment, WarmStartReport]:
-        planner = Planner(bundle, patterns)
+    def plan_for(bundle: Bundle, path: str) -> Planner:
+        if locate.as_directory(path):
+            bundle = final.or_last(bundle)
+        planner = Planner(bundle, patterns, cast=cast, resize=resize)
         if isinstance(target, Mapping):
             for name, obj in target.items():
                 planner.add_entry(name, obj)
         else:
             planner.add_model(target, source, rename or {})
         planner.finish()
-        planner.items = _adapted(planner, planner.items, cast=cast, resize=resize)
-        if optimizer is not None and planner.graph is not None:
-            slots = _optimizer_items(planner, target, optimizer, dry_run)
-            planner.items += _adapted(planner, slots, cast=cast, resize=resize)
-        if planner.problems:
-            opening = f"{bundle.prefix} does not match the target. Nothing was loaded."
-            raise conversions.mismatch(opening, planner.problems)
-        plan = plan_lib.Plan(planner.items)
-        for root in target.values() if isinstance(target, Mapping) else [target]:
-            plan.layers += layer_state.layers_among(object_graph.walk(root))
-        plan_lib.check(plan, bundle.entries, bundle.prefix)
-        loaded = {
-            item.target.name: "; ".join([item.source, *(step.note for step in item.conversions)])
-            for item in plan.items
-        }
-        options = RestoreOptions()
-        assignment = Assignment(plan, PendingValues(bundle, options), options)
-        return assignment, WarmStartReport(loaded, planner.skipped, planner.unused())
+        return planner
 
-    assignment, report = locate.read(path, prepare)
+    def read_earlier(bundle: Bundle) -> dict[int, tf.Tensor]:
+        planner = plan_for(bundle, earlier)
+        plan, values = _checked(planner), PendingValues(planner.bundle, options)
+        values.prefetch(plan.requests)
+        planner.bundle.require_unchanged()
+        return {id(item.owner): item.tensors(values.get)[0] for item in plan.items}
+
+    def prepare(bundle: Bundle) -> tuple[Assignment, WarmStartReport]:
+        planner = plan_for(bundle, paths[-1])
+        planner.items = list(map(average.ending_in, planner.items))
+        if optimizer is not None:
+            try:
+                slots = optimizers.items(planner, target, optimizer, dry_run=dry_run)
+                planner.items += map(planner.adapted, slots)
+            except optimizers.CannotBring as error:
+                planner.problems.append(str(error))
+        plan = _checked(planner)
+        for root in walk.members(target) if isinstance(target, walk.CONTAINERS) else [target]:
+            plan.layers += layer_state.layers_among(object_graph.walk(root))
+        assignment = Assignment(plan, PendingValues(planner.bundle, options), options)
+        planner.bundle.require_unchanged()
+        return assignment, _report(planner, bundle)
+
+    for earlier in paths[:-1]:
+        average.add(keras_files.read(earlier, read_earlier))
+    assignment, report = keras_files.read(paths[-1], prepare)
     if not dry_run:
         assignment.run()
     return report
 
 
-def _adapted(planner: Planner, items: Iterable[Item], *, cast: bool, resize: bool) -> list[Item]:
-    found = []
-    for item in items:
-        rows = planner.rows.get(id(item.owner))
-        item, problems = conversions.adapted(item, planner.bundle, rows, cast=cast, resize=resize)
-        found.append(item)
-        planner.problems += problems
-    return found
-
-
-def _optimizer_items(
-    planner: Planner,
-    target: compat.Trackable,
-    optimizer: tf.keras.optimizers.Optimizer,
-    dry_run: bool,
-) -> list[Item]:
-    assert planner.graph is not None
-    weights = [weight.number for weight in planner.saved_weights]
-    try:
-        number = optimizers.choose(planner.graph, weights, optimizer)
-        if planner.problems:  # The optimizer is not built for nothing.
-            return []
-        if not compat.slot_count(optimizer):
-            optimizer = (
-                type(optimizer).from_config(optimizer.get_config()) if dry_run else optimizer
-            )
-            compat.build_optimizer(optimizer, _trainable_variables(target))
-        return optimizers.items_for(
-            (planner.graph, number, weights), target, optimizer, planner.sources, planner.rows
+def _check_arguments(
+    target: object, paths: Sequence[str], source: object, rename: Rename, optimizer: object
+) -> None:
+    if not paths:
+        raise ValueError("The list of paths is empty, so there is nothing to average.")
+    if isinstance(target, Mapping) and (source or rename or optimizer is not None):
+        raise ValueError(
+            "A dict says itself what goes where: leave out source, rename and optimizer."
         )
-    except optimizers.CannotBring as error:
-        planner.problems.append(str(error))
-        return []
+    given = target if isinstance(target, Mapping) else rename
+    for name in ["" if source is None else source, *given]:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"source, and the keys of rename or of a dict, are names in the file, and {name!r} "
+                "is not a name. `tf-ckpt show` lists them. To load one layer, make it the target."
+            )
+    if not tf.executing_eagerly():
+        raise RuntimeError("warm_start needs eager execution. In a graph, use a Saver with a dict.")
 
 
-def _trainable_variables(target: compat.Trackable) -> list[tf.Variable]:
-    if not hasattr(target, "trainable_variables"):
-        raise ValueError("Build the optimizer first: a Checkpoint does not say what it trains.")
-    return list(target.trainable_variables)
+def _checked(planner: Planner) -> plan_lib.Plan:
+    bundle, plan = planner.bundle, plan_lib.Plan(planner.items)
+    if planner.problems:
+        opening = f"{bundle.prefix} does not match the target. Nothing was loaded."
+        raise conversions.mismatch(opening, planner.problems)
+    plan_lib.check(plan, bundle.entries, bundle.prefix)
+    return plan
+
+
+def _report(planner: Planner, last: Bundle) -> WarmStartReport:
+    loaded = {
+        item.target.name: "; ".join([item.source, *(step.note for step in item.conversions)])
+        for item in planner.items
+    }
+    heading = (
+        f"The run has finished. These are the final weights that tce.fit returned, from "
+        f"{planner.bundle.prefix}, and not those of its last checkpoint, {last.prefix}."
+    )
+    is_final = planner.bundle is not last
+    return WarmStartReport(loaded, planner.skipped(), planner.unused(), heading * is_final)

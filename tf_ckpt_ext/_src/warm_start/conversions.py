@@ -1,4 +1,4 @@
-"""The item that fills one weight, and how its stored value is cast and resized on the way."""
+"""The item that fills one weight, and what is done to its stored value on the way."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.restore import plan as plan_lib
@@ -14,8 +15,8 @@ from tf_ckpt_ext._src.restore.plan import Conversion, Item, Problem
 from tf_ckpt_ext._src.state import saveables, variables
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
+from tf_ckpt_ext._src.warm_start.axes import Axes
 
-Rows = tuple[np.ndarray, np.ndarray]  # Rows of the live weight, and the stored row for each.
 STEP = "optimizer/iterations"  # Its integer type differs between releases of Keras.
 
 
@@ -44,13 +45,27 @@ def mismatch(opening: str, problems: Sequence[str]) -> errors.MismatchError:
     )
 
 
+def stored_shape(item: Item, bundle: Bundle) -> tuple[int, ...]:
+    steps = item.conversions
+    return steps[-1].shape if steps else bundle.entries[item.requests[0].key].shape
+
+
+def merging(shape: tuple[int, ...], scale: float) -> Conversion:
+    """Adds the product of LoRA's two adapters to their weight."""
+
+    def merge(weight: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        return weight + tf.cast(scale * tf.matmul(first, second), weight.dtype)
+
+    return Conversion(merge, shape, f"merged with its LoRA adapters, at a scale of {scale:g}")
+
+
 def adapted(
-    item: Item, bundle: Bundle, rows: Rows | None, *, cast: bool, resize: bool
+    item: Item, bundle: Bundle, axes: Axes, *, cast: bool, resize: bool
 ) -> tuple[Item, list[str]]:
     """The item with the conversions that its weight needs, and a problem for each not allowed."""
     name, variable, entry = item.target.name, item.target.op, bundle.entries[item.requests[0].key]
     steps, problems, skip = list(item.conversions), [], f'skip=["{name}"]'
-    shape = steps[-1].shape if steps else entry.shape
+    shape = stored_shape(item, bundle)
     wanted, dtype = tuple(variable.shape), tf.as_dtype(variable.dtype).base_dtype
     if entry.dtype != dtype:
         can_cast = entry.dtype.is_floating and dtype.is_floating
@@ -63,23 +78,28 @@ def adapted(
             )
     notes = []
     if shape != wanted:
-        can_resize = len(shape) == len(wanted)
-        notes.append(f"resized from {shape} to {wanted}")
+        can_resize = len(shape) == len(wanted) and shape[-1] % axes.gates == 0
+        notes.append(f"resized from {shape} to {wanted}" + ", gate by gate" * (axes.gates > 1))
+        shapes = f"{name} has shape {shape} in the file and {wanted} in the program."
+        do_rows_move = can_resize and axes.joined_by and shape[-2:][0] != wanted[-2:][0]
+        if do_rows_move:
+            shapes += f" Its rows come from {axes.joined_by}, so they change their meaning."
+            notes.append(f"its rows come from {axes.joined_by}, and may have changed their meaning")
         if not (resize and can_resize):
-            problems.append(
-                f"{name} has shape {shape} in the file and {wanted} in the program. "
-                f"Pass {'resize=True or ' * can_resize}{skip}."
-            )
-    elif rows is not None and not resize:
+            advice = "resize=True or " if can_resize and not do_rows_move else ""
+            problems.append(f"{shapes} Pass {advice}{skip}.")
+        elif do_rows_move:
+            logging.warning("%s Unless the new ones all come last, pass %s.", shapes, skip)
+    elif axes.rows is not None and not resize:
         problems.append(
             f"{name} was saved with another vocabulary. Pass resize=True, so that its rows "
             f"follow their words, or {skip}."
         )
-    if rows is not None:
-        notes.append(f"{len(rows[0]):,} rows follow their words")
+    if axes.rows is not None:
+        notes.append(f"{len(axes.rows[0]):,} rows follow their words")
     if notes:
         steps.append(
-            Conversion(functools.partial(_resize, variable, rows), wanted, "; ".join(notes))
+            Conversion(functools.partial(_resize, variable, axes), wanted, "; ".join(notes))
         )
     return item._replace(conversions=steps), problems
 
@@ -94,9 +114,11 @@ def _cast(name: str, prefix: str, dtype: tf.DType, stored: tf.Tensor) -> tf.Tens
     return value
 
 
-def _resize(variable: compat.Trackable, rows: Rows | None, stored: tf.Tensor) -> tf.Tensor:
+def _resize(variable: compat.Trackable, axes: Axes, stored: tf.Tensor) -> tf.Tensor:
     result = np.array(tf.convert_to_tensor(variables.unwrapped(variable)))
-    overlap = [slice(min(sizes)) for sizes in zip(stored.shape, result.shape, strict=True)]
-    live_rows, stored_rows = rows or (overlap[0], overlap[0])
-    result[(live_rows, *overlap[1:])] = stored.numpy()[(stored_rows, *overlap[1:])]
+    gates = (np.split(array, axes.gates, -1) for array in (result, stored.numpy()))
+    for new, old in zip(*gates, strict=True):  # These are views.
+        overlap = [slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True)]
+        live_rows, stored_rows = axes.rows or (overlap[0], overlap[0])
+        new[(live_rows, *overlap[1:])] = old[(stored_rows, *overlap[1:])]
     return tf.constant(result)

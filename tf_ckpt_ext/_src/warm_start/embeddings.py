@@ -14,7 +14,7 @@ from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start.conversions import Rows
+from tf_ckpt_ext._src.warm_start.axes import Rows
 
 
 def follow_words(
@@ -125,4 +125,4 @@ def _layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
     calls = compat.inbound_nodes(layer)
     parents = [parent for call in calls for parent in call.parent_nodes]
     earlier = walk.reachable(parents, lambda call: call.parent_nodes, without=calls)
-    return [call.layer if compat.LEGACY_KERAS else call.operation for call in earlier]
+    return list(map(compat.operation_of, earlier))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 from absl import logging
@@ -12,7 +12,9 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.state import children, identity, object_graph
-from tf_ckpt_ext._src.warm_start import conversions, trees
+from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.warm_start import conversions, graph_trees, list_trees, trees
+from tf_ckpt_ext._src.warm_start.planning import Planner
 
 # The slots of Keras 2's first optimizers, by what the later ones call their lists.
 _KINDS = {
@@ -22,6 +24,7 @@ _KINDS = {
     "mg": "average_gradients",
     "accumulator": "accumulators",
 }
+_SCALARS = {"iter": "iterations", "iterations": "iterations", "u_product": "u_product"}
 Slots = dict[int, dict[str, int]]  # By the weight's node and the slot's kind: the slot's node.
 
 
@@ -29,23 +32,168 @@ class CannotBring(Exception):
     """The file's optimizer cannot be loaded into the program's."""
 
 
-def choose(graph: SavedGraph, weights: Sequence[int], optimizer: compat.Trackable) -> int:
-    """The node of the saved optimizer that trained `weights`. Raises unless it is of this class."""
-    found = [
-        n for n in range(len(graph.nodes)) if trees.is_optimizer(graph, n) and _inner(graph, n) == n
+class _Wanted(NamedTuple):
+    """A variable of the live optimizer."""
+
+    variable: compat.Trackable
+    kind: str
+    weight: trees.Weight | None  # In the file. None for the step, which has no weight.
+    name: str
+
+
+def items(
+    planner: Planner, target: object, optimizer: tf.keras.optimizers.Optimizer, *, dry_run: bool
+) -> list[Item]:
+    """The step and the slots. It builds the optimizer, unless that would be for nothing."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    bundle, graph = planner.bundle, planner.graph
+    weights = [weight.number for weight in planner.saved_weights]
+    if isinstance(bundle, KerasFile):
+        listed = list_trees.optimizer_variables(bundle)
+        saved = _class_from_names(listed.values())
+        if not listed:
+            raise CannotBring("The file has no optimizer. Leave out optimizer=.")
+    elif graph is not None:
+        number = _choose(graph, weights)
+        names = (graph.nodes[node].attributes[0].full_name for node in graph.below([number]))
+        saved = graph.identity.optimizers.get(number) or _class_from_names(names)
+    else:
+        return []
+    if saved and not saved.is_like(live := identity.of_optimizer(inner)):
+        raise CannotBring(
+            f"The file's optimizer is {saved.class_name}, and the program's is {live.class_name}. "
+            "Leave out optimizer= to start it afresh."
+        )
+    if planner.problems:
+        return []
+    if not compat.slot_count(optimizer):
+        optimizer = type(optimizer).from_config(optimizer.get_config()) if dry_run else optimizer
+        compat.build_optimizer(optimizer, _trainable_variables(target))
+    wanted = _wanted(planner, target, optimizer)
+    if graph is None:
+        keys = _in_list(planner, listed, getattr(optimizer, "inner_optimizer", optimizer), wanted)
+    else:
+        keys = _in_graph(graph, number, weights, wanted)
+    return [
+        conversions.item_for(
+            f"optimizer/{each.name}",
+            each.variable,
+            key.partition(object_graph.ATTRIBUTES)[0],
+            [key],
+        )
+        for each, key in zip(wanted, keys, strict=True)
+        if key
     ]
+
+
+def _trainable_variables(target: compat.Trackable) -> list[tf.Variable]:
+    parts = target if isinstance(target, list | tuple) else [target]
+    if not all(hasattr(part, "trainable_variables") for part in parts):
+        raise ValueError("Build the optimizer first: a Checkpoint does not say what it trains.")
+    return [variable for part in parts for variable in part.trainable_variables]
+
+
+def _wanted(planner: Planner, target: object, optimizer: compat.Trackable) -> list[_Wanted]:
+    """A slot that has its weight's shape is resized as that is."""
+    live, objects = graph_trees.live_graph(target, optimizer)
+    number = _inner(live, live.edges(0)["1"])
+    nodes = {id(obj): node for node, obj in enumerate(objects)}
+    slots = _slots(live, number, [nodes[id(item.owner)] for _, item in planner.sources])
+    found = []
+    for source, item in planner.sources:
+        for kind, node in slots.get(nodes[id(item.owner)], {}).items():
+            found.append(_Wanted(objects[node], kind, source, f"{item.target.name}/{kind}"))
+            if id(item.owner) in planner.axes and objects[node].shape == item.target.op.shape:
+                planner.axes[id(objects[node])] = planner.axes[id(item.owner)]._replace(
+                    joined_by=""
+                )
+    scalars = _scalars(live, number).items()
+    return found + [_Wanted(objects[node], kind, None, kind) for kind, node in scalars]
+
+
+def _scalars(graph: SavedGraph, number: int) -> dict[str, int]:
+    return {
+        _SCALARS[edge.strip("_")]: node
+        for edge, node in graph.edges(number).items()
+        if edge.strip("_") in _SCALARS and graph_trees.is_variable(graph, node)
+    }
+
+
+def _by_kind(
+    slots: Mapping[int, Mapping[str, str]], scalars: Mapping[str, str], wanted: Sequence[_Wanted]
+) -> list[str | None]:
+    """The key for each of `wanted`. A weight that was frozen has no slots, and starts without."""
+    if not slots and any(each.weight for each in wanted):
+        logging.warning("The file does not say which slots are whose, so only the step is loaded.")
+    keys = []
+    for each in wanted:
+        stored = slots.get(each.weight.number, {}) if each.weight else scalars
+        if each.weight and stored and each.kind not in stored:
+            raise CannotBring(f"The file's optimizer has no {each.kind}. Leave out optimizer=.")
+        keys.append(stored.get(each.kind))
+    return keys
+
+
+def _in_graph(
+    graph: SavedGraph, number: int, weights: Sequence[int], wanted: Sequence[_Wanted]
+) -> list[str | None]:
+    def keys(nodes: Mapping[str, int]) -> dict[str, str]:
+        return {kind: graph.keys(node)[0] for kind, node in nodes.items()}
+
+    slots = {weight: keys(nodes) for weight, nodes in _slots(graph, number, weights).items()}
+    return _by_kind(slots, keys(_scalars(graph, number)), wanted)
+
+
+def _in_list(
+    planner: Planner,
+    listed: Mapping[str, str],
+    optimizer: compat.Trackable,
+    wanted: Sequence[_Wanted],
+) -> list[str | None]:
+    """Keras 2's first optimizers name a slot after its weight. The others have only an order."""
+    keys, entries = list(listed), planner.bundle.entries
+    owners = {w.variable_name: w.number for w in planner.saved_weights if w.variable_name}
+    slots: dict[int, dict[str, str]] = {}
+    for key, name in listed.items():
+        *scopes, kind = name.split("/")
+        for owner in filter(owners.__contains__, _endings(scopes)):
+            slots.setdefault(owners[owner], {})[_KINDS.get(kind, kind)] = key
+    if slots:
+        return _by_kind(slots, {"iterations": keys[0]}, wanted)
+    variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    live = [variable for variable in variables if variable is not optimizer.learning_rate]
+    if len(keys) == len(live) + 1 and not entries[keys[1]].shape:
+        del keys[1]  # Keras 3 stores the learning rate here.
+    by_variable = dict(zip(map(id, live), keys, strict=False))
+
+    def fits(each: _Wanted) -> bool:
+        shapes = tuple(each.variable.shape), each.weight and each.weight.shape
+        return id(each.variable) in by_variable and (
+            entries[by_variable[id(each.variable)]].shape in shapes
+        )
+
+    is_ordered = planner.has_kept_order and compat.slot_count(optimizer)
+    if not (is_ordered and len(keys) == len(live) and all(map(fits, wanted))):
+        raise CannotBring(
+            "The file has its optimizer's slots only in their order, and the program's optimizer "
+            "has others, or has them in another order. Leave out optimizer=."
+        )
+    return [by_variable[id(each.variable)] for each in wanted]
+
+
+def _endings(scopes: Sequence[str]) -> list[str]:
+    return ["/".join(scopes[start:]) for start in range(len(scopes))]
+
+
+def _choose(graph: SavedGraph, weights: Sequence[int]) -> int:
+    """The node of the saved optimizer that trained `weights`."""
+    numbers = range(len(graph.nodes))
+    found = [n for n in numbers if graph_trees.is_optimizer(graph, n) and _inner(graph, n) == n]
     if len(found) > 1:
         found = [n for n in found if _slots(graph, n, weights).keys() & set(weights)] or found
     if len(found) != 1:
         count = "several optimizers for these weights" if found else "no optimizer"
         raise CannotBring(f"The file has {count}. Leave out optimizer=.")
-    live = identity.of_optimizer(getattr(optimizer, "inner_optimizer", optimizer))
-    saved = graph.identity.optimizers.get(found[0]) or _class_from_names(graph, found[0]) or live
-    if not saved.is_like(live):
-        raise CannotBring(
-            f"The file's optimizer is {saved.class_name}, and the program's is {live.class_name}. "
-            "Leave out optimizer= to start it afresh."
-        )
     return found[0]
 
 
@@ -54,14 +202,12 @@ def _inner(graph: SavedGraph, number: int) -> int:
     return next((edges[name] for name in compat.INNER_OPTIMIZER_EDGES if name in edges), number)
 
 
-def _class_from_names(graph: SavedGraph, number: int) -> identity.Optimizer | None:
+def _class_from_names(names: Iterable[str]) -> identity.Optimizer | None:
     """A file without our record has the class in its variables' names, such as Adam/m/kernel."""
     classes = {name.lower(): name for name in dir(tf.keras.optimizers) if name[0].isupper()}
-    for node in graph.below([number]):
-        for scope in graph.nodes[node].attributes[0].full_name.split("/")[:-1]:
-            if name := classes.get(re.sub(r"_\d+$|_", "", scope).lower()):
-                return identity.Optimizer(name, [name], [])
-    return None
+    scopes = (trees.stem(scope) for name in names for scope in name.split("/")[:-1])
+    found = next(filter(None, map(classes.get, scopes)), None)
+    return identity.Optimizer(found, [found], []) if found else None
 
 
 def _slots(graph: SavedGraph, number: int, weights: Sequence[int]) -> Slots:
@@ -78,7 +224,9 @@ def _slots(graph: SavedGraph, number: int, weights: Sequence[int]) -> Slots:
             if name not in (object_graph.BORROWED, compat.OPTIMIZER_VARIABLES)
             else {}
         )
-        slots = {place: node for place, node in slots.items() if trees.is_variable(graph, node)}
+        slots = {
+            place: node for place, node in slots.items() if graph_trees.is_variable(graph, node)
+        }
         by_place = _owners_by_name(graph, slots, weights) if owners is None else owners
         for place in slots.keys() & by_place.keys():
             found.setdefault(by_place[place], {})[name.strip("_")] = slots[place]
@@ -94,63 +242,7 @@ def _owners_by_name(
         by_name.setdefault(graph.nodes[weight].attributes[0].full_name, []).append(weight)
     owners = {}
     for place, slot in slots.items():
-        scopes = graph.nodes[slot].attributes[0].full_name.split("/")
-        endings = ("/".join(scopes[start:]) for start in range(len(scopes)))
+        endings = _endings(graph.nodes[slot].attributes[0].full_name.split("/"))
         if candidates := next(filter(None, map(by_name.get, endings)), None):
             owners[place] = candidates.pop(0)
     return owners
-
-
-def items_for(
-    saved: tuple[SavedGraph, int, Sequence[int]],
-    target: object,
-    optimizer: compat.Trackable,
-    loaded: Sequence[tuple[int, Item]],
-    rows: dict[int, conversions.Rows],
-) -> list[Item]:
-    """The step and the slots.
-
-    Args:
-        saved: The file's graph, its optimizer's node, and the nodes of its model's weights.
-        target: The live model.
-        optimizer: The live optimizer, built.
-        loaded: Each weight's node in the file, and its item.
-        rows: How the rows of weights move, by id. Those of their slots are added.
-    """
-    graph, number, saved_weights = saved
-    live, objects = trees.live_graph(target, optimizer)
-    live_number = _inner(live, live.edges(0)["1"])
-    nodes = {id(obj): node for node, obj in enumerate(objects)}
-    old = _slots(graph, number, saved_weights)
-    new = _slots(live, live_number, [nodes[id(item.owner)] for _, item in loaded])
-    if new and not old:
-        logging.warning("The file does not say which slots are whose, so only the step is loaded.")
-    found = []
-
-    def add(name: str, slot: int, stored: int) -> None:
-        source, keys = graph.path(stored), graph.keys(stored)
-        found.append(conversions.item_for(f"optimizer/{name}", objects[slot], source, keys))
-
-    for node, item in loaded:
-        if node not in old:  # A weight that was frozen has no slots, and starts without.
-            continue
-        for kind, slot in new.get(nodes[id(item.owner)], {}).items():
-            if kind not in old[node]:
-                raise CannotBring(f"The file's optimizer has no {kind}. Leave out optimizer=.")
-            add(f"{item.target.name}/{kind}", slot, old[node][kind])
-            if id(item.owner) in rows and objects[slot].shape[:1] == item.target.op.shape[:1]:
-                rows[id(objects[slot])] = rows[id(item.owner)]
-    scalars = {_scalar_name(name): node for name, node in graph.edges(number).items()}
-    for edge, node in live.edges(live_number).items():
-        name = _scalar_name(edge)
-        if (
-            name in ("iterations", "u_product")
-            and name in scalars
-            and trees.is_variable(live, node)
-        ):
-            add(name, node, scalars[name])
-    return found
-
-
-def _scalar_name(edge: str) -> str:
-    return "iterations" if edge == "iter" else edge.strip("_")

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+import collections
+import json
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.warm_start.trees import Unit, Weight
+from tf_ckpt_ext._src.warm_start import branches
+from tf_ckpt_ext._src.warm_start.branches import Pair
+from tf_ckpt_ext._src.warm_start.target import Target
+from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight, stem
 
-Shapes = Callable[[Weight], tuple[int, ...]]
+Rename = Mapping[str, object]  # To a name, or to the layer or the variable itself.
 
 
 class NoSuchName(Exception):
@@ -19,15 +24,19 @@ def name_of(named: Unit | Weight, root: Unit) -> str:
 
 
 def find(root: Unit, name: str, where: str) -> Unit | Weight:
-    """What `name` stands for: a whole path, or else the end of just one."""
+    """What `name` stands for: a path as it is shown, any whole path, or the end of just one."""
     name = name.strip("/")
     spellings = {named: named.names_under(root) for named in root.below()}
-    found = [named for named, names in spellings.items() if name in names] or [
-        named
-        for named, names in spellings.items()
-        if any(other.endswith(f"/{name}") for other in names)
-        or (isinstance(named, Weight) and name in (named.variable_name, named.key))
-    ]
+    found = (
+        [named for named, names in spellings.items() if name == names[0]]
+        or [named for named, names in spellings.items() if name in names]
+        or [
+            named
+            for named, names in spellings.items()
+            if any(other.endswith(f"/{name}") for other in names)
+            or (isinstance(named, Weight) and name in (named.variable_name, named.key))
+        ]
+    )
     if len(found) == 1:
         return found[0]
     choices = text.some(
@@ -39,71 +48,146 @@ def find(root: Unit, name: str, where: str) -> Unit | Weight:
 
 
 class Pairing:
-    def __init__(self, shape_of: Shapes, skipped: Container[Weight]) -> None:
-        self._shape_of, self._skipped = shape_of, skipped
+    def __init__(self, saved: Unit, target: Target, rename: Rename) -> None:
+        self._saved, self._target = saved, target
         self.sources: dict[Weight, Weight] = {}  # By live weight.
         self.problems: list[str] = []
         self.undecided: set[Weight] = set()  # Live weights that `problems` has covered.
-        self._renamed: set[Unit | Weight] = set()
+        self.has_kept_order = not rename  # Whether the layers are listed as in the file.
+        self._guesses: list[Pair] = []
+        self._renamed: set[int] = set()
+        renames = self._resolve(rename)
+        for live, source in renames.items():
+            if isinstance(source, Unit) and isinstance(live, Unit):
+                self._pair_units(source, live)
+            elif isinstance(source, Weight) and isinstance(live, Weight):
+                self.sources[live] = source
+        self._pair_units(saved, target.root)
+        if self._guesses:
+            pairs = [*((source, live) for live, source in renames.items()), *self._guesses]
+            names = {name_of(old, saved): name_of(new, target.root) for old, new in pairs}
+            self.problems.append(
+                "Some layers have one shape and no names, and the file does not say which is "
+                "which. Name them, or check this guess and pass it: "
+                f"rename={json.dumps(names, ensure_ascii=False)}"
+            )
 
     @property
     def score(self) -> int:
         """How well the two trees go together."""
-        pairs = self.sources.items()
-        return sum(1 + (self._shape_of(live) == self._shape_of(saved)) for live, saved in pairs)
+        return sum(1 + (live.shape == saved.shape) for live, saved in self.sources.items())
 
-    def pair(self, saved: Unit, live: Unit, rename: Mapping[str, str]) -> Pairing:
-        pairs: dict[Unit | Weight, tuple[str, Unit | Weight]] = {}
+    def _resolve(self, rename: Rename) -> dict[Unit | Weight, Unit | Weight]:
+        """The sources that the user has chosen, by live layer or weight."""
+        sources: dict[Unit | Weight, Unit | Weight] = {}
+        given: dict[Unit | Weight, str] = {}
         for old, new in rename.items():
             try:
-                source, target = find(saved, old, "the file"), find(live, new, "the program")
+                source, live = find(self._saved, old, "the file"), self._find_live(new)
             except NoSuchName as error:
                 self.problems.append(f"rename: {error}")
                 continue
-            if target in pairs:
-                self.problems.append(
-                    f"rename: both {pairs[target][0]!r} and {old!r} go to {new!r}."
-                )
-            elif type(source) is not type(target):
+            if live in sources:
+                self.problems.append(f"rename: both {given[live]!r} and {old!r} go to {new!r}.")
+            elif type(source) is not type(live):
                 self.problems.append(f"rename: of {old!r} and {new!r}, only one is a layer.")
             else:
-                pairs[target] = old, source
-                self._renamed |= {source, target}
-        for target, (_, source) in pairs.items():
-            if isinstance(source, Unit) and isinstance(target, Unit):
-                self._pair_units(source, target)
-            elif isinstance(source, Weight) and isinstance(target, Weight):
-                self.sources[target] = source
-        self._pair_units(saved, live)
-        return self
+                sources[live], given[live] = source, old
+                self._renamed |= {id(source), id(live.obj)}
+        return sources
 
-    def _pair_units(self, saved: Unit, live: Unit) -> None:
-        for weight in live.weights:
-            source = saved.weight_like(weight)
-            if source is not None and not {source, weight} & self._renamed:
+    def _find_live(self, new: object) -> Unit | Weight:
+        if isinstance(new, str):
+            return find(self._target.root, new, "the program")
+        if (named := self._target.named(new)) is None:
+            raise NoSuchName(f"{new!r} is not a part of the target that has weights.")
+        return named
+
+    def _pair_units(self, saved: Unit, whole: Unit) -> None:
+        live = self._target.as_in(saved, whole)
+        self._pair_weights(saved, live)
+        sources = [part for part in saved.parts if id(part) not in self._renamed]
+        targets = [part for part in live.parts if id(part.obj) not in self._renamed]
+        tests: list[Callable[[Unit, Unit], bool]] = [_has_name_of, _has_attribute_of]
+        if is_wired := bool(saved.wiring and live.wiring):
+            old, new = branches.places(saved), branches.places(live)
+            tests.append(lambda a, b: a.name in old and old[a.name] == new.get(b.name))
+        pairs = [pair for test in tests for pair in _take_matches(sources, targets, test)]
+        if is_wired:
+            sources = branches.in_wired_order(saved, sources)
+            targets = branches.in_wired_order(live, targets)
+        pairs += self._by_position(saved, live, sources, targets)
+        self.has_kept_order &= _is_in_order(saved, live, pairs)
+        for source, part in pairs:
+            kinds = source.kind(part), part.kind(source)
+            if all(kinds) and kinds[0] != kinds[1] and not self._is_skipped(part):
+                self.problems.append(
+                    f"{name_of(part, self._target.root)} is of the class {kinds[1]}, so it does "
+                    f"not get the file's {name_of(source, self._saved)}, which is of {kinds[0]}."
+                )
+            else:
+                self._pair_units(source, part)
+
+    def _pair_weights(self, saved: Unit, live: Unit) -> None:
+        """By name. In a list, those without names pair by position, if there are as many."""
+        found = {weight: source for weight in live.weights if (source := saved.weight_like(weight))}
+        if saved.layout is not Layout.OBJECTS:
+            if len(set(found.values())) < len(found):  # The list is of several layers.
+                found = {}
+            rest = [weight for weight in live.weights if weight not in found and not weight.adapts]
+            spare = [weight for weight in saved.weights if weight not in found.values()]
+            is_nameless = not found or not any(weight.attributes for weight in spare)
+            if is_nameless and len(rest) == len(spare):
+                found.update(zip(rest, spare, strict=True))
+        for weight, source in found.items():
+            if not {id(source), id(weight.obj)} & self._renamed:
                 self.sources[weight] = source
-        sources = [part for part in saved.parts if part not in self._renamed]
-        targets = [part for part in live.parts if part not in self._renamed]
-        for is_match in (_has_name_of, _has_attribute_of):
-            for target in list(targets):
-                found = [source for source in sources if is_match(source, target)]
-                if len(found) == 1 and sum(is_match(found[0], other) for other in targets) == 1:
-                    sources.remove(found[0])
-                    targets.remove(target)
-                    self._pair_units(found[0], target)
-        for old, new in self._in_order(sources, targets):
-            is_position = old.attribute is None or new.attribute is None
-            if is_position and not (old.given_name and new.given_name):
-                self._pair_units(old, new)
 
-    def _in_order(self, sources: list[Unit], targets: list[Unit]) -> list[tuple[Unit, Unit]]:
+    def _by_position(
+        self, saved: Unit, live: Unit, sources: list[Unit], targets: list[Unit]
+    ) -> list[Pair]:
+        whole = self._target.named(live.obj)
+        may_be_reordered = branches.may_be_reordered(
+            saved, whole if isinstance(whole, Unit) else live
+        )
+        groups = [(sources, targets)]
+        if saved.layout is Layout.CLASSES:
+            listed = ([unit for unit in side if not unit.attribute] for side in groups[0])
+            groups = _grouped(*listed, key=lambda unit: stem(unit.class_name))
+        pairs = [
+            (old, new)
+            for group in groups
+            for old, new in (may_be_reordered and self._by_shape(*group)) or self._in_order(*group)
+            if not (old.attribute and new.attribute)
+            and not (old.is_named_by_user and new.is_named_by_user)
+        ]
+        is_edited = len(pairs) < max(len(sources), len(targets)) or any(
+            map(self._is_skipped, live.parts)
+        )
+        for guesses in branches.doubtful(saved, live, pairs, is_edited) * may_be_reordered:
+            self._guesses += guesses
+            pairs = [pair for pair in pairs if pair[1] not in {new for _, new in guesses}] + guesses
+        return pairs
+
+    def _is_skipped(self, unit: Unit) -> bool:
+        return self._target.skipped.issuperset(unit.all_weights)
+
+    def _by_shape(self, sources: list[Unit], targets: list[Unit]) -> list[Pair]:
+        """In order among those of one shape, if the file has as many of each that is needed."""
+        groups = _grouped(sources, targets, key=lambda unit: unit.shapes)
+        needed = [group for group in groups if not all(map(self._is_skipped, group[1]))]
+        if any(len(old) != len(new) for old, new in needed):
+            return []
+        return [pair for group in needed for pair in zip(*group, strict=True)]
+
+    def _in_order(self, sources: list[Unit], targets: list[Unit]) -> list[Pair]:
         """Pairs what is left. If layers were added or removed, their shapes must tell which."""
         if len(sources) != len(targets):
-            targets = [t for t in targets if not all(w in self._skipped for w in t.all_weights)]
+            targets = [target for target in targets if not self._is_skipped(target)]
         if len(sources) == len(targets) or all(unit.attribute for unit in sources + targets):
             return list(zip(sources, targets, strict=False))
         few, many = sorted([sources, targets], key=len)
-        earliest, latest = self._embed(few, many), self._embed(few[::-1], many[::-1])[::-1]
+        earliest, latest = _embed(few, many), _embed(few[::-1], many[::-1])[::-1]
         if earliest != latest:
             self.undecided.update(weight for target in targets for weight in target.all_weights)
             self.problems.append(
@@ -115,24 +199,54 @@ class Pairing:
         chosen = earliest or many
         return list(zip(*((few, chosen) if few is sources else (chosen, few)), strict=False))
 
-    def _embed(self, few: Sequence[Unit], many: Sequence[Unit]) -> list[Unit]:
-        """The first run through `many` that has the shapes of `few`. Empty if there is none."""
 
-        def shapes(unit: Unit) -> list[tuple[int, ...]]:
-            return sorted(map(self._shape_of, unit.all_weights))
+def _take_matches(
+    sources: list[Unit], targets: list[Unit], is_match: Callable[[Unit, Unit], bool]
+) -> list[Pair]:
+    """Takes from the two lists each pair that match one another and nothing else."""
+    pairs = []
+    for target in list(targets):
+        found = [source for source in sources if is_match(source, target)]
+        if len(found) == 1 and sum(is_match(found[0], other) for other in targets) == 1:
+            sources.remove(found[0])
+            targets.remove(target)
+            pairs.append((found[0], target))
+    return pairs
 
-        remaining, found = iter(many), []
-        for unit in few:
-            found += [next((other for other in remaining if shapes(other) == shapes(unit)), None)]
-        return [] if None in found else found  # type: ignore[return-value]
+
+def _grouped(
+    *sides: Sequence[Unit], key: Callable[[Unit], Hashable]
+) -> list[tuple[list[Unit], list[Unit]]]:
+    groups: dict[Hashable, tuple[list[Unit], list[Unit]]]
+    groups = collections.defaultdict(lambda: ([], []))
+    for side, units in enumerate(sides):
+        for unit in units:
+            groups[key(unit)][side].append(unit)
+    return list(groups.values())
+
+
+def _is_in_order(saved: Unit, live: Unit, pairs: Sequence[Pair]) -> bool:
+    """As far as the file shows the order of its layers."""
+    targets = dict(pairs)
+    in_file = [targets[part] for part in saved.parts if part in targets and not part.attribute]
+    in_program = [part for part in live.parts if part in in_file]
+    by_class = saved.layout is Layout.CLASSES
+    groups = _grouped(in_file, in_program, key=lambda unit: by_class and unit.class_name)
+    return all(old == new for old, new in groups)
+
+
+def _embed(few: Sequence[Unit], many: Sequence[Unit]) -> list[Unit]:
+    """The first run through `many` that has the shapes of `few`. Empty if there is none."""
+    remaining = iter(many)
+    found = [next((other for other in remaining if other.shapes == u.shapes), None) for u in few]
+    return [] if None in found else list(filter(None, found))
 
 
 def _has_name_of(source: Unit, target: Unit) -> bool:
-    if target.given_name is None:
+    if not target.is_named_by_user:
         return False
-    if source.given_name is not None:
-        return source.given_name == target.given_name
-    return target.given_name in source.scopes
+    is_in_scopes = not source.is_named_by_user and target.name in source.scopes
+    return source.name == target.name or is_in_scopes
 
 
 def _has_attribute_of(source: Unit, target: Unit) -> bool:

@@ -2,181 +2,135 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.runtime import text, walk
-from tf_ckpt_ext._src.state import variables
+from tf_ckpt_ext._src.runtime import text, warn
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start import conversions, embeddings, pairing, tf1, trees
-from tf_ckpt_ext._src.warm_start.conversions import Rows, item_for
-from tf_ckpt_ext._src.warm_start.pairing import NoSuchName, Pairing, name_of
-from tf_ckpt_ext._src.warm_start.trees import Unit, Weight
-
-
-class Target:
-    """A live layer, module or variable, as a tree."""
-
-    def __init__(self, obj: object, skip: Sequence[str], *, is_entry: bool) -> None:
-        """An entry of a dict has its own name in front of the names of its weights."""
-        self.graph, self.objects = trees.live_graph(obj)
-        if not self.graph.edges(0):
-            raise TypeError(
-                "warm_start takes a layer, a module, a Checkpoint or a dict, "
-                f"not {type(obj).__name__}."
-            )
-        self._require_built()
-        self.root = trees.build(self.graph, 0 if variables.is_variable(obj) else 1, self.objects)
-        self.root.weights = self.root.weights or _as_weight(self.graph, self.root, obj)
-        self.weights = self.root.all_weights
-        stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.LAYERS) else ""
-        self.names = {weight: stem + name_of(weight, self.root) for weight in self.weights}
-        self.skipped: dict[Weight, list[str]] = {}  # With the patterns that match.
-        if skip:
-            self._mark_skipped(obj, skip)
-
-    def _mark_skipped(self, obj: object, skip: Sequence[str]) -> None:
-        for weight in self.weights:
-            names = [*weight.names_under(self.root), weight.variable_name, self.names[weight]]
-            if isinstance(obj, tf.train.Checkpoint):
-                names += [name.partition("/")[2] for name in weight.names_under(self.root)]
-            if patterns := [pattern for pattern in skip if _matches(names, pattern)]:
-                self.skipped[weight] = patterns
-
-    def _require_built(self) -> None:
-        """A built layer may hold others that it never uses, so it is not looked into."""
-        layers = {n: obj for n, obj in enumerate(self.objects) if isinstance(obj, compat.LAYERS)}
-        built = [number for number, layer in layers.items() if layer.built]
-        for number in walk.reachable([1], lambda n: self.graph.edges(n).values(), without=built):
-            layer = layers.get(number)
-            if (
-                layer is not None
-                and not layer.weights
-                and not compat.is_default_method(layer.build)
-            ):
-                raise not_built(layer.name)
-
-
-def _as_weight(graph: SavedGraph, root: Unit, obj: object) -> list[Weight]:
-    """A variable that is named on its own is loaded even if it is a counter."""
-    if not variables.is_variable(obj):
-        return []
-    name = graph.nodes[1].attributes[0].full_name
-    return [Weight(1, root, [name], graph.keys(1)[0], name, [])]
-
-
-def not_built(name: str) -> Exception:
-    message = f"{name} is not built, so it has no weights to load. Build it or call it first."
-    return conversions.mismatch(message, [])
-
-
-def _matches(names: Sequence[str], pattern: str) -> bool:
-    """A pattern may stand for a weight, or for a layer with all of its weights."""
-    forms = pattern, f"{pattern.rstrip('/')}/*"
-    return any(fnmatch.fnmatchcase(name, form) for name in names for form in forms)
+from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.warm_start import (
+    axes,
+    conversions,
+    embeddings,
+    graph_trees,
+    list_trees,
+    pairing,
+    tf1,
+)
+from tf_ckpt_ext._src.warm_start.conversions import item_for
+from tf_ckpt_ext._src.warm_start.pairing import NoSuchName, Pairing, Rename, name_of
+from tf_ckpt_ext._src.warm_start.target import Skip, Target
+from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf
 
 
 class Planner:
-    def __init__(self, bundle: Bundle, skip: Sequence[str]) -> None:
+    def __init__(self, bundle: Bundle, skip: Sequence[Skip], *, cast: bool, resize: bool) -> None:
         self.bundle, self._skip = bundle, skip
+        self._allowed = {"cast": cast, "resize": resize}
         self.graph = SavedGraph.read(bundle)
         self.items: list[Item] = []
-        self.rows: dict[int, Rows] = {}  # By the id of each weight whose rows follow their words.
+        self.axes: dict[int, axes.Axes] = {}  # By the id of a live variable.
         self.problems: list[str] = []
-        self.skipped: list[str] = []
         self.saved_weights: dict[Weight, str] = {}  # Of the file's model, with their names.
-        self.sources: list[tuple[int, Item]] = []  # Each item, with its weight's node in the file.
-        self._used_patterns: set[str] = set()
-        self._all_names: list[str] = []
+        self.sources: list[tuple[Weight, Item]] = []  # Each item, with its weight in the file.
+        self.has_kept_order = False  # Whether the layers are listed as in the file.
+        self._targets: list[Target] = []
 
-    def _file_tree(self, graph: SavedGraph) -> Unit:
-        edges = graph.edges(0)
-        if compat.EXPORTED_VARIABLES in edges and "variables" in edges:
-            return trees.from_flat_list(graph, edges["variables"])
-        return trees.build(graph, 0)
+    @property
+    def _has_tree(self) -> bool:
+        return self.graph is not None or isinstance(self.bundle, KerasFile)
+
+    def _file_tree(self, target: Target, names: Iterable[str]) -> Unit:
+        if isinstance(self.bundle, KerasFile):
+            return list_trees.of_keras_file(self.bundle)
+        assert self.graph is not None
+        if {compat.EXPORTED_VARIABLES, "variables"} <= self.graph.edges(0).keys():
+            return list_trees.of_export(self.graph, self.bundle.entries)
+        wanted = {part for name in names for part in name.split("/")}
+        wanted.update(label for named in target.root.below() for label in named.labels)
+        wanted.update(leaf(weight.variable_name) for weight in target.weights)
+        return graph_trees.SavedBuilder(self.graph, self.bundle.entries, wanted).unit(0)
 
     def _target(self, obj: object, *, is_entry: bool) -> Target:
-        target = Target(obj, self._skip, is_entry=is_entry)
-        if not target.weights:
-            raise not_built(getattr(obj, "name", "The target"))
-        self.skipped += [target.names[weight] for weight in target.skipped]
-        self._used_patterns.update(p for patterns in target.skipped.values() for p in patterns)
-        self._all_names += target.names.values()
-        return target
+        self._targets.append(Target(obj, self._skip, is_entry=is_entry))
+        return self._targets[-1]
 
     def add_model(
-        self, obj: object, source: str | None, rename: Mapping[str, str], *, is_entry: bool = False
+        self, obj: object, source: str | None, rename: Rename, *, is_entry: bool = False
     ) -> None:
-        """Plans for a layer, a module or a Checkpoint, from an object-based file."""
+        """Plans for a layer, a module, a Checkpoint or a list."""
         target = self._target(obj, is_entry=is_entry)
-        if self.graph is None:
-            self.problems.append(
+        if not self._has_tree:
+            return self.problems.append(
                 "It is a name-based checkpoint, so pass a dict from its names or scopes to "
                 f"variables or layers. It has {text.some(self.bundle.entries, 8)}."
             )
-            return
-        root, is_flat = (
-            self._file_tree(self.graph),
-            compat.EXPORTED_VARIABLES in self.graph.edges(0),
-        )
-
-        def shape_of(weight: Weight) -> tuple[int, ...]:
-            if weight in target.names:
-                return tuple(target.objects[weight.number].shape)
-            return (
-                self.bundle.entries[weight.key].shape if weight.key in self.bundle.entries else ()
-            )
-
-        def pair_with(unit: Unit) -> Pairing:
-            live = trees.flattened(target.root) if is_flat and unit is root else target.root
-            return Pairing(shape_of, target.skipped).pair(unit, live, rename)
-
+        is_checkpoint = isinstance(obj, tf.train.Checkpoint)
+        if is_checkpoint and self.graph is None:
+            return self.problems.append("A Keras file holds one model, so pass the model itself.")
+        root = self._file_tree(target, [source or "", *rename])
         try:
             found = pairing.find(root, source, "the file") if source else root
-            if source is None and not isinstance(obj, tf.train.Checkpoint):
-                found = pairing.choose_source(root, pair_with)
+            if source is None and not is_checkpoint:
+                found = pairing.choose_source(root, lambda unit: Pairing(unit, target, rename))
         except NoSuchName as error:
-            self.problems.append(str(error))
-            return
+            return self.problems.append(str(error))
         if isinstance(found, Weight):
             self.saved_weights[found] = name_of(found, root)
             return self._add_key(target, found.key, name_of(found, root))
         self.saved_weights.update({weight: name_of(weight, root) for weight in found.all_weights})
-        self._add_pairs(target, pair_with(found), found)
-        saved, live = (self.graph, found.number), (target.graph, 1)
-        rows, problems = embeddings.follow_words(
-            self.items, self.bundle, saved, live, target.objects
-        )
-        self.rows.update(rows)
-        self.problems += problems
+        self._add_pairs(target, Pairing(found, target, rename), found)
+        if self.graph is not None:
+            saved, live = (self.graph, found.number), (target.graph, 1)
+            rows, problems = embeddings.follow_words(
+                self.items, self.bundle, saved, live, target.objects
+            )
+            self.axes.update({variable: axes.Axes(each) for variable, each in rows.items()})
+            self.problems += problems
 
     def _add_pairs(self, target: Target, pairs: Pairing, source_root: Unit) -> None:
         self.problems += pairs.problems
+        self.has_kept_order = pairs.has_kept_order
         taken = set(pairs.sources.values())
         spare = [name_of(w, source_root) for w in source_root.all_weights if w not in taken]
         for weight, name in target.names.items():
             source = pairs.sources.get(weight)
             if source is not None and weight not in target.skipped:
-                item = item_for(
-                    name, target.objects[weight.number], self.saved_weights[source], [source.key]
-                )
-                self.items.append(item)
-                self.sources.append((source.number, item))
+                self.items.append(self._item(name, weight, source))
+                self.sources.append((source, self.items[-1]))
             elif weight not in target.skipped and weight not in pairs.undecided:
                 more = f", or rename= one of {text.some(spare, 4)} to it" if spare else ""
                 self.problems.append(
                     f'{name} has no value in the file. Pass skip=["{name}"]{more}.'
                 )
 
+    def _item(self, name: str, weight: Weight, source: Weight) -> Item:
+        """LoRA's adapters are merged into their weight, unless the live layer has its own."""
+        keys = [source.key, *(adapter.key for adapter in source.adapters)]
+        if len(keys) != 3 or weight.adapters:
+            return item_for(name, weight.obj, self.saved_weights[source], keys[:1])
+        scales = self.graph.identity.adapter_scales if self.graph else {}
+        scale = scales.get(source.parent.number) if source.parent else None
+        if not self.bundle.entries[source.key].dtype.is_floating:
+            self.problems.append(f"{name} is quantized and has adapters. Call enable_lora on it.")
+        elif scale is None and warn.is_new(self, "scale"):
+            logging.warning(
+                "%s does not record the scale of its LoRA adapters, so they are merged as if "
+                "lora_alpha were the rank. If it was not, call enable_lora before the warm start.",
+                self.bundle.prefix,
+            )
+        merge = conversions.merging(source.shape, 1.0 if scale is None else scale)
+        return item_for(name, weight.obj, self.saved_weights[source], keys, merge)
+
     def add_entry(self, name: str, obj: object) -> None:
         """Plans for one entry of a dict from saved names or scopes to variables or layers."""
         entries = self.bundle.entries
-        if self.graph is not None and name not in entries:
+        if self._has_tree and name not in entries:
             return self.add_model(obj, name, {}, is_entry=True)
         target, found = self._target(obj, is_entry=True), tf1.members(name, entries)
         if name in entries:
@@ -190,19 +144,18 @@ class Planner:
             self.problems.append(str(error))
             return
         for weight in (weight for weight in target.weights if weight not in target.skipped):
-            variable, weight_name = target.objects[weight.number], target.names[weight]
-            spellings = [spelling.lower() for spelling in weight.names_under(target.root)]
+            variable, weight_name = weight.obj, target.names[weight]
             if id(variable) in converted:
                 keys, conversion = converted[id(variable)]
                 self.items.append(
                     item_for(weight_name, variable, ", ".join(keys), keys, conversion)
                 )
-            elif key := next(filter(None, map(found.get, spellings)), None):
+            elif key := tf1.key_for(weight.names_under(target.root), found):
                 self.items.append(item_for(weight_name, variable, key, [key]))
             else:
                 self.problems.append(
                     f"{weight_name} has no value under {name}, which has {text.some(found, 6)}. "
-                    f'Give the variable an entry of its own, or pass skip=["{weight_name}"].'
+                    f'{tf1.advice(weight_name)}, or pass skip=["{weight_name}"].'
                 )
 
     def _add_key(self, target: Target, key: str, source: str) -> None:
@@ -214,24 +167,42 @@ class Planner:
             )
         elif weights:
             (weight,) = weights
-            self.items.append(
-                item_for(target.names[weight], target.objects[weight.number], source, [key])
-            )
+            self.items.append(item_for(target.names[weight], weight.obj, source, [key]))
 
     def finish(self) -> None:
-        """Adds the problems that only the whole shows."""
-        for pattern in self._skip:
-            if pattern not in self._used_patterns:
-                self.problems.append(
-                    f"skip: {pattern!r} matches none of {text.some(self._all_names, 12)}."
-                )
+        """Adds the casts and the resizes, and the problems that only the whole shows."""
+        names = [name for target in self._targets for name in target.names.values()]
+        for place, pattern in enumerate(self._skip):
+            if not any(place in target.matched for target in self._targets):
+                self.problems.append(f"skip: {pattern!r} matches none of {text.some(names, 12)}.")
         sources: dict[int, str] = {}
         for item in self.items:
             if (first := sources.setdefault(id(item.owner), item.source)) != item.source:
                 self.problems.append(f"Both {first} and {item.source} go to {item.target.name}.")
+        resized = {
+            id(item.owner)
+            for item in self.items
+            if conversions.stored_shape(item, self.bundle) != tuple(item.target.op.shape)
+        }
+        for target in self._targets:
+            for variable, found in axes.of_resized(target.objects, resized):
+                known = self.axes.get(variable, found)
+                self.axes[variable] = known._replace(gates=max(known.gates, found.gates))
+        self.items = list(map(self.adapted, self.items))
+
+    def adapted(self, item: Item) -> Item:
+        found = self.axes.get(id(item.owner), axes.Axes())
+        item, problems = conversions.adapted(item, self.bundle, found, **self._allowed)
+        self.problems += problems
+        return item
+
+    def skipped(self) -> list[str]:
+        return [
+            t.names[weight] for t in self._targets for weight in t.weights if weight in t.skipped
+        ]
 
     def unused(self) -> list[str]:
         used = {request.key for item in self.items for request in item.requests}
-        if self.graph is None:
+        if not self._has_tree:
             return [key for key in self.bundle.entries if key not in used]
         return [name for weight, name in self.saved_weights.items() if weight.key not in used]

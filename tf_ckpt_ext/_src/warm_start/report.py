@@ -12,6 +12,7 @@ class WarmStartReport:
     loaded: dict[str, str]  # By weight: where it came from, and what was done to it.
     skipped: list[str]  # The weights that keep their values.
     unused: list[str]  # The file's weights that nothing took.
+    _heading: str = dataclasses.field(default="", repr=False)
 
     def __str__(self) -> str:
         rows = [
@@ -21,6 +22,5 @@ class WarmStartReport:
             *(("unused", "", name) for name in self.unused),
         ]
         width = max(len(name) for _, name, _ in rows)
-        return "\n".join(
-            f"{what:<9}{name:<{width}}  {source}".rstrip() for what, name, source in rows
-        )
+        lines = (f"{what:<9}{name:<{width}}  {source}".rstrip() for what, name, source in rows)
+        return "\n".join(filter(None, [self._heading, *lines]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -12,7 +12,13 @@ from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.storage import index
 
 _layers = tf.keras.layers
-_OLD_NAMES = {"weights": "kernel", "w": "kernel", "matrix": "kernel", "biases": "bias", "b": "bias"}
+_OLD_NAMES = {
+    **dict.fromkeys(["weights", "w", "matrix"], "kernel"),
+    **dict.fromkeys(["biases", "b"], "bias"),
+    "depthwise_weights": "depthwise_kernel",
+    "pointwise_weights": "pointwise_kernel",
+}
+_SWITCHES = {"gamma": "scale", "beta": "center", "bias": "use_bias"}  # That leave a weight out.
 _FORGET_BIAS = 1.0  # TF1's default. It adds this at each step, so it is not in the file.
 _UNSUPPORTED = {"w_f_diag": "peepholes", "projection": "a projection", "layer_norm": "layer norm"}
 
@@ -32,6 +38,21 @@ def members(scope: str, entries: Mapping[str, index.Entry]) -> dict[str, str]:
             *scopes, leaf = key.removeprefix(stem).lower().split("/")
             found["/".join([*scopes, _OLD_NAMES.get(leaf, leaf)])] = key
     return found
+
+
+def key_for(names: Sequence[str], found: Members) -> str | None:
+    """For a weight with these names. Keras 3 calls a depthwise layer's only kernel just that."""
+    names = [name.lower() for name in names]
+    if "kernel" in names and "pointwise_kernel" not in found:
+        names.append("depthwise_kernel")
+    return next(filter(None, map(found.get, names)), None)
+
+
+def advice(weight_name: str) -> str:
+    """For a weight that a scope has no value for."""
+    if switch := _SWITCHES.get(weight_name.rpartition("/")[2]):
+        return f"If the saved layer had none, make this one with {switch}=False"
+    return "Give the variable an entry of its own"
 
 
 def _under(found: Members, scope: str) -> dict[str, str]:

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, identity, object_graph, variables
+from tf_ckpt_ext._src.state.wiring import Wiring
 
-# Edges to a list whose members count as their model's own.
-_SPLICED = (
-    compat.FUNCTIONAL,
-    compat.OPERATIONS,
-    children.UNNAMED_LAYERS,
-    children.UNNAMED_VARIABLES,
-)
-_METRIC_VARIABLES = re.compile(r"total|count|(true|false)_(positives|negatives)")
 # What Keras 2 called the weights that Keras 3 has renamed.
 _OLD_NAMES = {"kernel": "depthwise_kernel", "adapt_mean": "mean", "adapt_variance": "variance"}
+_HOLDERS = ("Layer", "RNN", "StackedRNNCells", "Bidirectional")
+ADAPTER = re.compile(r"lora_(\w+)_[ab]")  # LoRA's, with the name of the weight that it adapts.
+
+
+class Layout(enum.Enum):
+    """How a file tells apart what a layer holds."""
+
+    OBJECTS = enum.auto()  # By attributes, and by places in lists. A checkpoint does.
+    CLASSES = enum.auto()  # By attributes, and by places among the layers of one class.
+    LAYERS = enum.auto()  # By places in `model.layers`.
+    TRAINABLE_FIRST = enum.auto()  # By the names in one list of weights, of which frozen are last.
+    EXPORTED = enum.auto()  # By the names in one list of weights.
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,6 +34,7 @@ class Named:
     number: int  # Its node in the object graph.
     parent: Unit | None
     labels: list[str]  # What the user may call it. The first is shown.
+    obj: compat.Trackable = dataclasses.field(default=None, kw_only=True)  # None in a file.
 
     def names_under(self, root: Unit) -> list[str]:
         """Every spelling of its path."""
@@ -44,6 +49,18 @@ class Weight(Named):
     key: str
     variable_name: str
     attributes: list[str]
+    shape: tuple[int, ...]
+
+    @property
+    def adapts(self) -> str | None:
+        """If it is a LoRA adapter, the attribute of the weight that it adds to."""
+        return next((match[1] for match in map(ADAPTER.fullmatch, self.attributes) if match), None)
+
+    @property
+    def adapters(self) -> list[Weight]:
+        siblings = self.parent.weights if self.parent else []
+        found = [other for other in siblings if other.adapts in self.attributes]
+        return sorted(found, key=lambda adapter: adapter.attributes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,10 +68,15 @@ class Unit(Named):
     """A layer, a module, or a list or dict of those. It has weights at or below it."""
 
     attribute: str | None = None  # None if it is known only by its position.
-    given_name: str | None = None
+    name: str = ""  # Empty, as is the class's, where a file does not say.
+    class_name: str = ""
+    is_named_by_user: bool = False
     is_layer: bool = False
     weights: list[Weight] = dataclasses.field(default_factory=list)
     parts: list[Unit] = dataclasses.field(default_factory=list)
+    layout: Layout = Layout.OBJECTS
+    wiring: Wiring = ()
+    layer_count: int = 0  # Of a model, with the layers that have no weights.
 
     def below(self) -> Iterator[Unit | Weight]:
         yield from self.weights
@@ -65,6 +87,10 @@ class Unit(Named):
     @functools.cached_property
     def all_weights(self) -> list[Weight]:
         return [named for named in self.below() if isinstance(named, Weight)]
+
+    @functools.cached_property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(sorted(weight.shape for weight in self.all_weights if not weight.adapts))
 
     @functools.cached_property
     def scopes(self) -> list[str]:
@@ -78,199 +104,38 @@ class Unit(Named):
         for names in (other.attributes, old):
             if found := [weight for weight in self.weights if set(weight.attributes) & set(names)]:
                 return found[0]
-        found = [w for w in self.weights if _leaf(w.variable_name) == _leaf(other.variable_name)]
-        is_named = _leaf(other.variable_name) not in ("", "Variable")
-        return found[0] if len(found) == 1 and is_named else None
+        name = leaf(other.variable_name)
+        found = [weight for weight in self.weights if leaf(weight.variable_name) == name]
+        return found[0] if len(found) == 1 and name else None
+
+    def kind(self, partner: Unit) -> str | None:
+        """Its class, if that is one of Keras's own layers. Any other may have been renamed."""
+        if self.class_name:
+            return _kinds().get(stem(self.class_name))
+        if any("moving_mean" in weight.attributes for weight in self.weights):
+            return "BatchNormalization"
+        # A name that the program has too may be the user's, and then says nothing of the class.
+        name = self.scopes[-1] if self.weights and self.scopes else partner.name
+        return None if name == partner.name else _kinds().get(stem(name))
 
 
-def _leaf(variable_name: str) -> str:
-    return variable_name.rpartition("/")[2]
+def leaf(variable_name: str) -> str:
+    """A variable's own name. Empty if it was given none."""
+    return re.sub(r"^[Vv]ariable(_\d+)?$", "", variable_name.rpartition("/")[2])
 
 
-def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
-    """The graph that a save would write, without reading a value, and its objects by node.
-
-    The roots are the children "0", "1" and so on of node 0.
-    """
-    top = {str(n): root for n, root in enumerate(map(children.node_for, roots)) if root is not None}
-    nodes = object_graph.walk(children.StandIn(top))
-    for node in nodes:
-        if variables.is_variable(node.obj) or isinstance(node.obj, compat.ShardedVariable):
-            key = node.path + object_graph.VARIABLE_SUFFIX
-            node.attributes = [(object_graph.VARIABLE_VALUE, key, variables.name_of(node.obj))]
-    objects = [node.obj for node in nodes]
-    proto = compat.TrackableObjectGraph.FromString(object_graph.serialize(nodes))
-    return SavedGraph(proto, identity.of(objects)), objects
+def stem(name: str) -> str:
+    """What a class's name and the names that Keras makes of it have in common."""
+    return re.sub(r"_\d+$|_", "", name).lower()
 
 
-def is_optimizer(graph: SavedGraph, number: int) -> bool:
-    has_slots = bool(graph.nodes[number].slot_variables)
-    return (
-        number in graph.identity.optimizers
-        or has_slots
-        or bool(compat.OPTIMIZER_EDGES & graph.edges(number).keys())
-    )
+def unique(labels: Iterable[str | None]) -> list[str]:
+    return list(dict.fromkeys(filter(None, labels)))
 
 
-def is_variable(graph: SavedGraph, number: int) -> bool:
-    attributes = graph.nodes[number].attributes
-    return len(attributes) == 1 and attributes[0].name == object_graph.VARIABLE_VALUE
-
-
-def build(graph: SavedGraph, root: int, objects: Sequence[compat.Trackable] = ()) -> Unit:
-    """The tree under a node. A live graph comes with its `objects`."""
-    return _Builder(graph, objects).unit(root, None, None)
-
-
-class _Builder:
-    def __init__(self, graph: SavedGraph, objects: Sequence[compat.Trackable]) -> None:
-        self._graph, self._objects = graph, objects
-        self._seen: set[int] = set()
-
-    def unit(self, number: int, parent: Unit | None, edge: str | None) -> Unit:
-        graph, layer = self._graph, self._graph.identity.layers.get(number)
-        self._seen.add(number)
-        is_position = edge is None or edge.isdigit() or edge.startswith(compat.LEGACY_LAYER_EDGE)
-        attribute = None if is_position else (edge or "").strip("_")
-        unit = Unit(number, parent, [], attribute, is_layer=layer is not None)
-        unit.given_name = layer.name if layer and layer.is_named_by_user else None
-        edges = list(self._edges(number, unit))
-        for name, child in edges:
-            if (
-                is_variable(graph, child)
-                and child not in self._seen
-                and self._is_weight(child, unit)
-            ):
-                self._seen.add(child)
-                attributes = [other.strip("_") for other, node in edges if node == child]
-                key, variable_name = (
-                    graph.keys(child)[0],
-                    graph.nodes[child].attributes[0].full_name,
-                )
-                own_name = (
-                    [] if _leaf(variable_name) in ("", "Variable") else [_leaf(variable_name)]
-                )
-                labels = (
-                    [*own_name, *attributes]
-                    if name.isdigit() or layer
-                    else [*attributes, *own_name]
-                )
-                unit.weights.append(
-                    Weight(child, unit, _unique(labels), key, variable_name, attributes)
-                )
-        for name, child in edges:
-            if (
-                child not in self._seen
-                and not is_variable(graph, child)
-                and self._may_be_part(child)
-            ):
-                part = self.unit(child, unit, name)
-                unit.parts += [part] if part.all_weights and not self._is_metric(part) else []
-        _absorb_cell(unit)
-        for part in unit.parts:
-            _add_name_from_variables(part, unit)
-        names = [unit.given_name, attribute, layer and layer.name, edge]
-        unit.labels = _unique([name for name in names if name])
-        return unit
-
-    def _edges(self, number: int, unit: Unit) -> Iterator[tuple[str, int]]:
-        """A model's layers in their order, and then its attributes."""
-        edges = self._graph.edges(number)
-        layers = [name for name in edges if name.startswith(compat.LEGACY_LAYER_EDGE)]
-        layers.sort(key=lambda name: int(name.removeprefix(compat.LEGACY_LAYER_EDGE)))
-        yield from ((name, edges[name]) for name in layers)
-        unit.is_layer |= bool(layers) or compat.OPERATIONS in edges
-        for name in _SPLICED[:2]:
-            if name in edges:
-                yield from self._edges(edges[name], unit)
-        for name, child in edges.items():
-            is_repeat = compat.is_bookkeeping(name) or (
-                name.startswith("cell-") and "cells" in edges
-            )
-            if not (
-                name in layers or name in _SPLICED or is_repeat or self._is_passed_over(name, child)
-            ):
-                yield name, child
-        for name in _SPLICED[2:]:
-            if name in edges:
-                yield from self._edges(edges[name], unit)
-
-    def _is_passed_over(self, name: str, child: int) -> bool:
-        """A user may have a layer or a weight under one of those names."""
-        is_own = child in self._graph.identity.layers and name != "root"
-        return bool(compat.WEIGHTLESS_EDGES.fullmatch(name)) and (
-            name == compat.LOOKUP_EDGE or not is_own
-        )
-
-    def _may_be_part(self, number: int) -> bool:
-        graph = self._graph
-        return (
-            graph.has_values(number)
-            and not is_optimizer(graph, number)
-            and number not in graph.identity.vocabularies
-        )
-
-    def _is_weight(self, number: int, unit: Unit) -> bool:
-        if self._graph.is_incidental(number):
-            return False
-        variable = self._objects[number] if self._objects else None
-        is_counter = (
-            variable is not None
-            and tf.as_dtype(variable.dtype).is_integer
-            and not len(variable.shape)
-        )
-        return unit.is_layer or not is_counter
-
-    def _is_metric(self, unit: Unit) -> bool:
-        obj = self._objects[unit.number] if self._objects else None
-        kinds = (compat.KerasMetric, tf.keras.metrics.Metric)
-        return isinstance(obj.original if type(obj) is children.StandIn else obj, kinds) or all(
-            _METRIC_VARIABLES.fullmatch(_leaf(weight.variable_name)) for weight in unit.all_weights
-        )
-
-
-def _unique(labels: list[str]) -> list[str]:
-    return list(dict.fromkeys(labels))
-
-
-def _absorb_cell(unit: Unit) -> None:
-    """An RNN layer or a wrapper stands for its cell, so adding a wrapper changes nothing."""
-    if not unit.weights and [part.attribute for part in unit.parts] == ["cell"]:
-        (cell,) = unit.parts
-        unit.weights, unit.parts = cell.weights, cell.parts
-        for member in (*unit.weights, *unit.parts):
-            member.parent = unit
-            member.labels += [
-                f"{outer}/{label}" for outer in cell.labels for label in member.labels[:1]
-            ]
-
-
-def _add_name_from_variables(part: Unit, parent: Unit) -> None:
-    """A file without our record has a layer's name only in the names of its variables."""
-    if part.attribute is None and len(part.labels) == 1:
-        shared = parent.scopes if len(parent.parts) > 1 else part.scopes[:-1]
-        part.labels[:0] = [scope for scope in part.scopes if scope not in shared][:1]
-
-
-def from_flat_list(graph: SavedGraph, variables: int) -> Unit:
-    """For `model.export`, which keeps only a list. Neighbours with one scope are one layer."""
-    root, last_scope = Unit(0, None, [], is_layer=True), None
-    for number in graph.edges(variables).values():
-        name = graph.nodes[number].attributes[0].full_name
-        scope, _, leaf = name.rpartition("/")
-        if graph.is_incidental(number):
-            continue
-        if scope != last_scope or any(leaf in weight.labels for weight in root.parts[-1].weights):
-            root.parts.append(Unit(number, root, [scope or str(len(root.parts))], is_layer=True))
-            last_scope = scope
-        layer = root.parts[-1]
-        layer.labels = _unique([*layer.labels, *scope.split("/")[1:]])
-        layer.weights.append(Weight(number, layer, [leaf], graph.keys(number)[0], name, []))
-    return root
-
-
-def flattened(root: Unit) -> Unit:
-    """The layers of a live tree in one list, to pair with `from_flat_list`."""
-    units = [root, *(named for named in root.below() if isinstance(named, Unit))]
-    parts = [dataclasses.replace(u, attribute=None, parts=[]) for u in units if u.weights]
-    return Unit(root.number, None, [], is_layer=True, parts=parts)
+@functools.cache
+def _kinds() -> dict[str, str]:
+    """By stem. A cell is of the kind of its layer, and a layer that holds others is of none."""
+    classes = (cls for cls in vars(tf.keras.layers).values() if isinstance(cls, type))
+    names = [cls.__name__ for cls in classes if not issubclass(cls, tf.keras.layers.Wrapper)]
+    return {stem(name): name.removesuffix("Cell") for name in names if name not in _HOLDERS}

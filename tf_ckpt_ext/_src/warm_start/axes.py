@@ -1,0 +1,75 @@
+"""What the rows and the columns of a weight stand for, which a resize has to respect."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.state import variables
+
+Rows = tuple[np.ndarray, np.ndarray]  # Rows of the live weight, and the stored row for each.
+
+
+class Axes(NamedTuple):
+    rows: Rows | None = None  # If they follow their words.
+    gates: int = 1  # How many blocks its last axis has.
+    joined_by: str = ""  # The layer that has put its inputs together from several axes or tensors.
+
+
+def of_resized(objects: Iterable[object], resized: Collection[int]) -> Iterator[tuple[int, Axes]]:
+    """For the weights of the layers among `objects`. Both go by the ids of the weights."""
+    for layer in objects:
+        if not isinstance(layer, compat.LAYERS) or not _has_any(layer, resized):
+            continue
+        cell = getattr(layer, "cell", layer)
+        recurrent: Any = getattr(cell, "recurrent_kernel", None)
+        gates = (
+            recurrent.shape[-1] // recurrent.shape[-2] if variables.is_variable(recurrent) else 1
+        )
+        joiner = _joiner_before(layer, resized)
+        if joiner or gates > 1:
+            for weight in layer.weights:
+                reads_input = weight is not recurrent and (
+                    len(weight.shape) > 1 or not _mixes_features(layer)
+                )
+                yield id(weight), Axes(None, gates, joiner * reads_input)
+
+
+def _has_any(layer: tf.keras.layers.Layer, weights: Collection[int]) -> bool:
+    return any(id(weight) in weights for weight in getattr(layer, "weights", ()))
+
+
+def _mixes_features(layer: tf.keras.layers.Layer) -> bool:
+    return any(len(weight.shape) > 1 for weight in getattr(layer, "weights", ()))
+
+
+def _joiner_before(layer: tf.keras.layers.Layer, resized: Collection[int]) -> str:
+    """Looks back through the layers that leave each feature in its place."""
+    for call in _sources(p for own in compat.inbound_nodes(layer) for p in own.parent_nodes):
+        operation = compat.operation_of(call)
+        kind = type(operation).__name__
+        if kind == "Concatenate":  # Its last operand may grow.
+            earlier = map(compat.operation_of, _sources(call.parent_nodes[:-1]))
+            has_moved = any(_has_any(other, resized) for other in earlier)
+        elif kind in ("Flatten", "Reshape"):
+            has_moved = _long_axes(call.input_tensors) > _long_axes(call.output_tensors)
+        else:
+            has_moved = getattr(operation, "merge_mode", None) == "concat"
+        if has_moved:
+            return operation.name
+    return ""
+
+
+def _sources(calls: Iterable[Any]) -> Iterator[Any]:
+    return walk.reachable(
+        calls, lambda call: () if _mixes_features(compat.operation_of(call)) else call.parent_nodes
+    )
+
+
+def _long_axes(tensors: object) -> int:
+    return sum(size != 1 for size in tf.nest.flatten(tensors)[0].shape[1:])

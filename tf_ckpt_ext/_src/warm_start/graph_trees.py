@@ -1,0 +1,201 @@
+"""The tree of an object graph, whether that is a checkpoint's or a live model's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.state import children, identity, object_graph, variables, vocabularies
+from tf_ckpt_ext._src.storage import index
+from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf, unique
+
+# Edges to a list whose members count as their model's own.
+_MODEL_LAYERS = (compat.FUNCTIONAL, compat.OPERATIONS)
+_UNNAMED = (children.UNNAMED_LAYERS, children.UNNAMED_VARIABLES)
+_METRIC_VARIABLES = re.compile(r"total|count|(true|false)_(positives|negatives)")
+_WEIGHTLESS = (compat.KerasMetric, tf.keras.metrics.Metric, compat.SeedGenerator)
+
+
+def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
+    """The graph that a save would write, without reading a value, and its objects by node.
+
+    The roots are the children "0", "1" and so on of node 0.
+    """
+    top = {str(n): root for n, root in enumerate(map(children.node_for, roots)) if root is not None}
+    nodes = object_graph.walk(children.StandIn(top))
+    for node in nodes:
+        if variables.is_variable(node.obj) or isinstance(node.obj, compat.ShardedVariable):
+            key = node.path + object_graph.VARIABLE_SUFFIX
+            node.attributes = [(object_graph.VARIABLE_VALUE, key, variables.name_of(node.obj))]
+    objects = [node.obj for node in nodes]
+    proto = compat.TrackableObjectGraph.FromString(object_graph.serialize(nodes))
+    originals = [obj.original if type(obj) is children.StandIn else obj for obj in objects]
+    return SavedGraph(proto, identity.of(objects)), originals
+
+
+def is_optimizer(graph: SavedGraph, number: int) -> bool:
+    if number in graph.identity.optimizers or graph.nodes[number].slot_variables:
+        return True
+    has_edges = bool(compat.OPTIMIZER_EDGES & graph.edges(number).keys())
+    return has_edges and not graph.identity.optimizers and number not in graph.identity.layers
+
+
+def is_variable(graph: SavedGraph, number: int) -> bool:
+    attributes = graph.nodes[number].attributes
+    return len(attributes) == 1 and attributes[0].name == object_graph.VARIABLE_VALUE
+
+
+def is_weightless(obj: object) -> bool:
+    """Whether a live object's variables are other state than weights."""
+    is_generator = isinstance(obj, tf.random.Generator)
+    is_tool = isinstance(obj, _WEIGHTLESS) or is_generator or vocabularies.can_have(obj)
+    return is_tool or (identity.is_optimizer(obj) and not isinstance(obj, compat.LAYERS))
+
+
+class _Builder:
+    def __init__(self, graph: SavedGraph) -> None:
+        self._graph = graph
+        self._seen: set[int] = set()
+
+    def unit(self, number: int, parent: Unit | None = None, edge: str | None = None) -> Unit:
+        graph, layer = self._graph, self._graph.identity.layers.get(number)
+        self._seen.add(number)
+        is_position = edge is None or edge.isdigit() or edge.startswith(compat.LEGACY_LAYER_EDGE)
+        unit = Unit(number, parent, [], None if is_position else (edge or "").strip("_"))
+        unit.obj, unit.wiring = self._object(number), graph.identity.wirings.get(number, ())
+        if layer:
+            (unit.class_name, unit.name, unit.is_named_by_user), unit.is_layer = layer, True
+        edges = [pair for pair in self._edges(number, unit) if not self._is_left_out(unit, *pair)]
+        for name, child in edges:
+            if is_variable(graph, child) and child not in self._seen:
+                self._seen.add(child)
+                attributes = [other.strip("_") for other, node in edges if node == child]
+                stored = graph.nodes[child].attributes[0]
+                key, own = stored.checkpoint_key, leaf(stored.full_name)
+                labels = [own, *attributes] if name.isdigit() or layer else [*attributes, own]
+                facts = key, stored.full_name, attributes, self._shape(child, key)
+                weight = Weight(child, unit, unique(labels), *facts, obj=self._object(child))
+                unit.weights.append(weight)
+        for name, child in edges:
+            if child not in self._seen and graph.has_values(child):
+                part = self.unit(child, unit, name)
+                unit.parts += [part] if self._is_part(part) else []
+        _absorb_cell(unit)
+        for part in unit.parts:
+            _add_name_from_variables(part, unit)
+        given = unit.name * unit.is_named_by_user
+        unit.labels = unique([given, unit.attribute, unit.name, edge])
+        return unit
+
+    def _edges(self, number: int, unit: Unit) -> Iterator[tuple[str, int]]:
+        """A model's layers in their order, and then its attributes."""
+        edges = self._graph.edges(number)
+        layers = [name for name in edges if name.startswith(compat.LEGACY_LAYER_EDGE)]
+        layers.sort(key=lambda name: int(name.removeprefix(compat.LEGACY_LAYER_EDGE)))
+        yield from ((name, edges[name]) for name in layers)
+        unit.is_layer |= bool(layers) or compat.OPERATIONS in edges
+        all_layers = list(filter(compat.LEGACY_ANY_LAYER_EDGE.fullmatch, edges))
+        unit.layer_count += len(all_layers)
+        if compat.OPERATIONS in edges:
+            unit.layer_count += len(self._graph.edges(edges[compat.OPERATIONS]))
+        for name in filter(edges.__contains__, _MODEL_LAYERS):
+            yield from self._edges(edges[name], unit)
+        repeats = {*layers, *all_layers, *_MODEL_LAYERS, *_UNNAMED}
+        for name, child in edges.items():
+            is_cell_again = name.startswith("cell-") and "cells" in edges
+            if not (name in repeats or is_cell_again or compat.is_bookkeeping(name)):
+                yield name, child
+        for name in filter(edges.__contains__, _UNNAMED):
+            yield from self._edges(edges[name], unit)
+
+    def _object(self, number: int) -> compat.Trackable:
+        return None
+
+    def _shape(self, number: int, key: str) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
+        raise NotImplementedError
+
+    def _is_part(self, unit: Unit) -> bool:
+        return bool(unit.all_weights)
+
+
+class LiveBuilder(_Builder):
+    """Judges objects by what they are, whatever their names."""
+
+    def __init__(self, graph: SavedGraph, objects: Sequence[compat.Trackable]) -> None:
+        super().__init__(graph)
+        self._objects = objects
+        self.left_out: list[int] = []
+
+    def _object(self, number: int) -> compat.Trackable:
+        return self._objects[number]
+
+    def _shape(self, number: int, key: str) -> tuple[int, ...]:
+        return tuple(self._objects[number].shape)
+
+    def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
+        obj = self._objects[child]
+        is_other_state = isinstance(unit.obj, tf.keras.layers.RNN) and edge == "states"
+        if is_variable(self._graph, child):
+            is_counter = tf.as_dtype(obj.dtype).is_integer and not len(obj.shape)
+            is_other_state |= self._graph.is_incidental(child) or (is_counter and not unit.is_layer)
+        if is_other_state or is_weightless(obj):
+            self.left_out.append(child)
+            return True
+        return False
+
+
+class SavedBuilder(_Builder):
+    """A file has only names to judge by, so it keeps whatever has a name in `wanted`."""
+
+    def __init__(
+        self, graph: SavedGraph, entries: Mapping[str, index.Entry], wanted: Collection[str]
+    ) -> None:
+        super().__init__(graph)
+        self._entries, self._wanted = entries, wanted
+
+    def _shape(self, number: int, key: str) -> tuple[int, ...]:
+        return self._entries[key].shape if key in self._entries else ()
+
+    def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
+        graph = self._graph
+        is_own = child in graph.identity.layers or edge.strip("_") in self._wanted
+        if edge == compat.LOOKUP_EDGE or (edge == "states" and "cell" in graph.edges(unit.number)):
+            return True
+        if compat.WEIGHTLESS_EDGES.fullmatch(edge) and not is_own:
+            return True
+        if is_variable(graph, child):
+            return graph.is_incidental(child)
+        return is_optimizer(graph, child) or child in graph.identity.vocabularies
+
+    def _is_part(self, unit: Unit) -> bool:
+        names = {leaf(weight.variable_name) for weight in unit.all_weights}
+        return not all(map(_METRIC_VARIABLES.fullmatch, names)) or (
+            bool(names) and names.issubset(self._wanted)
+        )
+
+
+def _absorb_cell(unit: Unit) -> None:
+    """An RNN layer or a wrapper stands for its cell, so adding a wrapper changes nothing."""
+    if not unit.weights and [part.attribute for part in unit.parts] == ["cell"]:
+        (cell,) = unit.parts
+        unit.weights, unit.parts = cell.weights, cell.parts
+        for member in (*unit.weights, *unit.parts):
+            member.parent = unit
+            member.labels += [
+                f"{outer}/{label}" for outer in cell.labels for label in member.labels[:1]
+            ]
+
+
+def _add_name_from_variables(part: Unit, parent: Unit) -> None:
+    """A file without our record has a layer's name only in the names of its variables."""
+    if part.attribute is None and len(part.labels) == 1:
+        shared = parent.scopes if len(parent.parts) > 1 else part.scopes[:-1]
+        part.name = next((scope for scope in part.scopes if scope not in shared), "")
+        part.labels = unique([part.name, *part.labels])

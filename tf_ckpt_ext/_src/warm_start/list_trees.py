@@ -1,0 +1,142 @@
+"""The trees of the files that keep weights in lists: Keras's own, and those of `model.export`."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.storage import diagnosis, index
+from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight, leaf, stem, unique
+
+_Listed = tuple[int, str, str]  # A weight's number, its key and its variable's name.
+_Entries = Mapping[str, index.Entry]
+
+
+def of_export(graph: SavedGraph, entries: _Entries) -> Unit:
+    numbers = graph.edges(graph.edges(0)["variables"]).values()
+    listed = [
+        (number, graph.keys(number)[0], graph.nodes[number].attributes[0].full_name)
+        for number in numbers
+        if not graph.is_incidental(number)
+    ]
+    root = Unit(0, None, [], is_layer=True, layout=Layout.EXPORTED)
+    _add_by_scope(root, listed, entries)
+    return root
+
+
+def _add_by_scope(unit: Unit, listed: Iterable[_Listed], entries: _Entries) -> None:
+    """Makes a layer of the weights of each scope. A name that comes again starts another."""
+    by_scope: dict[str, Unit] = {}
+    for number, key, name in listed:
+        scope, _, own = name.rpartition("/")
+        layer = by_scope.get(scope)
+        if layer is None or any(own in weight.labels for weight in layer.weights):
+            labels = unique([scope or str(len(unit.parts)), *scope.split("/")[1:]])
+            layer = by_scope[scope] = Unit(number, unit, labels, is_layer=True, layout=unit.layout)
+            layer.name = scope.rpartition("/")[2]
+            unit.parts.append(layer)
+        shape = entries[key].shape if key in entries else ()
+        layer.weights.append(Weight(number, layer, [own], key, name, unique([leaf(name)]), shape))
+
+
+def of_keras_file(file: KerasFile) -> Unit:
+    """The numbers of its weights rise in the order in which Keras has written them."""
+    top = next((path for path in ("model_weights", "") if path in file.lists), None)
+    root = _ByClass(file).root() if top is None else _of_older_format(file, top)
+    if not root.all_weights:
+        raise errors.CorruptCheckpointError(f"{file.prefix} has no weights of a Keras model.")
+    return root
+
+
+def optimizer_variables(file: KerasFile) -> dict[str, str]:
+    """Their names by their keys, in the optimizer's order."""
+    for group in ("optimizer/inner_optimizer/vars", "optimizer/vars"):
+        if keys := [key for key in file.entries if key.startswith(f"{group}/")]:
+            return dict.fromkeys(sorted(keys, key=in_order), f"{file.groups.get(group, '')}/")
+    return _listed_in(file, "optimizer_weights")
+
+
+def _listed_in(file: KerasFile, group: str) -> dict[str, str]:
+    """In the older format: the name of each of a group's variables by its key, in their order."""
+    names = {f"{group}/{name}": name.partition(":")[0] for name in file.lists.get(group, ())}
+    if absent := [key for key in names if key not in file.entries]:
+        raise diagnosis.error([f"{file.prefix} is a damaged Keras file: it lacks {absent[0]}."])
+    return names
+
+
+def _of_older_format(file: KerasFile, top: str) -> Unit:
+    """That of .h5 and .hdf5 files, which has one list for each layer of the model itself."""
+    numbers = itertools.count()
+
+    def unit_for(name: str, parent: Unit | None) -> Unit:
+        unit = Unit(0, parent, [name], name=name, is_layer=True, layout=Layout.TRAINABLE_FIRST)
+        names = _listed_in(file, f"{top}/{name}".lstrip("/"))
+        _add_by_scope(unit, [(next(numbers), *pair) for pair in names.items()], file.entries)
+        if len(unit.parts) == 1:
+            unit.weights = unit.parts.pop().weights
+            for weight in unit.weights:
+                weight.parent = unit
+        return unit
+
+    root = unit_for("top_level_model_weights", None)
+    root.name, root.layout, root.layer_count = "", Layout.LAYERS, len(file.lists[top])
+    layers = [unit_for(name, root) for name in file.lists[top]]
+    root.parts += [layer for layer in layers if layer.weights or layer.parts]
+    return root
+
+
+class _ByClass:
+    """The format of .weights.h5 and .keras files: a group for each object, with its `vars`."""
+
+    def __init__(self, file: KerasFile) -> None:
+        self._file, self._numbers = file, itertools.count()
+        self._members: dict[str, list[str]] = collections.defaultdict(list)
+        for path in sorted({*file.groups, *file.entries}, key=in_order):
+            while path:  # A name with backslashes has no groups above it.
+                parent, _, name = path.rpartition("/")
+                if name in self._members[parent][-1:]:
+                    break
+                self._members[parent].append(name)
+                path = parent
+
+    def root(self) -> Unit:
+        return self._fill(Unit(0, None, [], layout=Layout.CLASSES), "")
+
+    def _fill(self, unit: Unit, path: str) -> Unit:
+        members = {name: f"{path}/{name}".lstrip("/") for name in self._members[path]}
+        if own := members.pop("vars", None):
+            unit.is_layer, unit.name = True, self._file.groups.get(own, "")
+            for name in self._members[own]:
+                if entry := self._file.entries.get(key := f"{own}/{name}"):
+                    weight = Weight(next(self._numbers), unit, [name], key, "", [], entry.shape)
+                    unit.weights.append(weight)
+        for name, inner in members.items():
+            if unit.is_layer and name in compat.SAVED_LAYER_LISTS:
+                unit.layer_count = len(self._members[inner])
+                for member in self._members[inner]:
+                    self._add_part(unit, member, f"{inner}/{member}", is_attribute=False)
+            elif not (name in ("optimizer", "metrics") or compat.is_bookkeeping(name)):
+                self._add_part(unit, name, inner, is_attribute=unit.is_layer)
+        return unit
+
+    def _add_part(self, unit: Unit, name: str, path: str, *, is_attribute: bool) -> None:
+        part = self._fill(Unit(0, unit, [], layout=Layout.CLASSES), path)
+        if is_attribute:
+            part.attribute = name.strip("_")
+        else:
+            part.class_name = stem(name)
+            part.is_named_by_user = stem(part.name) not in ("", part.class_name)
+        # The group's name is left out where it could be taken for another layer's.
+        part.labels = unique([part.attribute, part.name]) or [name]
+        unit.parts += [part] if part.all_weights else []
+
+
+def in_order(path: str) -> list[list[int | str]]:
+    """Sorts dense, dense_9, dense_10 as Keras has numbered them."""
+    pieces = (re.split(r"(\d+)", name) for name in path.split("/"))
+    return [[int(piece) if n % 2 else piece for n, piece in enumerate(each)] for each in pieces]

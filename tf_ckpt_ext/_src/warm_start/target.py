@@ -1,0 +1,172 @@
+"""What a warm start loads into: its tree, its skipped weights, and how a file would list it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.state import variables
+from tf_ckpt_ext._src.warm_start import conversions, graph_trees, list_trees
+from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight
+
+# A glob, or the object itself.
+Skip: TypeAlias = str | tf.Module | tf.keras.layers.Layer | tf.Variable
+
+
+class Target:
+    """A live layer, module, variable or list of those."""
+
+    def __init__(self, obj: compat.Trackable, skip: Sequence[Skip], *, is_entry: bool) -> None:
+        """An entry of a dict has its own name in front of the names of its weights."""
+        self.graph, self.objects = graph_trees.live_graph(obj)
+        if not self.graph.edges(0):
+            raise TypeError(
+                "warm_start takes a layer, a module, a Checkpoint, a list of layers or a dict, "
+                f"not {type(obj).__name__}."
+            )
+        self._require_built()
+        builder = graph_trees.LiveBuilder(self.graph, self.objects)
+        self.root = builder.unit(1)
+        if variables.is_variable(obj):  # On its own, it is loaded even if it is a counter.
+            self._add_weight(obj)
+        known = [*(w.number for w in self.root.below()), *self.graph.below(builder.left_out)]
+        # No weight is passed over in silence: one that the walk has missed gets no value.
+        accounted = {id(variables.unwrapped(self.objects[number])) for number in known}
+        for variable in _declared_weights(obj):
+            if id(variables.unwrapped(variable)) not in accounted:
+                self._add_weight(variable)
+        self.weights = [named for named in self.root.below() if isinstance(named, Weight)]
+        if not self.weights:
+            raise _not_built(getattr(obj, "name", "The target"))
+        self._named = {id(named.obj): named for named in (self.root, *self.root.below())}
+        stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.LAYERS) else ""
+        self.names = {weight: stem + weight.names_under(self.root)[0] for weight in self.weights}
+        self.skipped: set[Weight] = set()
+        self.matched: set[int] = set()  # The places in `skip` of what has matched.
+        for place, pattern in enumerate(skip):
+            if found := self._matching(pattern):
+                self.skipped.update(found)
+                self.matched.add(place)
+
+    def _add_weight(self, variable: compat.Trackable) -> None:
+        name, shape = variables.name_of(variable), tuple(variable.shape)
+        self.root.weights.append(Weight(0, self.root, [name], "", "", [], shape, obj=variable))
+
+    def _require_built(self) -> None:
+        """A built layer may hold others that it never uses, so it is not looked into."""
+        layers = {n: obj for n, obj in enumerate(self.objects) if isinstance(obj, compat.LAYERS)}
+        built = [number for number, layer in layers.items() if layer.built]
+        for number in walk.reachable([1], lambda n: self.graph.edges(n).values(), without=built):
+            layer = layers.get(number)
+            if (
+                layer is not None
+                and not layer.weights
+                and not compat.is_default_method(layer.build)
+            ):
+                raise _not_built(layer.name)
+
+    def _matching(self, pattern: Skip) -> list[Weight]:
+        """A pattern may stand for a weight, or for a layer with all of its weights."""
+        if not isinstance(pattern, str):
+            return self._weights_of(pattern)
+        forms = pattern, f"{pattern.rstrip('/')}/*"
+        return [
+            weight
+            for weight in self.weights
+            if any(fnmatch.fnmatchcase(n, form) for n in self._spellings(weight) for form in forms)
+        ]
+
+    def _spellings(self, weight: Weight) -> list[str]:
+        paths = weight.names_under(self.root)
+        if isinstance(self.root.obj, tf.train.Checkpoint):
+            paths += [path.partition("/")[2] for path in paths]
+        return [*paths, weight.variable_name, self.names[weight]]
+
+    def named(self, obj: object) -> Unit | Weight | None:
+        return self._named.get(id(obj))
+
+    def _weights_of(self, obj: compat.Trackable) -> list[Weight]:
+        if isinstance(obj, walk.CONTAINERS):
+            return [weight for member in walk.members(obj) for weight in self._weights_of(member)]
+        named = self.named(obj)
+        return self._as_weights(
+            [obj, *_declared_weights(obj)]
+            + [weight.obj for weight in (named.all_weights if isinstance(named, Unit) else ())]
+        )
+
+    def _as_weights(self, objects: Iterable[object]) -> list[Weight]:
+        found = dict.fromkeys(map(self.named, objects))
+        return [named for named in found if isinstance(named, Weight)]
+
+    def as_in(self, saved: Unit, live: Unit) -> Unit:
+        """`live` with the weights and the parts, in their order, that `saved` would list for it."""
+        obj = live.obj
+        if saved.layout is Layout.OBJECTS:
+            return live
+        if saved.layout in (Layout.EXPORTED, Layout.TRAINABLE_FIRST):
+            weights = live.all_weights
+            if saved.layout is Layout.TRAINABLE_FIRST and isinstance(obj, compat.LAYERS):
+                ordered = self._as_weights([*obj.trainable_weights, *obj.non_trainable_weights])
+                weights = [weight for weight in ordered if weight in set(weights)]
+            if not saved.parts:
+                return dataclasses.replace(live, weights=weights, parts=[])
+            owned = collections.defaultdict(list)
+            for weight in weights:
+                owned[_innermost_holder(weight.parent or live, weight.obj)].append(weight)
+            parts = [
+                dataclasses.replace(owner, attribute=None, weights=own, parts=[])
+                for owner, own in owned.items()
+            ]
+            return dataclasses.replace(live, weights=[], parts=parts, wiring=())
+        attributes = {
+            name.strip("_"): value for name, value in getattr(obj, "__dict__", {}).items()
+        }
+        parts = [
+            self._part(attributes.get(part.attribute), live, part.attribute)
+            for part in saved.parts
+            if part.attribute
+        ]
+        taken = {weight for part in parts for weight in part.weights}
+        members = obj if isinstance(obj, walk.CONTAINERS) else getattr(obj, "layers", ())
+        listed = [self._part(member, live, None) for member in walk.members(members)]
+        parts += [part for part in listed if not taken.issuperset(part.weights)]
+        stored = compat.stored_variables(obj) if saved.weights else {}
+        own = self._as_weights(stored[name] for name in sorted(stored, key=list_trees.in_order))
+        return dataclasses.replace(live, weights=own, parts=[p for p in parts if p.weights])
+
+    def _part(self, obj: compat.Trackable, parent: Unit, attribute: str | None) -> Unit:
+        """With all the weights below it. `as_in` takes it apart once its source is known."""
+        known = self.named(obj)
+        if not isinstance(known, Unit):
+            known = Unit(0, parent, [attribute or ""], obj=obj)
+            known.class_name = "container" if isinstance(obj, walk.CONTAINERS) else ""
+        weights = self._weights_of(obj)
+        return dataclasses.replace(known, attribute=attribute, weights=weights, parts=[])
+
+
+def _declared_weights(obj: compat.Trackable) -> list[compat.Trackable]:
+    """Those that a layer says it has. Legacy Keras counts those of its metrics among them."""
+    if not isinstance(obj, compat.LAYERS):
+        return []
+    of_metrics = {id(variable) for metric in obj.metrics for variable in metric.variables}
+    return [w for w in obj.weights if variables.is_variable(w) and id(w) not in of_metrics]
+
+
+def _innermost_holder(unit: Unit, variable: object) -> Unit:
+    """A wrapper may have its layer's weight as an attribute too."""
+    for part in unit.parts:
+        if any(weight is variable for weight in _declared_weights(part.obj)):
+            return _innermost_holder(part, variable)
+    return unit
+
+
+def _not_built(name: str) -> Exception:
+    message = f"{name} is not built, so it has no weights to load. Build it or call it first."
+    return conversions.mismatch(message, [])
