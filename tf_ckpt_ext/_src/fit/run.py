@@ -116,6 +116,7 @@ class Run:
             model.stop_training = self._progress.stopped_among is not None
             call.callbacks.hooks.on_train_end(self._progress.logs or None)
             call.store.sync()
+            call.store.save_final_model()
         return model.history
 
     def _warn_of_no_training(self) -> None:

@@ -14,7 +14,7 @@ from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.fit import holders
+from tf_ckpt_ext._src.fit import final_model, holders
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
@@ -117,6 +117,10 @@ class Store:
                 f"best_metric is {self._best_metric!r}, and the epoch's logs have "
                 f"{sorted(metrics or ())}. The epoch has been saved."
             )
+
+    def save_final_model(self) -> None:
+        if last := self.manager.latest_checkpoint:
+            final_model.save(self.checkpoint, last)
 
     def is_ranked_by(self, metrics: Mapping[str, numbers.Real]) -> bool:
         return self._best_metric in (None, *metrics)
