@@ -17,7 +17,7 @@ import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from benchmarks.measures import Samples, make_variables, shuffled, timed
-from tf_ckpt_ext._src.cli import inspection
+from tf_ckpt_ext._src.cli import runs
 from tf_ckpt_ext._src.fit import arrays
 from tf_ckpt_ext._src.manager import resume_check
 from tf_ckpt_ext._src.state import identity
@@ -81,7 +81,7 @@ def directories(folder: pathlib.Path, rounds: str) -> Samples:
         latest = f'model_checkpoint_path: "ckpt-{count - 1}"\n'
         (run / "checkpoint").write_text(latest + "".join(listed))
     for _, count in itertools.product(range(int(rounds)), (1_000, 10_000)):
-        for name, work in [("open", open_manager), ("ls", inspection.checkpoints)]:
+        for name, work in [("open", open_manager), ("ls", runs.checkpoints)]:
             run = str(folder / str(count))
             samples[f"{name}/{count}"].append(timed(functools.partial(work, run), 0))
     return samples

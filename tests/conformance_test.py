@@ -30,7 +30,7 @@ SIGNATURES = {
     "checkpoint_name='ckpt', step_counter=None, checkpoint_interval=None, init_fn=None, "
     "last_checkpoint_step=None, *, async_save=False, best_metric=None, best_mode='min', "
     "keep_best=1, strict=True, save_every_seconds=None, keep_every_n_steps=None, "
-    "require_finite=False, incremental=False, check_resume=False",
+    "require_finite=False, incremental=False, check_resume=False, keep_unevaluated=0",
     "CheckpointManager.rollback": "save_path",
     "CheckpointManager.restore_or_initialize": "*, strict=None, on_pipeline_change='error', "
     "memory_limit=None",
@@ -55,6 +55,9 @@ SIGNATURES = {
     "strip_default_attrs=False, save_debug_info=False",
     "SaverBuilder": "write_version=2",
     "State": "**fields",
+    "best_checkpoint": "directory, metric=None, mode=None",
+    "report_metrics": "path, metrics",
+    "unevaluated": "directory, *, timeout=None",
     "deserialize_iterator": "iterator, state, *, embed_dataset=False",
     "fit": "model, x=None, y=None, batch_size=None, epochs=1, verbose='auto', callbacks=None, "
     "validation_split=0.0, validation_data=None, shuffle=True, class_weight=None, "
@@ -95,7 +98,8 @@ LAYERS = [
     "save",
     "checkpoint saver verification",
     "manager",
-    "fit warm_start cli",
+    "fit warm_start",
+    "cli",
     "api __init__",
 ]
 RELEASES = sorted((util.ROOT / "tests" / "golden").iterdir())

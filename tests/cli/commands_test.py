@@ -135,7 +135,7 @@ class SnapshotTest(util.TestCase):
             self.assertIn("is a dataset snapshot", output.err)
 
     def test_our_own_fault_is_not_reported_as_misuse(self):
-        with mock.patch("tf_ckpt_ext._src.cli.inspection.checkpoints", side_effect=KeyError):
+        with mock.patch("tf_ckpt_ext._src.cli.runs.checkpoints", side_effect=KeyError):
             self.assertRaises(KeyError, util.command, "ls", self.dir)
 
 

@@ -74,6 +74,44 @@ class ModelTest(ManagerCase):
                 best = self.manager_of_another_process().best_checkpoint
                 self.assertEqual(value_of(best), min(losses, key=losses.get))
 
+    @util.parameterized.parameters(range(6))
+    def test_with_a_second_writer_and_an_evaluator(self, seed):
+        rng, serials = random.Random(seed), itertools.count(1)
+        scores, writers, owners = {}, [None, None], {}  # The last has each serial's manager.
+
+        def on_disk():
+            found = {value_of(p := str(path)[:-6]): p for path in self.dir.glob("*.index")}
+            return {serial: path for serial, path in found.items() if ".stale" not in path}
+
+        for _ in range(50):
+            action, who = rng.choice(["save"] * 5 + ["start", "evaluate"]), rng.randrange(2)
+            before, latest = on_disk(), tce.latest_checkpoint(self.dir)
+            if action == "start" or writers[who] is None:
+                writers[who] = self.manager(1, best_metric="loss", keep_unevaluated=99)
+                self.assertEqual(writers[who].restore_or_initialize(), latest)
+                owners.update({serial: {*owners[serial], writers[who]} for serial in before})
+            elif action == "evaluate":
+                for path in itertools.islice(tce.unevaluated(self.dir, timeout=0), 4):
+                    self.assertNotIn(value_of(path), scores)
+                    tce.report_metrics(
+                        path, {"loss": scores.setdefault(value_of(path), rng.random())}
+                    )
+            else:
+                writers[who].checkpoint.step.assign(serial := next(serials))
+                self.assertEqual(value_of(writers[who].save()), serial)
+                owners[serial] = {writers[who]}
+                numbers = [
+                    int(p.rpartition("-")[2])
+                    for p in (latest or "-0", tce.latest_checkpoint(self.dir))
+                ]
+                self.assertEqual(numbers, sorted(numbers))
+            for gone in before.keys() - on_disk().keys():
+                self.assertTrue(gone in scores and writers[who] in owners[gone])
+            if scores:
+                self.assertEqual(
+                    value_of(tce.best_checkpoint(self.dir)), min(scores, key=scores.get)
+                )
+
     def manager_of_another_process(self):
         return tce.CheckpointManager(tce.Checkpoint(), self.dir, 1, best_metric="loss")
 
@@ -119,6 +157,33 @@ class BestTest(ManagerCase):
         self.dir.chmod(0o700)
         self.manager(1).save(7)
         self.assertIn("1", self.on_disk())
+
+    def test_the_recorded_ranking_holds(self):
+        for metric, mode, best in [
+            ("accuracy", "max", 2),
+            ("loss", "min", 3),
+            ("accuracy", "max", 2),
+        ]:
+            manager = self.manager(1, best_metric=metric, best_mode=mode)
+            manager.restore_or_initialize()
+            for accuracy, loss in [(0.1, 3), (0.9, 2), (0.2, 1)]:
+                self.train(manager, metrics={"accuracy": accuracy, "loss": loss})
+            self.assertEqual(value_of(tce.best_checkpoint(self.dir)), best)
+        with self.assertSilent():
+            self.assertEqual(value_of(self.manager(best_metric="accuracy").best_checkpoint), 2)
+        self.assertEqual(value_of(tce.best_checkpoint(self.dir, "accuracy", "min")), 3)
+
+    @util.parameterized.parameters(
+        ("1", ["1", "2.rolled-back", "3.best.rolled-back", "3.rolled-back"]),
+        ("3.best", ["1", "2", "3.best", "3.rolled-back"]),
+        ("3", ["1", "2", "3", "3.best"]),
+    )
+    def test_a_rollback_knows_the_age_of_a_best_that_was_overwritten(self, target, expected):
+        manager = self.manager(9, best_metric="loss")
+        for number, loss in [(1, 0.9), (2, 0.8), (3, 0.1), (3, 0.5)]:
+            manager.save(number, metrics={"loss": loss})
+        manager.rollback(f"{self.prefix}-{target}")
+        self.assertEqual(self.on_disk(), expected)
 
     def test_ls_marks_them(self):
         self.series().rollback(f"{self.prefix}-3")

@@ -7,6 +7,7 @@ from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.data.snapshots.loading import load_dataset
 from tf_ckpt_ext._src.data.snapshots.saving import save_dataset
 from tf_ckpt_ext._src.fit.api import fit
+from tf_ckpt_ext._src.manager.evaluation import best_checkpoint, report_metrics, unevaluated
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.saver.builder import SaverBuilder
 from tf_ckpt_ext._src.saver.saver import Saver, import_meta_graph

@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors, verification
-from tf_ckpt_ext._src.cli import inspection, rehearsal
+from tf_ckpt_ext._src.cli import inspection, rehearsal, runs
 from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import keras_files, layout, locate
@@ -94,7 +94,20 @@ def _refuse_snapshot(path: str) -> None:
 
 def _ls(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     _refuse_snapshot(arguments.dir)
-    rows = inspection.checkpoints(arguments.dir)
+    folder = locate.as_directory(arguments.dir)
+    found = list(runs.under(folder[0])) if folder and folder[0] == arguments.dir else []
+    if found in ([], [arguments.dir]):
+        rows = runs.checkpoints(arguments.dir)
+        lines = _checkpoint_lines(rows)
+    else:
+        rows = list(map(runs.summary, found))
+        lines = _run_lines(rows)
+    problems = [row["problem"] for row in rows if "problem" in row]
+    lines += [line for problem in problems for line in ["", *problem.split("\n")]]
+    return BAD if problems else GOOD, rows, lines
+
+
+def _checkpoint_lines(rows: Sequence[runs.Row]) -> list[str]:
     cells = [
         [
             row["name"],
@@ -105,15 +118,39 @@ def _ls(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
             + ", latest" * row["latest"]
             + ", best" * row["best"]
             + {None: "", layout.FINAL: ", returned by fit"}.get(row["set_aside"], ", set aside"),
-            " ".join(f"{name}={_number(value)}" for name, value in row["metrics"].items()),
+            _metrics(row),
         ]
         for row in rows
     ]
     metrics = "METRICS" * any(row["metrics"] for row in rows)
     lines = _table(["NAME", ">STEP", "TIME", ">SIZE", "STATE", metrics], cells)
-    problems = [row["problem"] for row in rows if "problem" in row]
-    lines += [line for problem in problems for line in ["", *problem.split("\n")]]
-    return BAD if problems else GOOD, rows, lines
+    lines += [f"tce.fit: {_progress(row)}." for row in rows if row.get("fit")]
+    checks = filter(None, (row.get("resume_check") for row in rows))
+    return lines + [f"The check of the last resume: {check}." for check in checks]
+
+
+def _run_lines(rows: Sequence[runs.Row]) -> list[str]:
+    cells = [
+        [
+            row["run"],
+            row["name"],
+            _progress(row) if row.get("fit") else row["state"],
+            row.get("resume_check") or "-",
+            row["best"] or "-",
+            _metrics(row),
+        ]
+        for row in rows
+    ]
+    return _table(["RUN", "LATEST", "STATE", "LAST RESUME", "BEST", "METRICS"], cells)
+
+
+def _metrics(row: runs.Row) -> str:
+    return " ".join(f"{name}={_number(value)}" for name, value in row["metrics"].items())
+
+
+def _progress(row: runs.Row) -> str:
+    epoch, epochs, status = map(row["fit"].get, ("epoch", "epochs", "status"))
+    return f"epoch {epoch}" + f" of {epochs}" * bool(epochs) + f", {status}" * bool(status)
 
 
 def _show(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:

@@ -11,60 +11,14 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors, verification
 from tf_ckpt_ext._src.data.snapshots import loading
-from tf_ckpt_ext._src.manager import directory, policies
 from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.storage import files, layout, locate
+from tf_ckpt_ext._src.storage import files
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 from tf_ckpt_ext._src.storage.keras_files import KerasFile
 
 Row = dict[str, Any]
 ProgressCallback = verification.ProgressCallback
 _CHUNK = 1 << 22  # Elements converted to float64 at a time.
-
-
-def checkpoints(path: str) -> list[Row]:
-    """One row for each checkpoint. Looks at indexes and file sizes, not at checksums."""
-    view, prefixes = locate.all_of(path)
-    is_directory = locate.as_directory(path) is not None
-    listed = view.catalog.listed if is_directory else []
-    if is_directory:
-        aside = {view.path(name) for name in view.v2_files if layout.parse(name).set_aside}
-        prefixes = [*sorted(aside.difference(prefixes)), *prefixes]
-    rows, on_disk = [], []
-    descriptions = locate.read_each(view, prefixes, directory.describe)
-    for prefix, saved in zip(prefixes, descriptions, strict=True):
-        name, statuses = (
-            layout.parse(prefix),
-            list(filter(None, map(files.status, view.paths(prefix)))),
-        )
-        reason = None if prefix in listed[-1:] else name.set_aside
-        row: Row = {
-            "name": files.split(prefix)[1],
-            "prefix": prefix,
-            "step": name.step,
-            "time": max((status.modified_nanoseconds / 1e9 for status in statuses), default=None),
-            "size": sum(status.size for status in statuses),
-            "state": "ok",
-            "latest": listed[-1:] == [prefix],
-            "set_aside": None if reason == layout.BEST else reason,
-            "metrics": {},
-        }
-        rows.append(row)
-        try:
-            if isinstance(saved, Exception):  # This read waits for a writer, and says more.
-                saved = locate.read(prefix, directory.describe)
-        except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
-            if not is_directory and not statuses:
-                raise
-            row.update({"state": "damaged"} | ({} if reason else {"problem": str(error)}))
-            continue
-        row.update(
-            metrics=dict(saved.metrics), state="damaged" if reason == layout.DAMAGED else "ok"
-        )
-        on_disk += [] if row["set_aside"] else [saved._replace(written=row["time"] or 0)]
-    rankings = policies.Retention(None).rankings(on_disk)
-    best = {saved.prefix for ranking in rankings for saved in ranking.best(on_disk)[:1]}
-    return [{**row, "best": row["prefix"] in best} for row in rows]
 
 
 def snapshot(path: str) -> Row:

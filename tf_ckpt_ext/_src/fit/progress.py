@@ -23,6 +23,7 @@ _RECORD = records.Kind(
         "running_values": [np.ndarray],
         # Since version 2:
         "settings": str | None,
+        "epochs": int | None,
         "phases": records.Optional([(numbers.Integral, str)]),
         "inherited": records.Optional({str: str}),
         "trainable": records.Optional({str: bool}),
@@ -43,6 +44,7 @@ class Progress:
     logs: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the last step or epoch.
     # Filled in at the start of a call:
     settings: str = ""
+    epochs: int = 0
     # The `epochs` and the digest of the settings of each call that has trained.
     phases: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     # The digests of the first weights that came from an earlier `fit`, by path.
@@ -55,6 +57,11 @@ class Progress:
     running_values: list[np.ndarray] = dataclasses.field(default_factory=list)
     trainable: dict[str, bool] = dataclasses.field(default_factory=dict)  # Unlike the settings.
     log_marks: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def stopper(self) -> str:
+        names = [name.partition("/")[0] for name in self.stopped_among or ()]
+        return names[0] if len(names) == 1 else "a callback"
 
     def encode(self) -> dict[str, object]:
         return {**vars(self), "version": _RECORD.version}

@@ -124,9 +124,7 @@ class Run:
         why, advice = f"has done {progress.epoch} epochs, and", "Raise `epochs`"
         why += f" `epochs` is {self._call.epochs}"
         if progress.stopped_among is not None:
-            names = [name.partition("/")[0] for name in progress.stopped_among]
-            stopper = names[0] if len(names) == 1 else "a callback"
-            why = f"was stopped by {stopper} in epoch {progress.epoch}"
+            why = f"was stopped by {progress.stopper} in epoch {progress.epoch}"
             advice = "To go on, edit or remove that callback"
         logging.warning(
             "tce.fit has trained nothing: the run in %s %s. %s, or use another directory for a "

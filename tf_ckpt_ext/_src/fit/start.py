@@ -76,6 +76,7 @@ class Start:
             raise type(error)(f"{error}\n{advice}") from None
         if not call.is_over(self.progress):
             self.progress.settings = changes.encode(self.in_force)
+            self.progress.epochs = int(call.epochs)
             self.progress.phases = list(dict.fromkeys([*self.progress.phases, self._phase]))
         self._announce()
 

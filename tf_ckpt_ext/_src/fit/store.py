@@ -51,6 +51,7 @@ class Store:
         self._has_mode = options.get("best_mode", "auto") is not None
         if not self._has_mode:
             del options["best_metric"], options["best_mode"]
+        self._is_evaluated_elsewhere = bool(options.get("keep_unevaluated"))
         is_checked = options.pop("check_resume", True)
         self.manager = CheckpointManager(self.checkpoint, directory, **options)
         self.check = ResumeCheck(self.checkpoint, directory, say) if is_checked else None
@@ -102,7 +103,7 @@ class Store:
         """`metrics` are an epoch's logs, if they have to include `best_metric`."""
         self.attach_losses()
         self.checkpoint.fit.progress = progress.encode()
-        lacks_metric = metrics is not None and self._best_metric not in (None, *metrics)
+        lacks_metric = metrics is not None and not self.is_ranked_by(metrics)
         with self._finite_or_tolerated():
             prefix = self.manager.save(
                 progress.step, check_interval=False, metrics=None if lacks_metric else metrics
@@ -119,11 +120,12 @@ class Store:
             )
 
     def save_final_model(self) -> None:
-        if last := self.manager.latest_checkpoint:
+        # The latest is not among the manager's own if another job has taken over the run.
+        if (last := self.manager.latest_checkpoint) and last in self.manager.checkpoints:
             final_model.save(self.checkpoint, last)
 
     def is_ranked_by(self, metrics: Mapping[str, numbers.Real]) -> bool:
-        return self._best_metric in (None, *metrics)
+        return self._is_evaluated_elsewhere or self._best_metric in (None, *metrics)
 
     def sync(self) -> None:
         with self._finite_or_tolerated():

@@ -26,6 +26,7 @@ from tf_ckpt_ext._src.save.saving import Extras
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, incremental, locate, writing
+from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _IncrementalWriter = incremental.Writer  # The constructor has an argument of the module's name.
@@ -35,11 +36,12 @@ class _DefaultMode(str):
     """Tells a `best_mode` that was left out from the same one, given."""
 
 
-def _resolve_mode(metric: str | None, mode: str) -> str:
-    if mode not in ("min", "max", "auto"):
-        raise ValueError(f'best_mode must be "min" or "max" or "auto", not {mode!r}.')
-    by_name = policies.mode_by_name(metric or "")
-    if metric and mode == "auto":
+def _resolve_mode(metric: str, mode: str, recorded: str | None) -> str:
+    if recorded and isinstance(mode, _DefaultMode):
+        return recorded
+    by_name = policies.mode_by_name(metric)
+    if mode == "auto":
+        by_name = by_name or recorded
         if by_name is None:
             raise policies.unknown_mode(metric)
         return by_name
@@ -77,7 +79,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         last_checkpoint_step: The step from which the first interval is counted.
         async_save: Whether `save` only captures the state, and leaves the writing to a thread.
         best_metric: The key in `save(metrics=...)` by which the best checkpoints are kept too.
-        best_mode: "min" or "max": which end of that metric is best. "auto" goes by its name.
+        best_mode: "min" or "max": which end of that metric is best. "auto" goes by its name. If
+            it is left out, the mode that the run has recorded holds.
         keep_best: How many of the best to keep beside the latest `max_to_keep`.
         strict: The default of `restore_or_initialize(strict=...)`, and what `rollback` uses.
         save_every_seconds: Makes a save due this long after the manager's start, its restore or
@@ -89,6 +92,8 @@ class CheckpointManager(tf.train.CheckpointManager):
             them again. Checkpoints that share a file also share any damage to it.
         check_resume: Whether to compare the first steps that a resume does again with those of the
             run that was stopped. Call `save` after each step: the calls that do not save check.
+        keep_unevaluated: Spares up to this many of the newest checkpoints that `report_metrics`
+            has not been called for. `best_metric` may then be one that only the reports have.
 
     Raises:
         ValueError: An argument is out of range.
@@ -116,8 +121,12 @@ class CheckpointManager(tf.train.CheckpointManager):
         require_finite: bool = False,
         incremental: bool = False,
         check_resume: bool = False,
+        keep_unevaluated: int = 0,
     ) -> None:
-        best_mode = _resolve_mode(best_metric, best_mode)
+        if best_mode not in ("min", "max", "auto"):
+            raise ValueError(f'best_mode must be "min" or "max" or "auto", not {best_mode!r}.')
+        if keep_unevaluated < 0 or keep_unevaluated % 1:
+            raise ValueError(f"keep_unevaluated must be a count, not {keep_unevaluated}.")
         if keep_best < 1:
             raise ValueError(f"keep_best must be at least 1, not {keep_best}.")
         if save_every_seconds is not None and not save_every_seconds > 0:
@@ -146,13 +155,17 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._async_save = async_save or is_helper
         self._write_values = _IncrementalWriter().write if incremental else writing.write_values
         self._schedule = policies.Schedule(checkpoint_interval, save_every_seconds)
-        self._ranking = (
-            policies.Ranking(best_metric, best_mode, int(keep_best)) if best_metric else None
-        )
         retention = policies.Retention(
-            max_to_keep, keep_checkpoint_every_n_hours, every and int(every), self._ranking
+            max_to_keep, keep_checkpoint_every_n_hours, every and int(every), int(keep_unevaluated)
         )
         self._run_directory = CheckpointDirectory(self._checkpoint_prefix, retention)
+        self._ranking: policies.Ranking | None = None
+        if best_metric:
+            recorded = self._run_directory.recorded_mode(best_metric)
+            mode = _resolve_mode(best_metric, best_mode, recorded)
+            self._ranking = policies.Ranking(best_metric, mode, int(keep_best))
+            self._run_directory.rank_by(self._ranking)
+        self._needs_metric = None if keep_unevaluated else best_metric
         self._preemption = Preemption()
         self._last_saved: policies.Saved | None = None
         self._last_save_time = time.monotonic()
@@ -239,9 +252,9 @@ class CheckpointManager(tf.train.CheckpointManager):
             ValueError: There are `metrics`, and `best_metric` is not among them.
             SystemExit: SIGTERM came inside `save_on_preemption`. The save is on disk.
         """
-        numbers = {str(name): float(value) for name, value in (metrics or {}).items()}
-        if numbers and self._ranking and self._ranking.metric not in numbers:
-            raise ValueError(f"metrics has {sorted(numbers)}, and not {self._ranking.metric!r}.")
+        numbers = policies.as_numbers(metrics or {})
+        if numbers and self._needs_metric and self._needs_metric not in numbers:
+            raise ValueError(f"metrics has {sorted(numbers)}, and not {self._needs_metric!r}.")
         preempted, job = self._preemption.requested, save.in_flight(self._objects)
         if job and job.done and not preempted:
             self.sync()
@@ -270,16 +283,16 @@ class CheckpointManager(tf.train.CheckpointManager):
             require_finite=self._require_finite,
             last_good=directory.latest,
         )
-        save.save(self._objects, new.prefix, options, extras)
+        prefix = save.save(self._objects, new.prefix, options, extras)
         self._last_checkpoint_step, self._last_saved = step, new
         self._last_save_time = time.monotonic()
         if self._check:
-            self._check.after_save(new.prefix, self._counted_step())
+            self._check.after_save(prefix, self._counted_step())
         if preempted:
             self.sync()
-            logging.warning("Preempted: saved %s, and exiting.", new.prefix)
+            logging.warning("Preempted: saved %s, and exiting.", prefix)
             self._preemption.exit()
-        return new.prefix
+        return prefix
 
     def _step(self) -> int | None:
         return None if self._schedule.steps is None else self._counted_step()
@@ -406,8 +419,10 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._last_checkpoint_step, self._last_saved = self._step(), None
         self._last_save_time = time.monotonic()
 
-    def _on_restore(self) -> None:
+    def _on_restore(self, checkpoint: tf.train.Checkpoint, bundle: Bundle) -> None:
         """If some restore has taken the step back, the interval starts again from there."""
+        if checkpoint is self._objects:
+            self._run_directory.after_restore(bundle)
         if self._check:
             self._check.pause()
         last = self._last_checkpoint_step

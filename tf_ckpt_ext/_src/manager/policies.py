@@ -7,7 +7,7 @@ import math
 import re
 import types
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 # The words in the names of Keras's metrics. The first kind decides: "accuracy_loss" is a loss.
 _MODES_BY_WORD = {
@@ -25,9 +25,13 @@ def mode_by_name(metric: str) -> str | None:
     return None
 
 
-def unknown_mode(metric: str) -> ValueError:
+def as_numbers(metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    return {str(name): float(value) for name, value in metrics.items()}
+
+
+def unknown_mode(metric: str, argument: str = "best_mode") -> ValueError:
     return ValueError(
-        f'It is not known whether a higher {metric!r} is better. Pass best_mode="min" or "max".'
+        f'It is not known whether a higher {metric!r} is better. Pass {argument}="min" or "max".'
     )
 
 
@@ -77,6 +81,8 @@ class Saved(NamedTuple):
     metrics: Mapping[str, float] = types.MappingProxyType({})
     rankings: Sequence[Ranking] | None = ()  # Those in force at its save. None if not recorded.
     keep_every_n_steps: int | None = None
+    digest: str = ""
+    is_evaluated: bool = False  # Whether `metrics` include an evaluator's report.
 
 
 class History(NamedTuple):
@@ -93,14 +99,27 @@ class Retention:
     max_to_keep: int | None
     keep_every_n_hours: float | None = None
     keep_every_n_steps: int | None = None
+    keep_unevaluated: int = 0
     ranking: Ranking | None = None
 
     def rankings(self, on_disk: Iterable[Saved]) -> list[Ranking]:
-        """The rankings of this run and of earlier ones. For each metric, the latest holds."""
+        """The rankings of this run and of earlier ones. For each metric, the latest holds.
+
+        The one that was last in force comes last.
+        """
         ordered = sorted(on_disk, key=lambda saved: saved.written)
         rankings = [ranking for saved in ordered for ranking in saved.rankings or ()]
         rankings += [self.ranking] if self.ranking else []
-        return list({ranking[:2]: ranking for ranking in rankings}.values())
+        latest: dict[tuple[str, str], Ranking] = {}
+        for ranking in reversed(rankings):
+            latest.setdefault((ranking.metric, ranking.mode), ranking)
+        return list(latest.values())[::-1]
+
+    def spared(self, listed: Iterable[str], on_disk: Sequence[Saved]) -> set[str]:
+        """What stays on the list whatever its age: the best, and the newest without a report."""
+        waiting = {saved.prefix for saved in on_disk if not saved.is_evaluated}
+        backlog = [prefix for prefix in listed if prefix in waiting]
+        return self.best(on_disk).union(backlog[::-1][: self.keep_unevaluated])
 
     def best(self, on_disk: Sequence[Saved]) -> set[str]:
         rankings = self.rankings(on_disk)
@@ -137,11 +156,11 @@ class Retention:
         that is not in `on_disk` because it cannot be read: it may be the best, half copied.
         """
         listed, last_preserved, doomed = dict(history.listed), history.last_preserved, []
-        best, milestones = self.best(on_disk), self.milestones(on_disk)
+        spared, milestones = self.spared(listed, on_disk), self.milestones(on_disk)
         readable = {saved.prefix for saved in on_disk}
         too_old = list(listed)[: -self.max_to_keep] if self.max_to_keep else []
         for prefix in too_old:
-            if prefix in best:
+            if prefix in spared:
                 continue
             saved_at, hours = listed.pop(prefix), self.keep_every_n_hours
             if hours and saved_at - hours * 3600 >= last_preserved:

@@ -27,7 +27,12 @@ from tf_ckpt_ext._src.storage import files, locate, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 FILE = "tf-ckpt-resume-check.json"
-_RECORD = records.Kind({"trails": {str: {"paths": [str], "samples": [(int, str)], "digest": str}}})
+_RECORD = records.Kind(
+    {
+        "trails": {str: {"paths": [str], "samples": [(int, str)], "digest": str}},
+        "result": str | None,
+    }
+)
 _STEPS, _WEIGHTS, _MOST_BYTES = 3, 32, 1 << 20
 # Of a weight's change since the save: what rounding leaves in most weights, and in any matrix. It
 # can decide all of the change of a bias whose gradient is only noise, which Adam scales up.
@@ -75,6 +80,7 @@ class ResumeCheck:
 
     def after_restore(self, prefix: str, step: int | None, known_causes: Sequence[str]) -> None:
         self._trails, self._weights, self._comparison = {}, {}, None
+        self._file.result = "nothing to compare"
         if cluster.is_chief() and (noted := self._file.trail_of(prefix)):
             self._comparison = _Comparison(noted, prefix, step, known_causes)
             self._begin(prefix, step, _Trail(noted.paths, {0: noted.samples[0]}))
@@ -137,8 +143,20 @@ class ResumeCheck:
 
     def _conclude(self) -> None:
         comparison, self._comparison = self._comparison, None
-        if comparison:
-            comparison.report(self._say)
+        if comparison and comparison.steps:
+            self._file.result = comparison.report(self._say)
+            self._file.write(self._trails)
+
+
+def last_result(directory: str) -> str | None:
+    """In a few words. None if the run has not been resumed."""
+    with contextlib.suppress(*_FAILURES):
+        return _read_notes(files.join(directory, FILE)).get("result")
+    return None
+
+
+def _read_notes(path: str) -> records.Record:
+    return _RECORD.decode(files.read(path, 0, _MOST_BYTES) or b"", path)
 
 
 def _choose(nodes: Sequence[object_graph.Node]) -> dict[str, tf.Variable]:
@@ -199,7 +217,8 @@ class _Comparison:
             f"the save: {text.some(named)}."
         )
 
-    def report(self, say: Callable[[str], object]) -> None:
+    def report(self, say: Callable[[str], object]) -> str:
+        """Returns the result in a few words."""
         steps = f"The {self.steps} steps that were done again are"
         if self.steps == 1:
             steps = "The step that was done again is"
@@ -207,10 +226,12 @@ class _Comparison:
             known = f"The likely cause: {text.some(self.known_causes, 6, '; ')}."
             causes = known if self.known_causes else _USUAL_CAUSES
             logging.warning("%s %s Training goes on.", self.difference, causes)
-        elif self.largest:
+            return "DIFFERS"
+        if self.largest:
             say(f"{steps} the same but for rounding ({self.largest:.0e} of the weights' change).")
-        elif self.steps:
-            say(f"{steps} identical.")
+            return "same but for rounding"
+        say(f"{steps} identical.")
+        return "identical"
 
 
 class _Notes:
@@ -218,12 +239,14 @@ class _Notes:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.result: str | None = None  # Of the check of this process's resume.
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "tf-ckpt-resume-check")
         self._last_write: concurrent.futures.Future[None] | None = None
         self._fastest_seconds: float | None = None
 
     def write(self, trails: Mapping[str, _Trail]) -> None:
-        record = _RECORD.encode(trails={name: _encode(trail) for name, trail in trails.items()})
+        encoded = {name: _encode(trail) for name, trail in trails.items()}
+        record = _RECORD.encode(trails=encoded, result=self.result)
         is_idle = self._last_write is None or self._last_write.done()
         if self._last_write:
             self._last_write.cancel()
@@ -241,8 +264,7 @@ class _Notes:
     def trail_of(self, prefix: str) -> _Trail | None:
         """The steps that were noted after this very checkpoint, and not another of its name."""
         with contextlib.suppress(*_FAILURES, LookupError):
-            record = _RECORD.decode(files.read(self.path, 0, _MOST_BYTES) or b"", self.path)
-            trail = _decode(record["trails"][files.split(prefix)[1]])
+            trail = _decode(_read_notes(self.path)["trails"][files.split(prefix)[1]])
             if len(trail.samples) > 1 and _starts_at(trail, prefix):
                 return trail
         return None

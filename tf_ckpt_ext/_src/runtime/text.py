@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 
@@ -15,3 +16,9 @@ def some(names: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
 def printable(text: str) -> str:
     """Escapes control characters, with which a name from a file could drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def in_order(path: str) -> list[list[int | str]]:
+    """Sorts dense, dense_9, dense_10 as they were numbered."""
+    pieces = (re.split(r"(\d+)", name) for name in path.split("/"))
+    return [[int(piece) if n % 2 else piece for n, piece in enumerate(each)] for each in pieces]

@@ -19,6 +19,7 @@ from tf_ckpt_ext._src.state import (
     omissions,
     variables,
 )
+from tf_ckpt_ext._src.storage import files
 
 # Attributes that we give a Checkpoint, ours or TensorFlow's.
 _JOB, _COUNT_OP = "_tf_ckpt_job", "_tf_ckpt_count_op"
@@ -45,11 +46,11 @@ def save(
         captured = eager.of_nodes(nodes, carriers, options, extras, detach=async_save)
     callbacks = list(options.experimental_write_callbacks or ())
     run = saving.writer(prefix, captured, extras, compat.CHECKPOINT_LABEL, started, callbacks)
-    if async_save:
-        job = vars(checkpoint)[_JOB] = background.Job(prefix, run)
-        job.start()
-    else:
-        run()
+    if not async_save:
+        # A manager may give it another name. Each worker keeps its own spelling of the directory.
+        return prefix.removesuffix(files.split(prefix)[1]) + files.split(run())[1]
+    job = vars(checkpoint)[_JOB] = background.Job(prefix, run)
+    job.start()
     return prefix
 
 

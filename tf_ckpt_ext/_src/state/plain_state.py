@@ -16,6 +16,7 @@ from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import in_place, plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 _RECORD = records.Kind({"fields": dict}, version=2)
 
@@ -132,6 +133,15 @@ def _decode(data: str | bytes, arrays: Sequence[np.ndarray], what: str) -> dict[
     fields, decoder = _RECORD.decode(data, what)["fields"], plain_values.Decoder(arrays)
     with records.interpreting(what):
         return {name: decoder.decode(value) for name, value in fields.items()}
+
+
+def stored_fields(bundle: Bundle, path: str) -> dict[str, object]:
+    """Of the State at `path` in a checkpoint. Empty if there is none."""
+    keys = StateSaveable(State(), f"{path}/.ATTRIBUTES/py_state").stored_keys(bundle.entries)
+    if keys[0] not in bundle.entries:
+        return {}
+    first, *arrays = (tensor.numpy() for tensor in bundle.read(list(map(TensorRequest, keys))))
+    return _decode(first, list(map(np.asarray, arrays)), f"The State {path}")
 
 
 class StateSaveable(saveables.CheckedSaveable):

@@ -125,7 +125,9 @@ class Bundle:
     @property
     def digest(self) -> str:
         """Tells it from any other checkpoint, since its index has the checksum of each tensor."""
-        return hashlib.sha256(self._index_bytes or b"").hexdigest()[:32]
+        if self._index_bytes is None:
+            return digest_of(repr(list(map(files.status, self._files().values()))).encode())
+        return digest_of(self._index_bytes)
 
     def unchanged(self) -> bool:
         """Whether all that was read since opening came from one save."""
@@ -337,6 +339,10 @@ class Bundle:
             middle = len(requests) // 2
             return self._unreadable(requests[:middle]) + self._unreadable(requests[middle:])
         return []
+
+
+def digest_of(index_bytes: bytes) -> str:
+    return hashlib.sha256(index_bytes).hexdigest()[:16]
 
 
 @contextlib.contextmanager

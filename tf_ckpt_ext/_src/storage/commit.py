@@ -16,7 +16,7 @@ from tf_ckpt_ext._src.storage.view import DirectoryView
 class Update:
     """What a save does to its directory besides adding a checkpoint."""
 
-    state: state_file.StateFile
+    state: state_file.StateFile | None  # None leaves the file as it is.
     prune: Sequence[str] = ()  # Paths of files.
     state_name: str = state_file.DEFAULT_NAME
     relative: bool = True
@@ -24,6 +24,7 @@ class Update:
     # Called with the names of the new tensor files once it has, still under the lock.
     on_finish: Callable[[list[str]], None] = lambda names: None
     keep_overwritten_as: str | None = None  # A new name for the checkpoint that is overwritten.
+    save_as: str | None = None  # Another name for the new checkpoint.
 
 
 def commit(
@@ -51,6 +52,9 @@ def commit(
             prefix = prefix.removesuffix(name) + written
             view = DirectoryView(directory)
             planned = update(prefix, view) if update else None
+            if planned and planned.save_as:
+                layout.rename(files.join(folder, written), files.join(folder, planned.save_as))
+                prefix, written = prefix.removesuffix(written) + planned.save_as, planned.save_as
             if planned and planned.keep_overwritten_as:
                 for path in view.paths(prefix):
                     copy = planned.keep_overwritten_as + files.split(path)[1][len(written) :]
@@ -73,17 +77,18 @@ def commit(
 
 
 def roll_back(
-    directory: str, plan: Callable[[], tuple[state_file.StateFile, Mapping[str, str]]]
+    directory: str,
+    plan: Callable[[], tuple[state_file.StateFile, Mapping[str, str], Sequence[str]]],
 ) -> None:
     """Replaces the state file and renames checkpoints, all at one stroke.
 
     Args:
         directory: The run's directory.
-        plan: Returns the new state, and a new name for each checkpoint that is to be set aside.
-            Runs under the lock.
+        plan: Returns the new state, a new name for each checkpoint that is to be set aside, and
+            the files to delete. Runs under the lock.
     """
     with staging.writing_in(directory) as folder:
-        state, new_names = plan()
+        state, new_names, prune = plan()
         record = journal.Journal(
             name=files.split(state.prefixes[-1])[1],
             moves=[],
@@ -92,6 +97,7 @@ def roll_back(
             state_file=state_file.DEFAULT_NAME,
             state_before=journal.fingerprint(files.join(directory, state_file.DEFAULT_NAME)),
             state_after=state.text(directory),
+            prune=[files.split(path)[1] for path in prune],
             set_aside=dict(new_names),
         )
         _write_durably(record, folder)
@@ -125,6 +131,7 @@ def _seal(folder: str, name: str, update: Update | None, view: DirectoryView) ->
     )
     if update:
         prune += [files.split(path)[1] for path in files.inside(update.prune, directory)]
+    if update and update.state:
         via_staging = [*update.state.prefixes[:-1], files.join(folder, name)]
         staged_state = dataclasses.replace(update.state, prefixes=via_staging)
         record = dataclasses.replace(

@@ -52,6 +52,8 @@ def _is_checkpoint_file(path: str) -> bool:
     directory, name = files.split(path)
     if layout.v2_prefix(name) is not None or name.endswith(".meta") or _CACHE_LOCK.fullmatch(name):
         return True
+    if layout.REPORT.fullmatch(name):
+        return True
     if name == layout.SNAPSHOT_ERROR:
         return _is_snapshot(directory)
     return not files.is_link(path) and (layout.is_table(path) or _is_meta_graph(path))

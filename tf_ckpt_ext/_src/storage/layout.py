@@ -14,12 +14,14 @@ SNAPSHOT_METADATA, SNAPSHOT_ERROR = "snapshot.metadata", "ERROR"
 SNAPSHOT_MANIFEST = "tf-ckpt-manifest.json"
 # Why a checkpoint was set aside, as the suffix of its new name. No scan resumes from such a one.
 DAMAGED, ROLLED_BACK, BEST = "damaged", "rolled-back", "best"
-FINAL = "fit-result"
+FINAL, STALE = "fit-result", "stale"
+# With its checkpoint's name. While it is being written, its own has a suffix.
+REPORT = re.compile(r"(.*)\.tf-ckpt-report-\w+\.json(\.\w+)?", re.DOTALL)
 
 _V2_FILE = re.compile(r"(.*)\.(index|data-\d{5,}-of-\d{5,})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
 _NUMBERED = re.compile(r"(.*)-(\d+)(\.[A-Za-z]\w*|-[\d?]{5}-of-\d{5})?", re.DOTALL)
-_SET_ASIDE = re.compile(rf"(.*)\.({DAMAGED}|{ROLLED_BACK}|{BEST}|{FINAL})\d*", re.DOTALL)
+_SET_ASIDE = re.compile(rf"(.*)\.({DAMAGED}|{ROLLED_BACK}|{BEST}|{FINAL}|{STALE})\d*", re.DOTALL)
 _STAGING_NAME = re.compile(rf"{STAGING}(\w+)-(\d+)-\w+")
 
 

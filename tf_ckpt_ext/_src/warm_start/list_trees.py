@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 import itertools
-import re
 from collections.abc import Iterable, Mapping
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import diagnosis, index
 from tf_ckpt_ext._src.storage.keras_files import KerasFile
 from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight, leaf, stem, unique
@@ -57,7 +57,7 @@ def optimizer_variables(file: KerasFile) -> dict[str, str]:
     """Their names by their keys, in the optimizer's order."""
     for group in ("optimizer/inner_optimizer/vars", "optimizer/vars"):
         if keys := [key for key in file.entries if key.startswith(f"{group}/")]:
-            return dict.fromkeys(sorted(keys, key=in_order), f"{file.groups.get(group, '')}/")
+            return dict.fromkeys(sorted(keys, key=text.in_order), f"{file.groups.get(group, '')}/")
     return _listed_in(file, "optimizer_weights")
 
 
@@ -96,7 +96,7 @@ class _ByClass:
     def __init__(self, file: KerasFile) -> None:
         self._file, self._numbers = file, itertools.count()
         self._members: dict[str, list[str]] = collections.defaultdict(list)
-        for path in sorted({*file.groups, *file.entries}, key=in_order):
+        for path in sorted({*file.groups, *file.entries}, key=text.in_order):
             while path:  # A name with backslashes has no groups above it.
                 parent, _, name = path.rpartition("/")
                 if name in self._members[parent][-1:]:
@@ -134,9 +134,3 @@ class _ByClass:
         # The group's name is left out where it could be taken for another layer's.
         part.labels = unique([part.attribute, part.name]) or [name]
         unit.parts += [part] if part.all_weights else []
-
-
-def in_order(path: str) -> list[list[int | str]]:
-    """Sorts dense, dense_9, dense_10 as Keras has numbered them."""
-    pieces = (re.split(r"(\d+)", name) for name in path.split("/"))
-    return [[int(piece) if n % 2 else piece for n, piece in enumerate(each)] for each in pieces]

@@ -11,9 +11,9 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import variables
-from tf_ckpt_ext._src.warm_start import conversions, graph_trees, list_trees
+from tf_ckpt_ext._src.warm_start import conversions, graph_trees
 from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight
 
 # A glob, or the object itself.
@@ -138,7 +138,7 @@ class Target:
         listed = [self._part(member, live, None) for member in walk.members(members)]
         parts += [part for part in listed if not taken.issuperset(part.weights)]
         stored = compat.stored_variables(obj) if saved.weights else {}
-        own = self._as_weights(stored[name] for name in sorted(stored, key=list_trees.in_order))
+        own = self._as_weights(stored[name] for name in sorted(stored, key=text.in_order))
         return dataclasses.replace(live, weights=own, parts=[p for p in parts if p.weights])
 
     def _part(self, obj: compat.Trackable, parent: Unit, attribute: str | None) -> Unit:
