@@ -55,10 +55,12 @@ manager = tce.CheckpointManager(
 )
 if path := manager.restore_or_initialize():
     print(f"resumed from {path}", flush=True)
-for epoch in range(data.epoch, EPOCHS):
-    for batch in data:
-        loss = train_step(batch)
-        if manager.save():  # Every worker calls this. Only the chief writes.
-            print(f"epoch {epoch} step {optimizer.iterations.numpy()} loss {loss:.4f}", flush=True)
+with manager.save_on_preemption():  # SIGTERM to any worker saves, and stops all.
+    for epoch in range(data.epoch, EPOCHS):
+        for batch in data:
+            loss = train_step(batch)
+            if manager.save():  # Every worker calls this. Only the chief writes.
+                step = optimizer.iterations.numpy()
+                print(f"epoch {epoch} step {step} loss {loss:.4f}", flush=True)
 manager.save(check_interval=False)
 manager.sync()

@@ -36,7 +36,7 @@ SIGNATURES = {
     "memory_limit=None",
     "CheckpointManager.save": "checkpoint_number=None, check_interval=True, options=None, *, "
     "metrics=None",
-    "CheckpointManager.save_on_preemption": "",
+    "CheckpointManager.save_on_preemption": "*, signals=(<Signals.SIGTERM: 15>,), time_limit=None",
     "CheckpointManager.should_save": "",
     "CheckpointManager.sync": "",
     "GlobalRandomState": "",
@@ -63,7 +63,7 @@ SIGNATURES = {
     "validation_split=0.0, validation_data=None, shuffle=True, class_weight=None, "
     "sample_weight=None, initial_epoch=0, steps_per_epoch=None, validation_steps=None, "
     "validation_batch_size=None, validation_freq=1, *, directory, save_freq='epoch', state=None, "
-    "manager_options=None, on_pipeline_change='error', **fit_arguments",
+    "manager_options=None, on_pipeline_change='error', time_limit=None, **fit_arguments",
     "import_meta_graph": "meta_graph_or_file, clear_devices=False, import_scope=None, **kwargs",
     "latest_checkpoint": "checkpoint_dir, latest_filename=None",
     "load_dataset": "path, element_spec=None, compression=None, reader_func=None, wait=False, *, "
@@ -107,6 +107,7 @@ CLIENTS = ("fit", "warm_start", "cli")
 PYTHONS_OWN = {"_replace", "_asdict", "_fields", "_exit"}
 # Members of our public classes that the core uses, and that users must not see.
 SHARED_IN_THE_CORE = {
+    "_bound_to_worker",
     *("_change", "_children_over", "_graph_ops", "_on_restore", "_prepare", "_reader"),
     *("_record_key", "_records", "_restart", "_snapshot_path", "_tf_types", "_with_tf_types"),
 }
@@ -223,6 +224,7 @@ class ApiTest(util.TestCase):
             tf.keras.metrics.AUC(),
             optimizer,
             tf.keras.layers.Layer.build,
+            legacy.Model(),
         ]
         for holder, name in zip([*holders, cells.GRUCell(1)], compat.MARKS, strict=True):
             self.assertIsNotNone(compat.marked(holder, name), name)

@@ -3,10 +3,11 @@
 import itertools
 import unittest
 
+import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
-from tests import util
+from tests import util, workers
 
 GPUS = [device.name for device in tf.config.list_logical_devices("GPU")]
 
@@ -60,7 +61,59 @@ class MirroredTest(util.TestCase):
         )
         listed = tce.Saver([*first.model.variables, first.total])
         listed.restore(None, listed.save(None, self.prefix))
-        self.assertLen(util.keys(self.prefix), 5)
+        self.assertLen(util.keys(self.prefix), 6)
+        self.assertIn("_TF_CKPT_EXT/replicas/1/Variable", util.keys(self.prefix))
+
+    @util.parameterized.product(replicas=[2, 3], by_name=[False, True])
+    def test_each_replica_gets_its_own_copy(self, replicas, by_name):
+        def make(strategy):
+            with strategy.scope():
+                norm = tf.keras.layers.BatchNormalization()
+                norm.build([None, 1])
+                on_read = {"synchronization": tf.VariableSynchronization.ON_READ}
+                seen = tf.Variable(0, aggregation=tf.VariableAggregation.SUM, **on_read)
+            objects = {"norm": norm, "seen": seen}
+            return norm, seen, tce.Saver(objects) if by_name else tce.Checkpoint(**objects)
+
+        def copies(variable):
+            return [copy.numpy().item() for copy in variable.values]
+
+        norm, seen, saving = make(mirrored(2))
+        for number, (mean, count) in enumerate(
+            zip(norm.moving_mean.value.values, seen.values, strict=True)
+        ):
+            mean.assign([number + 5.0]), count.assign(3 * number + 1)
+        norm, seen, live = make(mirrored(replicas))
+        with self.assertSilent():
+            if by_name:
+                live.restore(None, saving.save(None, self.prefix))
+            else:
+                live.read(saving.write(self.prefix), strict=True).assert_consumed()
+        expected = [[5, 6], [1, 4]] if replicas == 2 else [[5, 5, 5], [3, 1, 1]]
+        self.assertEqual([copies(norm.moving_mean.value), copies(seen)], expected)
+        self.assertLen([key for key in util.keys(self.prefix) if "/replicas/" in key], 2)
+
+    @util.slow
+    def test_the_same_global_batches_on_other_replicas(self):
+        def make(replicas, size=6):
+            rows = tf.data.Dataset.range(27).shuffle(27, seed=1).map(lambda n: (n, tf.range(n % 3)))
+            batches = mirrored(replicas).experimental_distribute_dataset(rows.ragged_batch(size))
+            return tce.ResumableDataset(batches)
+
+        def read(data):
+            return [np.concatenate(numbers.values).tolist() for numbers, _ in data]
+
+        saved, live = make(2), make(3)
+        read(saved), list(itertools.islice(saved, 2))
+        path = tce.Checkpoint(d=saved).write(self.prefix)
+        with self.assertSilent():
+            tce.Checkpoint(d=live).read(path)
+        expected = [read(saved), read(saved)]
+        self.assertEqual([read(live), read(live)], expected)
+        tce.Checkpoint(d=live).read(path)  # Its shuffle is wound back.
+        self.assertEqual([read(live), read(live)], expected)
+        with self.assertRaisesRegex(tce.errors.PipelineChangedError, "batch_size was 6, is 9"):
+            tce.Checkpoint(d=make(3, 9)).read(path)
 
     def test_a_shape_mismatch_assigns_nothing(self):
         path = tce.Checkpoint(a=tf.Variable(1.0), b=tf.Variable([1.0])).write(self.prefix)
@@ -172,6 +225,13 @@ class ClusterTest(util.TestCase):
             CUDA_VISIBLE_DEVICES="-1",
         )
         self.assertNotEmpty(list(self.dir.rglob("*.index")))
+
+    @util.parameterized.parameters("loops", "numbers", "fits")
+    def test_workers_whose_state_differs(self, group):
+        options = {"TF_USE_LEGACY_KERAS": "1"} if group == "fits" else {}
+        arguments = "-m", "tests.workers", self.dir, group
+        done = util.python(*arguments, before=self.isolated(), CUDA_VISIBLE_DEVICES="-1", **options)
+        self.assertEqual(done.stdout.split(), [case.__name__ for case in workers.GROUPS[group]])
 
 
 if __name__ == "__main__":

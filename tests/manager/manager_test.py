@@ -1,5 +1,6 @@
 """CheckpointManager: retention, falling back, background saves and preemption."""
 
+import datetime
 import os
 import random
 import signal
@@ -300,6 +301,57 @@ class PreemptionTest(ManagerCase):
             signal.raise_signal(signal.SIGTERM)
             self.assertEqual(self.heard, [])
         self.assertEqual(self.heard, [True])
+        with self.assertRaises(KeyError), self.manager().save_on_preemption():
+            signal.raise_signal(signal.SIGTERM)
+            raise KeyError
+        self.assertEqual(self.heard, [True] * 2)
+
+    @unittest.skipUnless(os.name == "posix", "Windows lacks these signals.")
+    def test_any_of_the_given_signals(self):
+        numbers = [signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT]
+        before = list(map(signal.getsignal, numbers))
+        for number in numbers:
+            manager = self.manager(checkpoint_interval=100)
+            kind = KeyboardInterrupt if number == signal.SIGINT else SystemExit
+            with self.assertRaises(kind) as caught, manager.save_on_preemption(signals=numbers):
+                self.train(manager, number)
+                signal.raise_signal(number)
+                self.train(manager, 3)
+            self.assertEqual(getattr(caught.exception, "code", 130), 128 + number)
+            self.manager().restore_or_initialize()
+            self.assertEqual(self.step.numpy(), number + 1)
+        with self.assertRaises(OSError), manager.save_on_preemption(signals=[*numbers, 9]):
+            pass
+        self.assertEqual(list(map(signal.getsignal, numbers)), before)
+
+    def test_a_second_ctrl_c_stops_at_once(self):
+        manager = self.manager()
+        with self.assertRaises(KeyboardInterrupt), manager.save_on_preemption(signals=[2]):
+            signal.raise_signal(signal.SIGINT), self.step.assign(1)
+            signal.raise_signal(signal.SIGINT), self.step.assign(2)
+        self.assertEqual([self.step.numpy(), self.on_disk()], [1, []])
+
+    def test_the_time_limit(self):
+        manager, limit = self.manager(checkpoint_interval=100), datetime.timedelta(minutes=7)
+        with (
+            mock.patch("time.monotonic", lambda: 60.0 * int(self.step)),
+            self.assertRaises(SystemExit) as caught,
+            manager.save_on_preemption(time_limit=limit),
+        ):
+            self.train(manager, 20)
+        self.manager().restore_or_initialize()
+        self.assertEqual([caught.exception.code, self.step.numpy(), self.heard], [143, 7, []])
+        self.assertRaisesRegex(ValueError, "timedelta", manager.save_on_preemption, time_limit=60)
+
+    def test_each_job_makes_progress_even_if_it_saves_before_its_step(self):
+        for job in range(3):
+            (manager := self.manager()).restore_or_initialize()
+            self.assertEqual(self.step.numpy(), job)
+            stopping = manager.save_on_preemption(time_limit=datetime.timedelta(0))
+            with self.assertRaises(SystemExit), stopping:
+                while True:
+                    manager.should_save() and manager.save()
+                    self.step.assign_add(1)
 
 
 if __name__ == "__main__":

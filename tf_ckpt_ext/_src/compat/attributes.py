@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 import time
@@ -54,6 +55,7 @@ MARKS = (
     "_direction",
     "_index_dict",
     "_is_default",
+    "_is_graph_network",
     "_is_tf_rnn_cell",
 )
 
@@ -79,6 +81,7 @@ moving_averages = reader("_averages")
 # Graphs and the runtime
 add_control_input = caller("_add_control_input")
 graph_function = caller("_get_function")
+dataset_strategy = reader("_strategy")
 collective_server = reader("_collective_ops_server_def")
 global_seed = reader("_seed")
 op_seed_generator = reader("_rng")
@@ -211,6 +214,22 @@ def local_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Data
         return None
     is_sharded = isinstance(distributed, symbols.ShardedDataset)
     return _original_dataset(distributed) if is_sharded else _datasets(distributed)[0]
+
+
+def distributed_like(
+    distributed: tf.distribute.DistributedDataset, local: tf.data.Dataset
+) -> tf.distribute.DistributedDataset | None:
+    """A copy with another `local_dataset`. None if this worker has several."""
+    is_sharded, other = isinstance(distributed, symbols.ShardedDataset), copy.copy(distributed)
+    if not is_sharded and len(_datasets(distributed)) > 1:
+        return None
+    writer("_built")(other, False)
+    if is_sharded:
+        other.build(local)
+    else:
+        writer("_dataset_fn")(other, lambda context: local)
+        other.build()
+    return other
 
 
 _last_write_end = time.time()

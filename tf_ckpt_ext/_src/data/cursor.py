@@ -69,7 +69,7 @@ class Cursor:
         self._cache_locks = CacheLocks(traits.cache_files)
         self._untouched = True
         self._fetched: list[Element] = []  # Read from the iterator, and not yet given out.
-        self._recent: list[Element] = []
+        self.recent: list[Element] = []  # The last that were given out, oldest first.
         self.last_anchor: Anchor | None = None
         self._initial = self._epoch_start = self.random_values()
 
@@ -98,7 +98,7 @@ class Cursor:
             element = compat.from_tensor_list(self._iterator.element_spec, element)
         self._cache_locks.claim()
         place = Place(self.place.epoch, self.place.position + 1)
-        self.place, self._fetched, self._recent = place, [], [*self._recent, element][-DIGESTED:]
+        self.place, self._fetched, self.recent = place, [], [*self.recent, element][-DIGESTED:]
         return element
 
     def _fetch(self) -> None:
@@ -159,10 +159,6 @@ class Cursor:
         """A rewound copy has random variables of its own, which cannot be read or set."""
         return self._dataset is not self._source and bool(self.traits.random_variables)
 
-    def digests(self) -> list[str]:
-        """Of the last elements that were read, oldest first."""
-        return [digest(element) for element in self._recent]
-
     def seek(self, bookmark: Bookmark) -> None:
         """Goes to a place, or as far towards it as the data reaches."""
         target, anchor, initial, epoch_start = bookmark
@@ -173,7 +169,7 @@ class Cursor:
             self._iterator = iter(self._dataset)
             iterator_ops.restore(self._iterator, tf.io.parse_tensor(anchor.state, tf.variant))
             self.place, self.last_anchor = anchor.place, anchor
-            self._recent.clear()
+            self.recent.clear()
         elif self.place > target or has_variables:
             self._rewind(initial)
         can_skip = not has_variables or (
@@ -208,7 +204,7 @@ class Cursor:
                     next(iterator, None)
         self._close()
         self.place, self.last_anchor = Place(self.place.epoch + 1), None
-        self._recent.clear()
+        self.recent.clear()
 
     def _rewind(self, initial: Values) -> None:
         self._close()
@@ -221,7 +217,7 @@ class Cursor:
                 raise shuffles.cannot_rewind()
             self._dataset = dataset
         self.place, self.last_anchor, self._untouched = self._first, None, True
-        self._recent.clear()
+        self.recent.clear()
 
 
 def digest(element: Element) -> str:

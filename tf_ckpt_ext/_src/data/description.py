@@ -28,7 +28,7 @@ RECORD = records.Kind(
         "element_type": str,
         "stages": records.Optional([(str, {str: str})]),
         "cycles": records.Optional([str]),
-        "workers": int | None,
+        **dict.fromkeys(["workers", "replicas"], int | None),
         "file_sizes": str | None,
     }
 )
@@ -120,11 +120,8 @@ def _differences(saved: Description, live: Description, *, fatal: bool) -> list[
         return ((), ()) if None in pair else pair
 
     if fatal:
-        pairs = [
-            ("the element type", *both("element_type")),
-            ("the number of workers", *both("workers")),
-        ]
-        found = [f"{what} was {was}, is {now}" for what, was, now in pairs if was != now]
+        was, now = both("element_type")
+        found = [f"the element type was {was}, is {now}"] if was != now else []
         return found + [
             f"interleave: cycle_length was {was}, is {now} (left unset, it follows the cores)"
             for was, now in zip(*both("cycles"), strict=False)

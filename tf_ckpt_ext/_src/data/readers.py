@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -12,7 +12,7 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import cursor as cursor_lib
-from tf_ckpt_ext._src.data import description, shared_state, traits
+from tf_ckpt_ext._src.data import description, global_batches, shared_state, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
 from tf_ckpt_ext._src.runtime import cluster, warn
 from tf_ckpt_ext._src.state import generators, random_state
@@ -29,6 +29,7 @@ RECORD = records.Kind(
         "digests": [str],
         "initial": list,
         "epoch_start": list | None,
+        "rows": records.Optional([int]),  # Only of distributed data.
         "passes": records.Optional([int]),
         "shared": records.Optional(shared_state.FORM),
         "pipeline": records.Optional(dict(description.RECORD.fields)),
@@ -57,7 +58,8 @@ class Pipeline:
         }
         if self.is_distributed:  # It is read through copies of its stages.
             self.traits.serializable, self.traits.shuffles = False, []
-            self.description["workers"] = cluster.workers()
+            replicas = compat.dataset_strategy(dataset).num_replicas_in_sync
+            self.description.update(workers=cluster.workers(), replicas=replicas)
         if mode == "state" and not self.traits.serializable:
             raise errors.CheckpointError(
                 "TensorFlow cannot serialize this pipeline: it has Python code, stateful ops, a "
@@ -70,12 +72,45 @@ class Pipeline:
     def cursor(self, only: Place | None = None) -> Cursor:
         return Cursor(self.dataset, self.traits, anchored=self.is_anchored, only=only)
 
-    def change(self, saved: Record, options: RestoreOptions, name: str) -> Change | None:
-        pipeline = saved.get("pipeline") or {}
-        if self.is_distributed and not cluster.is_chief():  # The file has the chief's share.
-            pipeline = {key: pipeline[key] for key in pipeline.keys() & {"element_type", "workers"}}
-            saved.update(digests=[], initial=[], epoch_start=None)
-        return description.compare(pipeline, self.description, self.traits.files, options, name)
+    def move(
+        self, saved: Record, options: RestoreOptions, name: str, go: Callable[[Record], Cursor]
+    ) -> Move:
+        """Checks all that leads to a saved place, to which `go` moves a cursor."""
+        was = saved.get("pipeline") or {}
+        if not self.is_distributed:
+            change = description.compare(was, self.description, self.traits.files, options, name)
+            return Move(lambda: _misplaced(go(saved), saved), change)
+        layout = [
+            f"the number of {what} was {was[what]}, is {self.description[what]}"
+            for what in ("workers", "replicas")
+            if was.get(what) not in (None, self.description[what])
+        ]
+        rows, types = saved.get("rows"), {key: was[key] for key in was.keys() & {"element_type"}}
+        if layout and rows is None:
+            return Move(lambda: None, Change(layout))
+        if layout:  # A function makes other stages for another number, so only its data counts.
+            was = was if isinstance(self.dataset, compat.ShardedDataset) else types
+            rows = rows if saved["is_own"] or cluster.is_chief() else [0] * len(rows or ())
+            saved = {**saved, "digests": []}
+        elif not saved["is_own"]:  # The file has only the chief's share.
+            # All replay from the start: each element that they read takes a collective op.
+            saved = {**saved, "epoch_start": None}
+            if not cluster.is_chief():
+                was, saved = types, {**saved, "digests": [], "initial": []}
+
+        def compare() -> Change | None:
+            return description.compare(was, self.description, self.traits.files, options, name)
+
+        def go_together() -> Change | None:
+            change = global_batches.agreed(compare)
+            if change and not (change.can_ignore and options.on_pipeline_change == "ignore"):
+                return change
+            cursor = go(saved)
+            if layout and (other := global_batches.compare(rows or [], cursor.recent, layout[0])):
+                return other
+            return global_batches.agreed(lambda: _misplaced(cursor, saved))
+
+        return Move(go_together)
 
     @property
     def is_endless(self) -> bool:
@@ -130,19 +165,19 @@ class OneDataset:
         return _record(self._settled(), self._pipeline)
 
     def prepare(self, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str) -> Move:
-        change = self._pipeline.change(saved, options, name)
-
-        def go() -> Change | None:
+        def go(saved: Record) -> Cursor:
             self._return_to = None
-            return _go_to(self.cursor, self._pipeline.bookmark(saved, state), saved["digests"])
+            return _go_to(self.cursor, self._pipeline.bookmark(saved, state))
 
         def restart_epoch() -> None:
             was = self._pipeline.bookmark(saved, state)
             epoch = 0 if self._pipeline.is_endless else was.place.epoch
             self._start_from(was._replace(place=Place(epoch), anchor=None))
 
-        variables = self._pipeline.variables
-        return Move(go, change, self.restart, self.undo_from_here, variables, restart_epoch)
+        move, variables = self._pipeline.move(saved, options, name, go), self._pipeline.variables
+        return Move(
+            move.go, move.change, self.restart, self.undo_from_here, variables, restart_epoch
+        )
 
     def restart(self) -> None:
         self._start_from(Bookmark(Place()))
@@ -253,7 +288,6 @@ class DatasetPerEpoch:
             return Move(go_between_epochs, None, self.restart, self.undo_from_here)
         epoch = epoch_for(number)
         pipeline, passes = epoch.pipeline, saved.get("passes") or epoch.passes
-        known_change = pipeline.change(saved, options, name)
         snapshot.passes.update(zip(pipeline.traits.shuffles, passes, strict=False))
         bookmark = pipeline.bookmark(saved, state)
         is_usable = bookmark.anchor and bookmark.anchor.place.epoch == number
@@ -261,26 +295,28 @@ class DatasetPerEpoch:
         # A few elements earlier than needed, so that their digests prove the position.
         start = max(0, position - cursor_lib.DIGESTED) if self._takes_start else 0
 
-        def go() -> Change | None:
+        def go(saved: Record) -> Cursor:
             go_between_epochs()
-            cursor = epoch.cursor
+            cursor, bookmark = epoch.cursor, pipeline.bookmark(saved, state)
             if start:
                 dataset = self._dataset(number, start)
                 dataset = dataset if pipeline.is_distributed else _without_warm_start(dataset)
                 cursor = Cursor(dataset, pipeline.traits, anchored=False, only=Place(number, start))
             self._enter(epoch._replace(cursor=cursor, passes=passes))
             here = bookmark._replace(anchor=anchor, initial=bookmark.epoch_start or ())
-            change = _go_to(cursor, here, saved["digests"])
+            _go_to(cursor, here)
             if cursor.place.epoch > number:  # The epoch has become too short.
                 self._epoch_number, self._epoch = number + 1, None
-            return change
+            return cursor
 
         def restart_epoch() -> None:
             go_between_epochs()
             self.restarts += 1
 
-        variables = pipeline.variables
-        return Move(go, known_change, self.restart, self.undo_from_here, variables, restart_epoch)
+        move, variables = pipeline.move(saved, options, name, go), pipeline.variables
+        return Move(
+            move.go, move.change, self.restart, self.undo_from_here, variables, restart_epoch
+        )
 
     @property
     def shuffles(self) -> list[tf.data.Dataset]:
@@ -340,18 +376,19 @@ def _record(cursor: Cursor, pipeline: Pipeline) -> tuple[Record, Anchor | None]:
     record = {
         "place": place,
         "anchor": anchor and anchor.place,
-        "digests": cursor.digests(),
+        "digests": list(map(cursor_lib.digest, cursor.recent)),
         "initial": initial,
         "epoch_start": epoch_start,
         "pipeline": pipeline.description,
         "version": 1,
     }
+    if pipeline.is_distributed:
+        record["rows"] = list(map(global_batches.sum_of_rows, cursor.recent))
     return record, anchor
 
 
-def _go_to(cursor: Cursor, bookmark: Bookmark, digests: Sequence[str]) -> Change | None:
-    """Moves the cursor. Returns a change if the elements on the way are not the saved ones."""
-    target, before = bookmark.place, random_state.states_of(generators.GLOBAL)
+def _go_to(cursor: Cursor, bookmark: Bookmark) -> Cursor:
+    before = random_state.states_of(generators.GLOBAL)
     try:
         cursor.seek(bookmark)
     except (
@@ -370,9 +407,15 @@ def _go_to(cursor: Cursor, bookmark: Bookmark, digests: Sequence[str]) -> Change
             "so it resumes exactly only if nothing else draws from or restores that. Give the "
             "pipeline a generator of its own."
         )
+    return cursor
+
+
+def _misplaced(cursor: Cursor, saved: Record) -> Change | None:
+    """A change if the elements on a cursor's way were not the saved ones."""
+    target, digests = Place(*saved["place"]), map(cursor_lib.digest, cursor.recent[::-1])
     if cursor.place != target:
         reason = f"epoch {target.epoch} had {target.position:,} elements or more, has fewer"
-    elif any(a != b for a, b in zip(digests[::-1], cursor.digests()[::-1], strict=False)):
+    elif any(a != b for a, b in zip(saved["digests"][::-1], digests, strict=False)):
         reason = (
             f"the replayed elements before position {target.position:,} of epoch "
             f"{target.epoch} differ from the digest of those that were read"

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import readers
+from tf_ckpt_ext._src.data import global_batches, readers
 from tf_ckpt_ext._src.data.cursor import END, Element
 from tf_ckpt_ext._src.runtime import warn
-from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.state import saveables, shares
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Move
+from tf_ckpt_ext._src.storage import records
 
 _MODES = ("auto", "state", "replay")
 _FIELDS = ("_PLACE", "_ANCHOR")
@@ -130,7 +131,24 @@ class ResumableSaveable(saveables.CheckedSaveable):
     ) -> Move:
         reader, name = self._reader, self.name.removesuffix("/.ATTRIBUTES/") or "a ResumableDataset"
         saved = readers.RECORD.decode(tensors[0].numpy(), name)
+        workers = read_record(shares.KEY, shares.RECORD)
+        saved["is_own"] = shares.are_own(workers)
+        if not saved["is_own"] and saved.get("rows") is not None:
+            saved["rows"] = workers and self._rows_of_all(saved, workers["workers"], read_record)
         return reader.prepare(saved, tensors[1], options, name).checked(name, options)
+
+    def _rows_of_all(
+        self, chiefs: records.Record, count: int, read_record: saveables.RecordReader
+    ) -> list[int]:
+        keys = (shares.key_for(rank, self.specs[0].name) for rank in range(1, count))
+        others = [read_record(key, readers.RECORD) or chiefs for key in keys]
+        return global_batches.added_up([record["rows"] for record in [chiefs, *others]])
+
+    def _bound_to_worker(self, keys: list[str], read_record: saveables.RecordReader) -> list[str]:
+        """An anchor differs by what was read ahead, and distributed data has a check of its own."""
+        key = self.specs[0].name
+        saved = read_record(key, readers.RECORD) or {}
+        return [key] if key in keys and saved.get("rows") is None else []
 
 
 def _save(reader: readers.Reader) -> list[tf.Tensor]:

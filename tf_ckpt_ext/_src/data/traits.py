@@ -216,6 +216,9 @@ def rewound(dataset: tf.data.Dataset, traits: Traits) -> tf.data.Dataset | None:
     """`dataset` as it was before its first epoch, or None if that cannot be had."""
     if not traits.reshuffles:
         return dataset
+    if isinstance(dataset, compat.DistributedDataset):
+        local = rewound(compat.local_dataset(dataset), traits)
+        return None if local is None else compat.distributed_like(dataset, local)
     if traits.read_variables or not isinstance(dataset, tf.data.Dataset):
         return None  # A copy would go on with the variables' present values for good.
     if graphs.in_memory_bytes(dataset) > graphs.MAX_EMBEDDED_BYTES:

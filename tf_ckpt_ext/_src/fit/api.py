@@ -6,6 +6,7 @@ import datetime
 import functools
 import numbers
 import os
+import time
 import warnings
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -23,6 +24,7 @@ from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.run import Run
 from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.fit.validation import Validation
+from tf_ckpt_ext._src.manager import preemption
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files
 
@@ -52,6 +54,7 @@ def fit(
     state: Mapping[str, object] | None = None,
     manager_options: Mapping[str, Any] | None = None,
     on_pipeline_change: str = "error",
+    time_limit: datetime.timedelta | None = None,
     **fit_arguments: Any,
 ) -> tf.keras.callbacks.History:
     """Trains as `model.fit` does, and goes on exactly where an earlier call was stopped.
@@ -85,6 +88,7 @@ def fit(
             Each epoch's logs are its `metrics`.
         on_pipeline_change: What to do if the data is not that of the saved run. "error" raises.
             "restart_epoch" keeps all else, and reads the current epoch from its start.
+        time_limit: Saves and exits as for SIGTERM after this long, counted from the call.
         **fit_arguments: Further arguments of this model's `fit`.
 
     Returns:
@@ -96,8 +100,10 @@ def fit(
             finished run with other settings.
         PipelineChangedError: It is of a run on other data.
         NonFiniteError: A weight has become NaN or infinite. The last good checkpoint stays.
-        SystemExit: SIGTERM came. A checkpoint is on disk, and the status is 143.
+        SystemExit: SIGTERM came, or the time is up. A checkpoint is on disk, and the status is 143.
+        KeyboardInterrupt: After the first Ctrl-C, a checkpoint is on disk.
     """
+    deadline = time.monotonic() + preemption.seconds_of(time_limit)
     _require_support(model)
     options, save_steps = RestoreOptions(True, on_pipeline_change), _steps_between_saves(save_freq)
     if taken := sorted(set(state or ()) & {"model", "fit", "random", "root", "save_counter"}):
@@ -145,6 +151,7 @@ def fit(
         initial_epoch=initial_epoch,
         steps_per_epoch=steps_per_epoch,
         save_steps=save_steps,
+        deadline=deadline,
         options=options,
         say=say,
     )

@@ -32,6 +32,7 @@ class Call:
     initial_epoch: int
     steps_per_epoch: int | None
     save_steps: int | None
+    deadline: float  # By `time.monotonic`.
     options: RestoreOptions
     say: Callable[[str], object]
 

@@ -13,7 +13,14 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OUR_ARGUMENTS = ("directory", "save_freq", "state", "manager_options", "on_pipeline_change")
+_OUR_ARGUMENTS = (
+    "directory",
+    "save_freq",
+    "state",
+    "manager_options",
+    "on_pipeline_change",
+    "time_limit",
+)
 # Their `fit` names its base class, and does not use `super()`. It gets our feed as its input.
 _naming_their_base: weakref.WeakSet[type] = weakref.WeakSet()
 

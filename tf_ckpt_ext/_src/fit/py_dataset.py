@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import dataclasses
+import signal
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -38,6 +39,7 @@ def has_hooks(dataset: compat.PyDataset) -> bool:
 
 
 def _hold_in_worker(dataset: compat.PyDataset) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group.
     _in_worker[:] = [dataset]
 
 

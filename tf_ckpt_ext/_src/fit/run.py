@@ -8,9 +8,13 @@ start at any step of any epoch.
 from __future__ import annotations
 
 import contextlib
+import datetime
+import math
 import numbers
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -25,7 +29,7 @@ from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.start import Start
-from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 
 class _NothingToTrain(Exception):
@@ -90,9 +94,6 @@ class Run:
 
     def train(self, fit_arguments: Mapping[str, Any]) -> tf.keras.callbacks.History:
         call, model = self._call, self._model
-        can_listen = (
-            threading.current_thread() is threading.main_thread() and cluster.workers() == 1
-        )
         arguments = {**fit_arguments, "callbacks": _Hooks(self), "verbose": 0, "shuffle": False}
         arguments["steps_per_epoch"] = sys.maxsize if compat.LEGACY_KERAS else None
         with self._start.lasting(), self._uncapped, contextlib.ExitStack() as stack:
@@ -103,8 +104,7 @@ class Run:
             self._start.restore()
             self._has_source_begun = self._progress.is_in_epoch
             was_over = call.is_over(self._progress)
-            if can_listen:
-                stack.enter_context(call.store.manager.save_on_preemption())
+            stack.enter_context(self._until_told_to_stop())
             self._uncapped.enter_context(_without_max_steps())
             try:
                 overriding.keras_fit(model)(self._feed, **arguments)
@@ -118,6 +118,16 @@ class Run:
             call.store.sync()
             call.store.save_final_model()
         return model.history
+
+    def _until_told_to_stop(self) -> contextlib.AbstractContextManager[None]:
+        signals = [signal.SIGTERM]
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # Else it is the user's.
+            signals.append(signal.SIGINT)
+        left = self._call.deadline - time.monotonic()
+        return self._call.store.manager.save_on_preemption(
+            signals=signals if threading.current_thread() is threading.main_thread() else [],
+            time_limit=None if left == math.inf else datetime.timedelta(seconds=left),
+        )
 
     def _warn_of_no_training(self) -> None:
         progress, directory = self._progress, self._call.store.manager.directory
@@ -249,7 +259,12 @@ class Run:
         for name, content in call.logs.tables().items():
             progress.callbacks[name]["file"] = content
         progress.running_values = running.values(model, progress.is_in_epoch)
-        call.store.save(progress, metrics)
+        try:
+            call.store.save(progress, metrics)
+        except (SystemExit, KeyboardInterrupt):  # It may have saved first.
+            if DirectoryView(call.store.manager.directory).state:
+                call.earlier.undo = None
+            raise
         call.earlier.undo = None
         call.logs.after_save()
 

@@ -22,7 +22,7 @@ from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import assignment, replacing
 from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state import identity, layer_state, object_graph
-from tf_ckpt_ext._src.state.plain_state import State
+from tf_ckpt_ext._src.state.plain_state import Bookkeeping
 from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 
@@ -41,7 +41,7 @@ class Store:
         """`objects` are the model, under that name, and the user's `state`."""
         self._objects = objects
         self.checkpoint = Checkpoint(
-            **objects, fit=State(progress=None), random=GlobalRandomState()
+            **objects, fit=Bookkeeping(progress=None), random=GlobalRandomState()
         )
         options = _manager_options(given_options, save_freq)
         self._best_metric = options.get("best_metric")

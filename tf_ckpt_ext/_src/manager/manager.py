@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import math
 import os
+import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import SupportsFloat
 
 import tensorflow as tf
@@ -17,7 +19,7 @@ from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
-from tf_ckpt_ext._src.manager.preemption import Preemption
+from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.runtime import cluster, text, warn
@@ -250,18 +252,20 @@ class CheckpointManager(tf.train.CheckpointManager):
         Raises:
             NonFiniteError: With `require_finite`, a trainable weight is NaN or infinite.
             ValueError: There are `metrics`, and `best_metric` is not among them.
-            SystemExit: SIGTERM came inside `save_on_preemption`. The save is on disk.
+            SystemExit: The job is to end: see `save_on_preemption`. The save is on disk.
         """
         numbers = policies.as_numbers(metrics or {})
-        if numbers and self._needs_metric and self._needs_metric not in numbers:
-            raise ValueError(f"metrics has {sorted(numbers)}, and not {self._needs_metric!r}.")
-        preempted, job = self._preemption.requested, save.in_flight(self._objects)
-        if job and job.done and not preempted:
+        job, is_alone = save.in_flight(self._objects), cluster.workers() == 1
+        # Several workers would see a save end at different calls, so they wait for the next save.
+        if job and job.done and is_alone and not self._preemption.requested:
             self.sync()
         step = self._step()
-        if not (
-            preempted or self._is_due(step, force=not check_interval) or self._is_best(numbers)
-        ):
+        is_due, preempted = (
+            self._is_due(step, numbers, force=not check_interval),
+            self._preemption.agreed,
+        )
+        self._preemption.end_round()
+        if not is_due:
             if self._check:
                 self._check.after_step(self._counted_step())
             return None
@@ -301,17 +305,30 @@ class CheckpointManager(tf.train.CheckpointManager):
         counter = self._given_step_counter
         return None if counter is None else int(save.evaluate(counter))
 
-    def _is_due(self, step: int | None, *, force: bool = False) -> bool:
-        last = self._last_checkpoint_step
+    def _is_due(self, step: int | None, metrics: Mapping[str, float], *, force: bool) -> bool:
+        """All workers go by the chief's clock and metrics, and by any worker's signal."""
+        last, preemption = self._last_checkpoint_step, self._preemption
         steps = None if step is None or last is None else step - last
 
-        def seconds() -> float:
-            return min(time.monotonic() - self._last_save_time, 1e18)
+        def decide() -> tuple[bool, int]:
+            if metrics and self._needs_metric and self._needs_metric not in metrics:
+                raise ValueError(f"metrics has {sorted(metrics)}, and not {self._needs_metric!r}.")
+            stop = preemption.agreed or preemption.requested
+            seconds = time.monotonic() - self._last_save_time
+            is_due = stop or self._schedule.is_due(steps, seconds, force=force)
+            return bool(is_due or self._is_best(metrics)), int(stop)
 
-        # All workers go by the chief's clock.
         is_timed = self._schedule.seconds not in (None, math.inf)
-        passed = cluster.Decision("clock").make(seconds) if is_timed else 0.0
-        return self._schedule.is_due(steps, passed, force=force)
+        if not (is_timed or self._ranking or preemption.block):
+            return decide()[0]
+        # A topic for each block, so that a signal after one's last save does not stop the next.
+        decision = cluster.Decision(
+            f"call of save {preemption.block or ''}".strip(), is_frequent=True
+        )
+        if preemption.requested:
+            decision.overrule((True, int(preemption.requested)))
+        is_due, preemption.agreed = decision.make(decide)
+        return is_due
 
     def should_save(self) -> bool:
         """Tells whether a save is due, for a loop that has state to gather before it saves.
@@ -328,14 +345,16 @@ class CheckpointManager(tf.train.CheckpointManager):
         Returns:
             Whether `save` would save now, because of the interval, the clock or a preemption.
         """
-        return self._preemption.requested or self._is_due(self._step())
+        is_due = self._is_due(self._step(), {}, force=False)
+        if not is_due:
+            self._preemption.end_round()
+        return is_due
 
     def _is_best(self, metrics: Mapping[str, float]) -> bool:
         if self._ranking is None or math.isnan(self._ranking.score(metrics)):
             return False
-        # Without waiting for the save in flight, unless all workers have to come to one answer.
-        directory = self._run_directory if cluster.workers() == 1 else self._settled_directory()
-        known = {saved.prefix: saved for saved in [*directory.on_disk, self._last_saved] if saved}
+        on_disk = self._run_directory.on_disk  # Without waiting for the save in flight.
+        known = {saved.prefix: saved for saved in [*on_disk, self._last_saved] if saved}
         score = self._ranking.score
         ahead = [saved for saved in known.values() if score(saved.metrics) <= score(metrics)]
         return len(ahead) < self._ranking.keep
@@ -373,8 +392,8 @@ class CheckpointManager(tf.train.CheckpointManager):
                 newest = locate.newest(directory.path, series=directory.series, use=prepare)
                 directory.continue_from(newest)
                 choice.result, restore = newest.prefix, newest.result
-        if choice.result is not None:
-            self._assign(restore or locate.read(choice.result, prepare))
+        if (prefix := choice.result) is not None:
+            self._assign(lambda: restore or locate.read(prefix, prepare))
             if self._check:
                 cause = f'on_pipeline_change="{on_pipeline_change}", if the data has changed'
                 causes = [] if on_pipeline_change == "error" else [cause]
@@ -400,18 +419,25 @@ class CheckpointManager(tf.train.CheckpointManager):
             raise ValueError("There is no checkpoint to roll back to: save_path is None.")
         with contextlib.suppress(errors.NonFiniteError):  # It is what a rollback is the answer to.
             self.sync()
-        prefix = locate.read(save_path, lambda bundle: bundle.prefix)
+        prefix = cluster.on_all("path", lambda: locate.read(save_path, lambda b: b.prefix))
         self._run_directory.require_own(prefix)
         prepare = functools.partial(
             objects.Restore, self._objects, RestoreOptions(self._strict, is_whole_run=True)
         )
-        self._assign(locate.read(prefix, prepare))
+        self._assign(lambda: locate.read(prefix, prepare))
         if self._check:
             self._check.forget()
         cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
         self._run_directory.load()
 
-    def _assign(self, restore: objects.Restore) -> None:
+    def _assign(self, prepare: Callable[[], objects.Restore]) -> None:
+        restore = cluster.on_all("checks", prepare)
+        digests = cluster.gather("checkpoint", lambda: restore.bundle.digest)
+        if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise errors.CheckpointError(
+                f"{restore.bundle.prefix} is another checkpoint on worker {text.some(others)} than "
+                "on the chief. Nothing was restored. All workers must share one file system."
+            )
         status = restore.assign()
         objects.make_save_counter(self._objects, status)
         if not tf.executing_eagerly() and (session := tf.compat.v1.get_default_session()):
@@ -429,19 +455,38 @@ class CheckpointManager(tf.train.CheckpointManager):
         if last is not None and self._is_eager and tf.executing_eagerly():
             self._last_checkpoint_step = last if (step := self._step()) is None else min(last, step)
 
-    def save_on_preemption(self) -> contextlib.AbstractContextManager[None]:
-        """Makes SIGTERM wait for a checkpoint.
+    def save_on_preemption(
+        self,
+        *,
+        signals: Iterable[int] = (signal.SIGTERM,),
+        time_limit: datetime.timedelta | None = None,
+    ) -> contextlib.AbstractContextManager[None]:
+        """Makes the end of a job wait for a checkpoint.
 
-        Inside the block, SIGTERM makes the next `save` save whatever the interval, wait for the
-        disk and raise `SystemExit(143)`.
+        Inside the block, a signal makes the next `save` save whatever the interval, wait for the
+        disk and raise `SystemExit` with 128 plus its number, or KeyboardInterrupt for SIGINT. On
+        several workers, all must enter the block, and a signal to one stops all at one step.
+
+        >>> import datetime
+        >>> manager = tce.CheckpointManager(tce.Checkpoint(), "runs/limited", 1)
+        >>> with manager.save_on_preemption(time_limit=datetime.timedelta(0)):
+        ...     while True:
+        ...         _ = manager.save()
+        Traceback (most recent call last):
+        SystemExit: 143
+
+        Args:
+            signals: Those to wait for. With any, the block must be entered on the main thread.
+            time_limit: Acts as SIGTERM after this long, but not at the first call of `save`.
 
         Returns:
-            A context manager, to be entered on the main thread.
+            A context manager.
 
         Raises:
-            RuntimeError: There are several workers, which would not stop at one step.
+            ValueError: `time_limit` is not a `datetime.timedelta`.
         """
-        return self._preemption.listening(self.sync)
+        numbers = [signals] if isinstance(signals, int) else list(signals)
+        return self._preemption.listening(numbers, seconds_of(time_limit), self.sync)
 
     def _warn_of_stock_checkpoint(self) -> None:
         if isinstance(self._objects, Checkpoint) or not warn.is_new(self, "left out by stock"):

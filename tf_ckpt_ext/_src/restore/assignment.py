@@ -10,11 +10,12 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Item, Plan
-from tf_ckpt_ext._src.runtime import garbage, interrupts, threads
-from tf_ckpt_ext._src.state import capture, layer_state, shapes
+from tf_ckpt_ext._src.runtime import cluster, garbage, interrupts, threads
+from tf_ckpt_ext._src.state import capture, layer_state, replicas, shapes, shares
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Move
-from tf_ckpt_ext._src.state.saveables import Action, CheckedSaveable
+from tf_ckpt_ext._src.state.saveables import Action, CheckedSaveable, VariableSaveable
+from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 
 class Assignment:
@@ -22,8 +23,10 @@ class Assignment:
 
     def __init__(self, plan: Plan, values: PendingValues, options: RestoreOptions) -> None:
         self._values, self._options = values, options
-        values.prefetch(plan.requests)
-        self._requests, self._layers = plan.requests, plan.layers
+        self._copies = {id(item): r for item in plan.items if (r := self._copies_for(item))}
+        self._requests, self._layers = [*plan.requests, *self._copies.values()], plan.layers
+        values.prefetch(self._requests)
+        self._require_own_state(plan)
         self._items: list[Item] = []
         self._actions: list[Action] = []
         self._moves: list[Move] = []
@@ -39,11 +42,39 @@ class Assignment:
             else:
                 self._items.append(item)
 
+    def _copies_for(self, item: Item) -> TensorRequest | None:
+        """For each replica's own value, if the file has those of as many replicas."""
+        variable = replicas.variable_of(item.target) if len(item.requests) == 1 else None
+        if (
+            variable is None
+            or (key := replicas.PREFIX + item.requests[0].key) not in self._values.entries
+        ):
+            return None
+        fits = self._values.entries[key].shape == (replicas.count(variable), *variable.shape)
+        return TensorRequest(key) if fits else None
+
+    def _require_own_state(self, plan: Plan) -> None:
+        values, record = self._values, self._values.workers
+        if record is None or shares.are_own(record):
+            return
+        differing, lost = set(record["keys"]), []
+        for item in plan.items:
+            keys = [request.key for request in item.requests if request.key in differing]
+            if keys and isinstance(item.target, CheckedSaveable):
+                keys = item.target._bound_to_worker(keys, values.record)
+            lost += keys
+        shares.refuse_lost(record["workers"], lost, values.prefix, strict=self._options.strict)
+
     def _tensors(self, item: Item) -> Sequence[tf.Tensor]:
         return item.tensors(self._values.get)
 
     def _set(self, item: Item, tensors: Sequence[tf.Tensor]) -> None:
-        reshape = self._options.reshape
+        reshape, variable = self._options.reshape, replicas.variable_of(item.target)
+        if id(item) in self._copies:
+            return replicas.assign(variable, self._values.get(self._copies[id(item)]))
+        if variable is not None and replicas.is_integer_sum(variable):
+            total = tf.reshape(tensors[0], variable.shape)
+            return replicas.assign(variable, replicas.shared_out(total, replicas.count(variable)))
         item.target.restore(tensors, shapes.for_reshape(item.target, tensors) if reshape else None)
 
     def run(self, *then: Action) -> None:
@@ -69,7 +100,10 @@ class Assignment:
                 self._set(item, self._tensors(item))
             for move in self._moves:
                 undo.append(move.undo_from_here())
-                move.go()
+                if self._options.is_whole_run:  # All workers make a manager's restore.
+                    cluster.on_all("position", move.go)
+                else:
+                    move.go()
         except BaseException:
             interrupts.finish(undo[::-1])
             raise
@@ -102,5 +136,12 @@ def _is_input(item: Item, variables: set[int]) -> bool:
 
 def undo_for(saveables: Sequence[compat.SaveableObject]) -> Action:
     """Returns a function that gives the saveables their present values back."""
-    values = [list(map(capture.evaluate, saveable.specs)) for saveable in saveables]
-    return lambda: [s.restore(tensors, None) for s, tensors in zip(saveables, values, strict=True)]
+    parts: list[compat.SaveableObject] = []
+    for saveable in saveables:
+        variable = replicas.variable_of(saveable)
+        copies = () if variable is None else variable.values
+        parts += [VariableSaveable(copy, saveable.name) for copy in copies] or [saveable]
+    values = [list(map(capture.evaluate, part.specs)) for part in parts]
+    return lambda: [
+        part.restore(tensors, None) for part, tensors in zip(parts, values, strict=True)
+    ]

@@ -12,7 +12,7 @@ from tf_ckpt_ext._src.restore.match_objects import Live, Match
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, identity, object_graph, variables
+from tf_ckpt_ext._src.state import children, identity, object_graph, shares, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
@@ -85,6 +85,8 @@ class Coordinator(compat.RestoreCoordinator):
     def read(self, found: Match, plan: Plan) -> None:
         """Reads the values of the root's plan, and those that later objects may want."""
         later = self.values.entries.keys() - {object_graph.KEY, identity.KEY}
+        if self.values.workers:
+            later = {key for key in later if not key.startswith(shares.PREFIX)}
         spare = self._spare_keys(later - {request.key for request in plan.requests}, found)
         self.values.prefetch(plan.requests, later - spare, spare)
 

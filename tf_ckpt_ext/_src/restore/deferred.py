@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.restore import build_hooks, checks, coordinator, replacing
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, Waiting
-from tf_ckpt_ext._src.runtime import garbage
+from tf_ckpt_ext._src.runtime import cluster, garbage
 from tf_ckpt_ext._src.state import children, object_graph, variables
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
@@ -38,12 +38,17 @@ def wait_for_the_rest(
 
 def _resume(restore: Coordinator, number: int | None, obj: Live, path: str | None = None) -> None:
     """Restores an object that has just appeared or, given its `path`, just been built."""
-    with tf.init_scope():
+
+    def prepare() -> Callable[[], None]:
         found, plan = (Match(), plan_lib.Plan()) if number is None else restore.plan(number, obj)
         required = checks.required_nodes(restore, obj, path or "")
         checks.check(restore, found, plan, required if path is not None else [])
         assignment = Assignment(plan, restore.values, restore.restore_options)
-        assignment.run(lambda: wait_for_the_rest(restore, found, required))
+        return lambda: assignment.run(lambda: wait_for_the_rest(restore, found, required))
+
+    is_shared = restore.restore_options.is_whole_run and isinstance(obj, collect.POSITIONS)
+    with tf.init_scope():
+        (cluster.on_all("late restore", prepare) if is_shared else prepare())()
 
 
 class DeferredNode(compat.CheckpointPosition):

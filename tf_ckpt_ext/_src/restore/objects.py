@@ -35,7 +35,7 @@ class Restore:
     def __init__(
         self, checkpoint: tf.train.Checkpoint, options: RestoreOptions, bundle: Bundle
     ) -> None:
-        self._started, self._checkpoint, self._bundle = time.time(), checkpoint, bundle
+        self._started, self._checkpoint, self.bundle = time.time(), checkpoint, bundle
         self._executor: NameRestore | StockRestore | _EagerRestore
         graph = SavedGraph.read(bundle)
         if graph is None:
@@ -53,7 +53,7 @@ class Restore:
         status = self._executor.run()
         compat.record_read(compat.CHECKPOINT_LABEL, self._started)
         for listener in list(listeners):
-            listener._on_restore(self._checkpoint, self._bundle)
+            listener._on_restore(self._checkpoint, self.bundle)
         return status
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
+from tf_ckpt_ext._src.state import shares
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import index, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
@@ -16,17 +17,27 @@ class PendingValues:
     """Values are read at the call to restore, since the files may be overwritten or pruned later.
 
     Under a memory limit the files are held open instead. A value that was let go is read again if
-    it is asked for, provided that the checkpoint is still the same.
+    it is asked for, provided that the checkpoint is still the same. A worker gets its own values
+    under the keys of the chief's.
     """
 
     def __init__(self, bundle: Bundle, options: RestoreOptions, *, reusable: bool = False) -> None:
         """With `reusable`, a value is kept after it has been assigned."""
         self.prefix = bundle.prefix
-        self.entries = bundle.entries
-        self.size_of = bundle.size_of
+        self.workers = bundle.record(shares.KEY, shares.RECORD)
+        self._own = shares.own_keys(self.workers, bundle.entries)
+        own_entries = {key: bundle.entries[stored] for key, stored in self._own.items()}
+        self.entries = {**bundle.entries, **own_entries} if own_entries else bundle.entries
         self._bundle, self._options, self._reusable = bundle, options, reusable
         self._tensors: dict[tuple[str, str], tf.Tensor] = {}
         self._is_checked = False
+
+    def _as_stored(self, requests: Iterable[TensorRequest]) -> list[TensorRequest]:
+        own = self._own
+        return [r._replace(key=own[r.key]) if r.key in own else r for r in requests]
+
+    def size_of(self, requests: Iterable[TensorRequest]) -> int:
+        return self._bundle.size_of(self._as_stored(requests))
 
     def prefetch(
         self,
@@ -65,7 +76,7 @@ class PendingValues:
         device = self._options.tensorflow.experimental_io_device
         if self._is_checked:
             self._require_same_files(absent[0].key)
-        tensors = self._bundle.read(absent, device)
+        tensors = self._bundle.read(self._as_stored(absent), device)
         if self._is_checked:
             self._require_same_files(absent[0].key)
         held.update(zip([request[:2] for request in absent], tensors, strict=True))
@@ -78,7 +89,7 @@ class PendingValues:
             )
 
     def has(self, key: str) -> bool:
-        return key in self.entries and self._bundle.is_whole(key)
+        return key in self.entries and self._bundle.is_whole(self._own.get(key, key))
 
     def get(self, request: TensorRequest) -> tf.Tensor:
         tensor = self._tensors.get(request[:2])

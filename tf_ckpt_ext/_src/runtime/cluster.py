@@ -6,7 +6,9 @@ import atexit
 import collections
 import contextlib
 import functools
+import itertools
 import json
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -21,8 +23,11 @@ from tf_ckpt_ext._src.runtime import interrupts
 _Result = TypeVar("_Result")
 _PATIENCE_MS = 10_000  # How long the chief waits for a worker to hear one announcement.
 _MOST_UNHEARD = 100
+_BATCH = 25  # Frequent announcements are confirmed and deleted this many at a time.
 _POLL_MS = 1000  # A wait inside TensorFlow cannot be interrupted.
 _REPORT_SECONDS = 10.0
+# Every worker raises these as what they are, so that all take the same `except` branch.
+_SHARED_ERRORS = (*errors.CheckpointError.__subclasses__(), ValueError)
 _calls: collections.Counter[str] = collections.Counter()
 _unheard: collections.deque[str] = collections.deque()  # The keys of announcements, oldest first.
 
@@ -51,6 +56,11 @@ def is_chief() -> bool:
     return rank() == 0
 
 
+def is_worker() -> bool:
+    """False for a process on its own, such as an evaluator."""
+    return _tasks()[1][0] in ("chief", "worker")
+
+
 class Decision:
     """A block in which the chief works. At its end all workers have its `result`, or its error.
 
@@ -58,35 +68,56 @@ class Decision:
     thread may enter the block.
     """
 
-    def __init__(self, topic: str) -> None:
+    def __init__(self, topic: str, *, is_frequent: bool = False) -> None:
         self.result: Any = None
-        self.is_ours, self._is_shared = is_chief(), workers() > 1
-        if self._is_shared:
+        self._rank, self._count = rank(), workers()
+        self.is_ours = self._rank == 0
+        if self._count > 1:
             _calls[topic] += 1
-        self._topic, self._key = topic, f"tf_ckpt_ext/{topic}/{_calls[topic]}"
+        self._topic, self._number, self._is_frequent = topic, _calls[topic], is_frequent
+        self._key = self._key_of(self._number)
+
+    def _key_of(self, number: int) -> str:
+        batch = f"/batch-{number // _BATCH}" * self._is_frequent
+        return f"tf_ckpt_ext/{self._topic}{batch}/{number}"
+
+    def overrule(self, result: object) -> None:
+        """Lets any worker settle the first of the topic's decisions that the chief has not made."""
+        if self.is_ours:
+            return
+        for number in itertools.count(self._number):
+            with contextlib.suppress(tf.errors.AlreadyExistsError):
+                told = json.dumps({"result": result, "is_overruled": True})
+                return compat.context().set_config_key_value(self._key_of(number), told)
+            if "is_overruled" in json.loads(
+                compat.context().get_config_key_value(self._key_of(number))
+            ):
+                return
 
     def __enter__(self) -> Decision:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if not self.is_ours:
-            self._hear()
-        elif self._is_shared:
-            outcome = (
-                {"kind": kind.__name__, "error": str(error)} if kind else {"result": self.result}
-            )
-            compat.context().set_config_key_value(self._key, json.dumps(outcome))
+            outcome = self._quick_look() or _await(self._key, f"the chief's {self._topic}") or {}
+            compat.context().set_config_key_value(f"{self._key}/heard-{self._rank}", "")
+            self.result = _result_of(outcome)
+        elif self._count > 1:
+            try:
+                compat.context().set_config_key_value(self._key, _outcome(self.result, error))
+            except tf.errors.AlreadyExistsError:  # A worker has overruled it.
+                self.result = _result_of(
+                    json.loads(compat.context().get_config_key_value(self._key))
+                )
             _unheard.append(self._key)
             _wait_until_heard(all_but=_MOST_UNHEARD)
 
-    def _hear(self) -> None:
-        outcome = json.loads(_await(self._key, self._topic))
-        compat.context().set_config_key_value(f"{self._key}/heard-{_tasks()[1][1]}", "")
-        if "error" in outcome:
-            is_shared = outcome["kind"] == "NonFiniteError"  # All workers must roll back together.
-            kind = errors.NonFiniteError if is_shared else errors.CheckpointError
-            raise kind(f"The chief failed. {outcome['kind']}: {outcome['error']}")
-        self.result = outcome.get("result")
+    def _quick_look(self) -> dict[str, Any] | None:
+        """Spares a frequent decision the thread that a long wait needs."""
+        if self._is_frequent:
+            with contextlib.suppress(tf.errors.DeadlineExceededError):
+                return json.loads(compat.context().get_config_key_value(self._key, _POLL_MS))
+        return None
 
     def make(self, work: Callable[[], _Result]) -> _Result:
         """The whole block, for work that is one call."""
@@ -95,27 +126,86 @@ class Decision:
                 self.result = work()
         return self.result
 
+    def make_from_all(
+        self,
+        work: Callable[[], Any],
+        conclude: Callable[[list[Any]], _Result],
+        patience: float = math.inf,
+    ) -> _Result:
+        """Every worker works, and the chief concludes from their results. Any error is all's.
 
-def _await(key: str, topic: str) -> str:
-    """Waits for an announcement. A background save gives up once the program has ended."""
-    start, poll = (
-        time.monotonic(),
-        functools.partial(compat.context().get_config_key_value, key, _POLL_MS),
-    )
-    next_report = _REPORT_SECONDS
-    while threading.main_thread().is_alive() or time.monotonic() - start < _REPORT_SECONDS:
+        The list lacks the results of workers that take more than `patience` seconds.
+        """
+        if not self.is_ours:
+            key = f"{self._key}/from-{self._rank}"
+            with self:  # Its end raises what the chief announces, with this error as the context.
+                try:
+                    compat.context().set_config_key_value(key, _outcome(work(), None))
+                except Exception as error:
+                    compat.context().set_config_key_value(key, _outcome(None, error))
+                    raise
+            return self.result
+        with self:
+            results = [work()]
+            for number in range(1, self._count):
+                whose = f"worker {number}'s {self._topic}"
+                if (outcome := _await(f"{self._key}/from-{number}", whose, patience)) is None:
+                    break
+                compat.context().delete_config_key_value(f"{self._key}/from-{number}")
+                results.append(_result_of(outcome))
+            self.result = conclude(results)
+        return self.result
+
+
+def gather(topic: str, work: Callable[[], _Result]) -> list[_Result]:
+    """Gives every worker the results of all. If `work` raises on one, it does on all."""
+    return Decision(topic).make_from_all(work, list)
+
+
+def on_all(topic: str, work: Callable[[], _Result]) -> _Result:
+    """As `gather`, but each worker keeps its result, which may be anything."""
+    results: list[_Result] = []
+    gather(topic, lambda: results.append(work()))
+    return results[0]
+
+
+def _outcome(result: object, error: BaseException | None) -> str:
+    if error is None:
+        return json.dumps({"result": result})
+    kinds = [kind.__name__ for kind in _SHARED_ERRORS if isinstance(error, kind)]
+    who = f"Worker {rank()}" if rank() else "The chief"
+    is_named = bool(kinds) and isinstance(error, errors.CheckpointError)
+    message = str(error) if is_named else f"{type(error).__name__}: {error}"
+    if not message.startswith("Worker "):  # Else the chief is passing it on.
+        message = f"{who} failed. {message}"
+    return json.dumps({"kinds": kinds, "error": message})
+
+
+def _result_of(outcome: dict[str, Any]) -> Any:
+    if "error" not in outcome:
+        return outcome.get("result")
+    kinds = [kind for kind in _SHARED_ERRORS if kind.__name__ in outcome["kinds"]]
+    ours = next((k for k in kinds if issubclass(k, errors.CheckpointError)), errors.CheckpointError)
+    raise ours(outcome["error"])._with_tf_types(*kinds)
+
+
+def _await(key: str, what: str, patience: float = math.inf) -> dict[str, Any] | None:
+    """Waits for a message. A background save gives up once the program has ended."""
+    start, next_report, waited = time.monotonic(), _REPORT_SECONDS, 0.0
+    poll = functools.partial(compat.context().get_config_key_value, key, _POLL_MS)
+    while waited < (patience if threading.main_thread().is_alive() else _REPORT_SECONDS):
         # Ctrl-C while TensorFlow makes its timeout error would come out as a RuntimeError.
         with contextlib.suppress(tf.errors.DeadlineExceededError):
-            return interrupts.finish_once(poll)
+            return json.loads(interrupts.finish_once(poll))
         if (waited := time.monotonic() - start) > next_report:
             next_report = 2 * waited
             logging.warning(
-                "Waiting for the chief's %s for %.0f seconds now. Every worker must make the same "
-                "calls, and save under the same name.",
-                topic,
+                "Waiting for %s for %.0f seconds now. Every worker must make the same calls, and "
+                "save under the same name.",
+                what,
                 waited,
             )
-    return "{}"
+    return None
 
 
 @atexit.register
@@ -128,9 +218,15 @@ def _wait_until_heard(all_but: int = 0) -> None:
     try:
         while len(_unheard) > all_but:
             key = _unheard.popleft()
-            for _, task in _tasks()[0][1:]:
-                compat.context().get_config_key_value(f"{key}/heard-{task}", _PATIENCE_MS)
-            compat.context().delete_config_key_value(key)  # With the keys below it.
-    except (tf.errors.OpError, IndexError):  # The latter if another thread has just given up.
+            batch, _, number = key.rpartition("/")
+            is_batched = bool(all_but) and batch.rpartition("/")[2].startswith("batch-")
+            if is_batched and (int(number) + 1) % _BATCH:
+                continue
+            for worker in range(1, workers()):
+                compat.context().get_config_key_value(f"{key}/heard-{worker}", _PATIENCE_MS)
+            compat.context().delete_config_key_value(batch if is_batched else key)  # And all below.
+    except IndexError:  # Another thread has taken the last.
+        pass
+    except tf.errors.OpError:
         logging.warning("A worker has ended, or does not make the same saves as the chief.")
         _unheard.clear()

@@ -2,34 +2,61 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import ParamSpec
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat, errors
-from tf_ckpt_ext._src.runtime import garbage
+from tf_ckpt_ext._src.runtime import cluster, garbage
 from tf_ckpt_ext._src.save import carry
+from tf_ckpt_ext._src.save.exchange import Exchange
 from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.state import capture, identity, object_graph, variables
 from tf_ckpt_ext._src.storage import writing
 
+_Arguments = ParamSpec("_Arguments")
 _PYTHON_ERRORS = (ValueError, TypeError, NotImplementedError)
 
 
+def _failing_on_all(read: Callable[_Arguments, Captured]) -> Callable[_Arguments, Captured]:
+    """On several workers, the error of one must wait until the others can raise it too."""
+
+    def wrapped(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Captured:
+        try:
+            return read(*arguments, **options)
+        except Exception as error:
+            if cluster.workers() == 1:
+                raise
+            return Captured(lambda prefix: None, exchange=Exchange(error=error))
+
+    return wrapped
+
+
+@_failing_on_all
 @garbage.paused()
 def of_saveables(saveables: collect.Saveables, extras: Extras) -> Captured:
     """For a Saver, whose saveables have their keys."""
-    values = capture.capture(saveables) + capture.strings(extras.records)
-    return _writing(lambda: values, extras, "CPU:0")
+    values, exchange = capture.capture(saveables), Exchange()
+    exchange.add(saveables, values)
+    values += capture.strings(extras.records)
+    return _writing(lambda: values, extras, "CPU:0", exchange)
 
 
 def _writing(
-    values: Callable[[], Sequence[writing.Value]], extras: Extras, device: str | None
+    values: Callable[[], list[writing.Value]],
+    extras: Extras,
+    device: str | None,
+    exchange: Exchange,
 ) -> Captured:
-    return Captured(garbage.paused()(lambda prefix: extras.write(prefix, values(), device)))
+    @garbage.paused()
+    def write(prefix: str) -> None:
+        extras.write(prefix, values() + exchange.added, device)
+
+    return Captured(write, exchange=exchange)
 
 
+@_failing_on_all
 @garbage.paused()
 def of_nodes(
     nodes: list[object_graph.Node],
@@ -45,12 +72,13 @@ def of_nodes(
         carrier.complete(nodes, recorded)
         carrier.warn_of_dropped(is_carrying=True)
     plain, live, values, weights, owners = [], [], [], [], {}
+    exchange = Exchange()
     for node in nodes:
         variable = variables.unwrapped(node.obj)
         if type(variable) in variables.PLAIN:
             plain.append(node)
             live.append(variable)
-        elif captured := _capture_node(node, detach):
+        elif captured := _capture_node(node, detach, exchange):
             values += captured
             owners.update(dict.fromkeys([value.key for value in captured], node.obj))
             if extras.require_finite and variables.is_trainable(node.obj):
@@ -58,6 +86,9 @@ def of_nodes(
                     (variables.name_of(node.obj), node.path, value.tensor) for value in captured
                 ]
     tensors, names = capture.read_variables(live), list(map(variables.name_of, live))
+    if cluster.workers() > 1:
+        keys = (node.path + object_graph.VARIABLE_SUFFIX for node in plain)
+        exchange.own.update(zip(keys, tensors, strict=True))
     if extras.require_finite:
         rows = zip(names, plain, tensors, strict=True)
         weights += [(name, node.path, tensor) for name, node, tensor in rows if node.obj.trainable]
@@ -75,16 +106,22 @@ def of_nodes(
         everything = all_values()
         owners.update({node.attributes[0][1]: node.obj for node in plain})
         shards = _user_shards(everything, owners, callback)
-        return Captured(functools.partial(writing.write, shards=shards, io_device=device), weights)
+
+        def write(prefix: str) -> None:
+            writing.write(prefix, [*shards, *filter(None, [exchange.added])], device)
+
+        return Captured(write, weights, exchange)
     for node in nodes:  # A background save must not keep the model alive.
         node.obj = node.parent = None
-    return _writing(all_values, extras, device)._replace(weights=weights)
+    return _writing(all_values, extras, device, exchange)._replace(weights=weights)
 
 
-def _capture_node(node: object_graph.Node, detach: bool) -> list[writing.Value]:
+def _capture_node(node: object_graph.Node, detach: bool, exchange: Exchange) -> list[writing.Value]:
     try:
         found, node.attributes = collect.of_object(node.obj, node.path + object_graph.ATTRIBUTES)
-        return capture.capture(found, detach=detach) if found else []
+        values = capture.capture(found, detach=detach) if found else []
+        exchange.add(found, values)
+        return values
     except (errors.CheckpointError, tf.errors.OpError, *_PYTHON_ERRORS) as error:
         message = f"Cannot save {node.path or 'the root'}: {error}"
         if isinstance(error, errors.CheckpointError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import cluster, text
+from tf_ckpt_ext._src.save.exchange import Exchange
 from tf_ckpt_ext._src.state import finiteness, object_graph
 from tf_ckpt_ext._src.storage import commit, files, writing
 from tf_ckpt_ext._src.storage.view import DirectoryView
@@ -33,6 +33,7 @@ class Extras:
 class Captured(NamedTuple):
     write: Callable[[str], str | None]  # As `commit.commit` takes it.
     weights: Weights = ()  # Those that must be finite.
+    exchange: Exchange | None = None
 
 
 def writer(
@@ -56,7 +57,15 @@ def writer(
         compat.run_write_callbacks(callbacks, written)
         return written
 
-    return functools.partial(cluster.Decision(f"save/{files.split(prefix)[1]}").make, work)
+    name = files.split(prefix)[1]
+    exchange = captured.exchange.prepare(name) if captured.exchange else lambda: None
+    decision = cluster.Decision(f"commit/{name}")
+
+    def run() -> str:
+        exchange()
+        return decision.make(work)
+
+    return run
 
 
 def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:

@@ -220,7 +220,9 @@ class Saver(tf.compat.v1.train.Saver):
 
         if self._is_empty:
             return write(prefix)
-        finish = saving.writer(prefix, Captured(write), extras, compat.SAVER_LABEL, started)
+        finish = saving.writer(
+            prefix, captured._replace(write=write), extras, compat.SAVER_LABEL, started
+        )
         try:
             with iterator_ops.pointing_to_replay("an iterator of this Saver"):
                 prefix = finish()
@@ -420,7 +422,8 @@ class Saver(tf.compat.v1.train.Saver):
         wholes: layers.Wholes,
         bundle: Bundle,
     ) -> Assignment:
-        entries, values = bundle.entries, PendingValues(bundle, options)
+        values = PendingValues(bundle, options)
+        entries = values.entries
         items = [plan_lib.item_for(s, entries, reshape=options.reshape) for s in saveables]
         if builder_lib.reads_its_own_way(self._builder):
             # It may rename or convert, so only what it returns can be checked.

@@ -78,6 +78,10 @@ class State(tf.train.experimental.PythonState):
         prepare(self, _decode(string_value, (), "The saved State"), "of this checkpoint")()
 
 
+class Bookkeeping(State):
+    """Each worker gets its own back. On another number of workers the chief's will do."""
+
+
 def fields_of(state: State) -> dict[str, Any]:
     return {k: v for k, v in vars(state).items() if not k.startswith(compat.TRACKING_PREFIX)}
 
@@ -159,6 +163,9 @@ class StateSaveable(saveables.CheckedSaveable):
 
     def _key(self, number: int) -> str:
         return f"{self.name}_array_{number - 1}" if number else self.name
+
+    def _bound_to_worker(self, keys: list[str], read_record: saveables.RecordReader) -> list[str]:
+        return [] if isinstance(self.op, Bookkeeping) else keys
 
     def stored_keys(self, keys: Container[str]) -> list[str]:
         """The file decides how many arrays there are."""

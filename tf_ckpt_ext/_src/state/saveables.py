@@ -140,6 +140,10 @@ class CheckedSaveable(SaveableObject):
         """Raises if the values do not suit. Otherwise returns what restores them."""
         raise NotImplementedError
 
+    def _bound_to_worker(self, keys: list[str], read_record: RecordReader) -> list[str]:
+        """Of its `keys` in which the workers differed, those that another number cannot take."""
+        return keys
+
     def _records(self, session: tf.compat.v1.Session | None = None) -> dict[str, str]:
         """What to store beside its tensors, by key, for `_prepare` to read."""
         return {}

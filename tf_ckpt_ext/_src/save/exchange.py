@@ -1,0 +1,140 @@
+"""Brings to the chief's checkpoint the values in which other workers and replicas differ."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import cluster, text, warn
+from tf_ckpt_ext._src.state import capture, replicas, shares
+from tf_ckpt_ext._src.storage import writing
+from tf_ckpt_ext._src.storage.writing import Value
+
+MOST_BYTES = 64 << 20  # From each worker. They pass through TensorFlow's coordination service.
+_PATIENCE_SECONDS = 60.0
+_Sent = dict[str, list[tuple[int, str]]]  # By key: each tensor's dtype and its encoded content.
+
+
+@dataclasses.dataclass
+class Exchange:
+    """It is filled at the capture, and runs before the write. Then `added` has its result."""
+
+    # By key: this worker's copies of a distributed variable, after the value that stands for all.
+    copies: dict[str, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
+    own: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)  # The other values.
+    error: Exception | None = None  # Of the capture.
+    added: list[Value] = dataclasses.field(default_factory=list)
+
+    def add(self, saveables: Iterable[compat.SaveableObject], values: Sequence[Value]) -> None:
+        distributed = {
+            saveable.specs[0].name: variable
+            for saveable in saveables
+            if (variable := replicas.variable_of(saveable)) is not None
+        }
+        if not distributed and cluster.workers() == 1:
+            return
+        for key, slice_spec, tensor, _ in values:
+            if key not in distributed:
+                self.own.update({} if slice_spec else {key: tensor})
+            elif not distributed[key].trainable:
+                self.copies[key] = [tensor, *replicas.read(distributed[key], tensor)]
+
+    def prepare(self, name: str) -> Callable[[], None]:
+        """On the caller's thread, for the checkpoint `name`. Any thread may run the result."""
+        if cluster.workers() == 1:
+            return lambda: self._conclude([None])
+        offer, answer = (cluster.Decision(f"{step}/{name}") for step in ("save", "state"))
+
+        def run() -> None:
+            chiefs = offer.make(self._digests)
+            share = (lambda: None) if offer.is_ours else functools.partial(self._share, chiefs)
+            answer.make_from_all(share, self._conclude, _PATIENCE_SECONDS)
+
+        return run
+
+    def _digests(self) -> dict[str, str]:
+        if self.error:
+            raise self.error
+        tensors = {**self.own, **{key: rows[0] for key, rows in self.copies.items()}}
+        return {key: _digest(tensor) for key, tensor in tensors.items()}
+
+    def _share(self, chiefs: Mapping[str, str]) -> tuple[_Sent, list[str]]:
+        """What is not as the chief has it, and the keys of those that are too large to send."""
+        differing = {key for key, digest in self._digests().items() if digest != chiefs.get(key)}
+        found = {key: [self.own[key]] for key in differing & self.own.keys()}
+        for key, (saved, *rows) in self.copies.items():
+            found.update({key: rows} if key in differing or _differ(saved, rows) else {})
+        encoded = {key: list(map(_encode, tensors)) for key, tensors in found.items()}
+        sizes = {
+            key: sum(len(data) * 3 // 4 for _, data in parts) for key, parts in encoded.items()
+        }
+        too_large = []
+        while sum(sizes.values()) > MOST_BYTES:
+            # An object's keys go together: half of a State would not decode.
+            owner = _owner(max(sizes, key=sizes.__getitem__))
+            sizes = {key: size for key, size in sizes.items() if _owner(key) != owner}
+            too_large.append(owner)
+        return {key: encoded[key] for key in sizes}, too_large
+
+    def _conclude(self, results: Sequence[Any]) -> None:
+        sent, workers = [result[0] for result in results[1:]], cluster.workers()
+        if len(results) < workers:
+            return logging.warning("A worker does not save, so only the chief's state is saved.")
+        too_large = sorted({name for result in results[1:] for name in result[1]})
+        if too_large and warn.is_new(Exchange, tuple(too_large)):
+            logging.warning(
+                "The workers differ in more than %d MiB each, so only the chief's %s is saved.",
+                MOST_BYTES >> 20,
+                text.some(too_large),
+            )
+        added, keys = {}, set()
+        for key, (saved, *rows) in self.copies.items():
+            if any(key in theirs for theirs in sent) or _differ(saved, rows):
+                same = [saved] * len(rows)
+                for theirs in sent:
+                    rows += map(_decode, theirs.pop(key)) if key in theirs else same
+                with compat.eager_mode(), tf.device("CPU:0"):
+                    added[replicas.PREFIX + key] = tf.stack(rows)
+        for rank, theirs in enumerate(sent, 1):
+            added.update(
+                {shares.key_for(rank, key): _decode(one) for key, (one, *_) in theirs.items()}
+            )
+            keys.update(theirs)
+        self.added = capture.variable_values(list(added), list(added.values()))
+        if workers > 1:
+            record = shares.RECORD.encode(workers=workers, keys=sorted(keys))
+            self.added += capture.strings({shares.KEY: record})
+
+
+def _owner(key: str) -> str:
+    return key.partition("/.ATTRIBUTES/")[0].partition("_array_")[0]
+
+
+def _differ(saved: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
+    return any(row is not saved and _digest(row) != _digest(saved) for row in rows)
+
+
+def _digest(tensor: tf.Tensor) -> str:
+    with compat.eager_mode(), tf.device("CPU:0"):
+        is_plain = tensor.dtype != tf.variant and writing.size_of(tensor)
+        content = tensor if is_plain else tf.io.serialize_tensor(tensor)
+        digest = tf.fingerprint(tf.reshape(content, [1, -1])).numpy().tobytes().hex()
+    return f"{tensor.dtype.name}{tensor.shape}{digest}"
+
+
+def _encode(tensor: tf.Tensor) -> tuple[int, str]:
+    with compat.eager_mode(), tf.device("CPU:0"):
+        data = tf.io.serialize_tensor(tensor).numpy()
+    return tensor.dtype.as_datatype_enum, base64.b64encode(data).decode()
+
+
+def _decode(sent: tuple[int, str]) -> tf.Tensor:
+    with compat.eager_mode(), tf.device("CPU:0"):
+        return tf.io.parse_tensor(base64.b64decode(sent[1]), tf.as_dtype(sent[0]))
