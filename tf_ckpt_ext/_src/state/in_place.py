@@ -13,6 +13,8 @@ from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import generators, plain_values
 from tf_ckpt_ext._src.state.plain_values import MAPPINGS, MUTABLE
 
+_LEAVES = frozenset((type(None), bool, int, float, str, np.ndarray))
+
 
 class Refill:
     """Pairs each mutable saved value with the live one in its place. Only `run` changes any."""
@@ -35,7 +37,8 @@ class Refill:
             is_own = getattr(value, "default_factory", None) is plain_values.programs_own_factory
             if is_own and id(value) not in self._factories:
                 return True
-            return isinstance(value, walk.CONTAINERS) and any(map(lacks_one, walk.members(value)))
+            members = walk.members(value) if isinstance(value, walk.CONTAINERS) else ()
+            return not _LEAVES.issuperset(map(type, members)) and any(map(lacks_one, members))
 
         return [name for name, value in self._saved.items() if lacks_one(value)]
 
@@ -85,6 +88,10 @@ class Refill:
     def _fill(self, saved: Any, done: dict[int, Any]) -> Any:
         kind = type(saved)
         if isinstance(saved, tuple):
+            if _LEAVES.issuperset(map(type, saved)) and self._targets.keys().isdisjoint(
+                map(id, saved)
+            ):
+                return saved  # At once, for each transition of a replay buffer.
             return tuple.__new__(kind, [self._fill(item, done) for item in saved])
         if kind not in MUTABLE:
             return saved

@@ -158,7 +158,10 @@ class StateSaveable(saveables.CheckedSaveable):
     def specs(self) -> list[saveables.SaveSpec]:
         arrays: list[np.ndarray] = []
         with tf.device("CPU:0"):
-            tensors = [tf.constant(_encode(self.op, arrays)), *map(tf.constant, arrays)]
+            tensors = [tf.constant(_encode(self.op, arrays))]
+            arrays.reverse()
+            while arrays:  # One at a time, since some are copies that were made for this.
+                tensors.append(tf.constant(arrays.pop()))
         return [saveables.SaveSpec(t, "", self._key(n)) for n, t in enumerate(tensors)]
 
     def _key(self, number: int) -> str:

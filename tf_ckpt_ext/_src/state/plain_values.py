@@ -12,13 +12,13 @@ import collections
 import enum
 import json
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.state import generators, named_classes
+from tf_ckpt_ext._src.state import columns, generators, named_classes
 
 Json = Any
 MAX_DEPTH = 100
@@ -59,7 +59,7 @@ class Encoder:
         """Arrays are appended to `arrays`, or written into the result if that is None."""
         self.version = 1  # The lowest that can hold what has been encoded.
         self._arrays = arrays
-        self._numbers: dict[int, int] = {}  # Of the mutable values, by id.
+        self.numbers: dict[int, int] = {}  # Of the mutable values, by id.
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Json:
         kind = type(value)
@@ -67,27 +67,50 @@ class Encoder:
             return value
         if kind is int:  # Python refuses to write a very long integer in decimal.
             return value if value.bit_length() < 64 else {"int": hex(value)}
-        if id(value) in self._numbers:
-            return self._in_version_2("same", self._numbers[id(value)])
+        if id(value) in self.numbers:
+            return self._in_version_2("same", self.numbers[id(value)])
+        self.require_shallow(path, depth)
+        data = self._encode(value, path, depth + 1)
+        if kind in MUTABLE:
+            self.add_number(value)
+        return data
+
+    def add_number(self, value: object) -> bool:
+        self.numbers[id(value)] = len(self.numbers)
+        return True
+
+    def undo_from_here(self) -> Callable[[], None]:
+        arrays = self._arrays if self._arrays is not None else []
+        numbered, stored = len(self.numbers), len(arrays)
+
+        def undo() -> None:
+            del arrays[stored:]
+            while len(self.numbers) > numbered:
+                self.numbers.popitem()
+
+        return undo
+
+    def require_shallow(self, path: str, depth: int) -> None:
         if depth >= MAX_DEPTH:
             field = path.partition("[")[0]
             raise _refusal(field, f"contains itself, or is nested more than {MAX_DEPTH} deep")
-        data = self._encode(value, path, depth + 1)
-        if kind in MUTABLE:
-            self._numbers[id(value)] = len(self._numbers)
-        return data
 
     def _encode(self, value: Any, path: str, depth: int) -> Json:
         def each(items: Iterable[object]) -> list[Json]:
             return [self.encode(item, f"{path}[{n}]", depth) for n, item in enumerate(items)]
 
         kind = type(value)
+        if kind in (list, collections.deque) and self._arrays is not None and columns.pays(value):
+            column = columns.encode(self, list(value), path, depth)
+            return self._in_version_2(
+                "columns", [column] if kind is list else [column, value.maxlen]
+            )
         if kind is list:
             return each(value)
         if kind is tuple:
             return {"tuple": each(value)}
         if kind is np.ndarray or isinstance(value, np.generic):
-            return self._encode_array(value, path)
+            return self.encode_array(value, path)
         if kind is complex:
             return {"complex": [value.real, value.imag]}
         if kind is bytes:
@@ -130,7 +153,7 @@ class Encoder:
         self.version = 2
         return {kind: content}
 
-    def _encode_array(self, value: Any, path: str) -> Json:
+    def encode_array(self, value: Any, path: str) -> Json:
         if value.dtype.hasobject:
             raise _refusal(path, "is an array of Python objects")
         is_extension = value.dtype.type.__module__ != "numpy"  # Such as bfloat16.
@@ -158,8 +181,8 @@ def _refusal(path: str, reason: str) -> errors.CheckpointError:
 class Decoder:
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self._arrays = arrays
-        self._mutable: list[object] = []
-        self._classes = named_classes.Finder()
+        self.mutable: list[object] = []
+        self.classes = named_classes.Finder()
 
     def decode(self, data: Json) -> Any:
         if isinstance(data, list):
@@ -167,19 +190,19 @@ class Decoder:
         elif not isinstance(data, dict):
             return data
         elif "same" in data:
-            return self._mutable[data["same"]]
+            return self.mutable[data["same"]]
         else:
             ((kind, content),) = data.items()
             value = self._decode(kind, content)
         if type(value) in MUTABLE:
-            self._mutable.append(value)
+            self.mutable.append(value)
         return value
 
     def _decode(self, kind: str, content: Json) -> Any:
         if kind == "tuple":
             return tuple(map(self.decode, content))
         if kind in ("array", "scalar"):
-            array = self._decode_array(*content)
+            array = self.decode_array(*content)
             return array if kind == "array" else array[()]
         if kind == "int":
             return int(content, 16)
@@ -191,29 +214,32 @@ class Decoder:
             return (set if kind == "set" else frozenset)(map(self._decode_key, content))
         if kind == "deque":
             return collections.deque(map(self.decode, content[0]), content[1])
+        if kind == "columns":
+            items = columns.decode(self, content[0])
+            return items if len(content) == 1 else collections.deque(items, content[1])
         if kind in _MAPPINGS:
-            keys, items = map(self._decode_key, content[0]), map(self.decode, content[1])
-            pairs = dict(zip(keys, items, strict=True))
+            keys, values = map(self._decode_key, content[0]), map(self.decode, content[1])
+            pairs = dict(zip(keys, values, strict=True))
             if kind != "defaultdict":
                 return _MAPPINGS[kind](pairs)
             return collections.defaultdict(_FACTORIES[content[2]], pairs)
         if kind == "enum":
-            return self._classes.member(*content)
+            return self.classes.member(*content)
         if kind == "namedtuple":
             module, name, fields, members = content
-            return self._classes.namedtuple(module, name, fields, list(map(self.decode, members)))
+            return self.classes.namedtuple(module, name, fields, list(map(self.decode, members)))
         if kind == "random":
             words = np.frombuffer(bytes.fromhex(content[1]), "<u4").tolist()
             return generators.from_state((content[0], tuple(words), content[2]))
         return generators.from_state(decode(content), _NUMPY_GENERATORS[kind])
 
     def _decode_key(self, data: Json) -> Any:
-        numbered, self._mutable = self._mutable, []
+        numbered, self.mutable = self.mutable, []
         key = self.decode(data)
-        self._mutable = numbered
+        self.mutable = numbered
         return key
 
-    def _decode_array(self, description: Json, shape: list[int], stored: str | int) -> np.ndarray:
+    def decode_array(self, description: Json, shape: list[int], stored: str | int) -> np.ndarray:
         if not self._arrays and not isinstance(stored, str):
             raise errors.CheckpointError(
                 "The saved State has arrays, which only tf_ckpt_ext's classes restore, and only "

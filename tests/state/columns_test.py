@@ -1,0 +1,92 @@
+"""A long list is stored by columns, and comes back as it was."""
+
+import collections
+import random
+
+import numpy as np
+import tensorflow as tf
+
+import tf_ckpt_ext as tce
+from tests import util
+
+Step = collections.namedtuple("Step", ["frame", "reward"])
+
+
+def shown(value, seen):
+    """All that tells two values apart, with which mutable parts are one object."""
+    if isinstance(value, np.ndarray | list | dict | collections.deque):
+        if id(value) in seen:
+            return seen[id(value)]
+        seen[id(value)] = len(seen)
+    if isinstance(value, np.ndarray | np.generic):
+        return type(value), value.dtype, value.shape, value.tobytes()
+    if isinstance(value, list | tuple | dict | collections.deque):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return type(value), getattr(value, "maxlen", 0), [(k, shown(v, seen)) for k, v in items]
+    return type(value), repr(value)
+
+
+def random_fields(rng):
+    made = []
+
+    def maker(depth):
+        parts = [maker(depth - 1) for _ in range(2)] if depth else []
+        shape, dtype = rng.choice([(), (0,), (2,), (2, 3)]), rng.choice(["f4", ">i2", "?", "U1"])
+        leaves = [
+            lambda: made.append(np.full(shape, rng.randrange(9), dtype)) or made[-1],
+            lambda: made.append(np.full(2, rng.random())) or made[-1],
+            lambda: rng.choice(made or [None]),
+            lambda: rng.choice([None, True, 1, 0.5, float("nan"), "a", 2**70, b"b"]),
+            lambda: np.float32(rng.random()),
+            lambda: rng.randrange(9),
+        ]
+        containers = [
+            lambda: (parts[0](), parts[1]()),
+            lambda: Step(parts[0](), parts[1]()),
+            lambda: {"a": parts[0](), "b": parts[1]()},
+            lambda: made.append({"a": parts[0]()}) or made[-1],
+            lambda: [parts[0]()],
+            lambda: rng.choice(parts)(),
+        ]
+        return rng.choice(containers if depth else leaves)
+
+    make = maker(rng.randrange(3))
+    rows = [make() for _ in range(rng.choice([64, 200]))]
+    ends = {name: rng.choice(made or [None]) for name in "az"}
+    return {**ends, "rows": collections.deque(rows, 300) if rng.random() < 0.5 else rows}
+
+
+class ColumnsTest(util.TestCase):
+    def test_random_buffers(self):
+        for seed in util.table(range(250), fast_step=5):
+            fields, live = random_fields(random.Random(seed)), tce.State()
+            tce.Checkpoint(s=live).read(tce.Checkpoint(s=tce.State(**fields)).write(self.prefix))
+            restored = {name: getattr(live, name) for name in fields}
+            self.assertTrue(shown(restored, {}) == shown(fields, {}), seed)
+
+    def test_a_replay_buffer_is_a_few_tensors_and_is_restored_in_place(self):
+        def make(value):
+            frames = [np.full(3, value + n) for n in range(501)]
+            rows = [(frames[n], n, np.float32(n), frames[n + 1], False) for n in range(500)]
+            return tce.State(buffer=collections.deque(rows, 500), frame=frames[-1])
+
+        path, live = tce.Checkpoint(s=make(1)).write(self.prefix), make(0)
+        self.assertLess(len(util.keys(path)), 7)
+        buffer, frame = live.buffer, live.frame
+        with self.assertSilent():
+            tce.Checkpoint(s=live).read(path)
+        self.assertEqual([buffer[7][0][0], frame[0], buffer[-1][3] is frame], [8, 501, True])
+
+    def test_what_cannot_be_saved(self):
+        rows = [{"next": None} for _ in range(99)]
+        rows[5]["next"] = object()
+        checkpoint = tce.Checkpoint(s=tce.State(rows=rows))
+        self.assertRaisesRegex(
+            ValueError, r"rows\[.* is a builtins.object", checkpoint.write, self.prefix
+        )
+        rows[5]["next"] = rows
+        self.assertRaisesRegex(ValueError, "rows contains itself", checkpoint.write, self.prefix)
+
+
+if __name__ == "__main__":
+    tf.test.main()
