@@ -9,7 +9,6 @@ import itertools
 import pathlib
 import shutil
 import time
-from statistics import median
 from unittest import mock
 
 import numpy as np
@@ -106,24 +105,6 @@ def recording(folder: pathlib.Path, rounds: str, kind: str) -> Samples:
             with no_record if label == "without" else contextlib.nullcontext():
                 samples[label].append(timed(manager.save, 128 << 20))
     return {label: times[1:] for label, times in samples.items()}
-
-
-def fitting(folder: pathlib.Path, rounds: str) -> Samples:
-    """The median time from one step's end to the next, in each round."""
-    model = tf.keras.Sequential([*(layers.Dense(768, "relu") for _ in range(3)), layers.Dense(1)])
-    model.compile("adam", "mse")
-    x, y = np.random.default_rng(0).random((2, 256 * 100, 768), "float32")
-    samples = collections.defaultdict(list)
-    for number, label in itertools.product(range(int(rounds)), ("model.fit", "tce.fit")):
-        ends: list[float] = []
-        clock = tf.keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda batch, logs, ends=ends: ends.append(time.perf_counter())
-        )
-        ours = functools.partial(tce.fit, model, directory=folder / str(number))
-        fit = ours if label == "tce.fit" else model.fit
-        fit(x, y[:, 0], batch_size=256, verbose=0, callbacks=[clock])
-        samples[label].append(1000 * median(np.diff(ends)))
-    return samples
 
 
 def checking(folder: pathlib.Path, rounds: str, count: str, latency: str) -> Samples:

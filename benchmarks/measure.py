@@ -9,10 +9,10 @@ import pathlib
 import shutil
 import sys
 
-from benchmarks import long_runs, measures
+from benchmarks import long_runs, measures, small_steps
 
 name, directory, *arguments = sys.argv[1:]
-function = getattr(measures, name, None) or getattr(long_runs, name)
+function = next(vars(m)[name] for m in (measures, long_runs, small_steps) if name in vars(m))
 print(json.dumps(function(pathlib.Path(directory), *arguments)), flush=True)
 if name != "first":
     shutil.rmtree(directory, ignore_errors=True)

@@ -162,14 +162,22 @@ def memory(folder: pathlib.Path, action: str) -> Samples:
     peer = peers.make("our Checkpoint" + options, variables, folder)
     if is_restore:
         peer.save()
-    garbage.return_free_memory()  # What is free already would hide what the action needs.
+
+    def work() -> None:
+        peer.restore() if is_restore else peer.save()
+        for variable in variables if is_background else ():  # Training goes on, so each is copied.
+            variable.scatter_add(tf.IndexedSlices([1.0], [0]))
+        peer.wait()
+
+    return {action: [100 * peak_kib(work) / state_kib]}
+
+
+def peak_kib(work: Callable[[], object]) -> int:
+    garbage.return_free_memory()  # What is free already would hide what the work needs.
     before = _memory("VmRSS")
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    peer.restore() if is_restore else peer.save()
-    for variable in variables if is_background else ():  # Training goes on, so each is copied.
-        variable.scatter_add(tf.IndexedSlices([1.0], [0]))
-    peer.wait()
-    return {action: [100 * (_memory("VmHWM") - before) / state_kib]}
+    work()
+    return _memory("VmHWM") - before
 
 
 def growth(folder: pathlib.Path) -> Samples:

@@ -207,9 +207,30 @@ def training(folder: str, rounds: int) -> None:
     )
 
 
+def small_steps(folder: str, rounds: int) -> None:
+    works = [
+        (f"An epoch of `tce.fit`: {title}", "`model.fit`", "epochs", kind, steps)
+        for title, kind, steps in [
+            ("a dataset, `steps_per_execution=20`", "dataset", 20),
+            ("a dataset", "dataset", 1),
+            ("arrays", "arrays", 1),
+            ("a PyDataset that waits", "PyDataset", 1),
+            ("a generator that waits", "generator", 1),
+        ]
+    ]
+    works += [
+        ("Iterating a ResumableDataset of 20,000 scalars", "the dataset", "iterating"),
+        ("Saving and restoring a State of 20,000 transitions", "pickle", "replay_buffer"),
+    ]
+    rows = []
+    for work, peer, name, *arguments in works:
+        samples = measure(folder, name, rounds, *arguments)
+        rows.append((work, samples["ours"], peer, samples["peer"]))
+    comparison("Work", rows)
+
+
 def overheads(folder: str, rounds: int) -> None:
-    steps = measure(folder, "fitting", rounds)
-    rows = [("A step of `tce.fit`", steps["tce.fit"], "`model.fit`", steps["model.fit"])]
+    rows = []
     for count, latency, work in [
         (40, 0, "40 variables"),
         (5000, 0, "5,000 variables"),
@@ -236,6 +257,8 @@ def memory(folder: str, rounds: int) -> None:
         ]
         for action in actions
     ]
+    peak = measure(folder, "replay_memory")["peak"][0]
+    rows.append(["Extra peak: saving a State of 100,000 transitions", f"{peak:.1f}x their 24 MB"])
     before, after = measure(folder, "growth")["levels"]
     table(["Memory", "Measured"], [*rows, ["Growth over 1,000 saves", f"{after - before:.1f} MiB"]])
 
@@ -263,7 +286,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5, help="more give steadier figures")
     parser.add_argument("sections", nargs="*", help="by default, all")
     options = parser.parse_args()
-    others = (restores, first_calls, incremental, training, overheads, memory, long_runs, scale)
+    others = [restores, first_calls, incremental, training, small_steps, overheads, memory]
+    others += [long_runs, scale]
     sections: dict[str, Callable[[str, int], None]] = {
         "all_peers": functools.partial(all_peers, chart_path=options.chart),
         **{section.__name__: section for section in others},

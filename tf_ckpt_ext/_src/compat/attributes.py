@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import operator
@@ -148,15 +149,20 @@ def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]
     )
 
 
-def append_next_tensors(iterator: tf.data.Iterator, into: list[list[tf.Tensor]]) -> None:
-    """Runs no Python code between the op and the append, so no signal handler comes between."""
+def next_call(iterator: tf.data.Iterator) -> tuple[object, ...]:
+    """For `append_next_tensors`."""
     shapes = [
         None if dims(shape) is None else list(dims(shape)) for shape in _flat_shapes(iterator)
     ]
     attributes = ("output_types", _flat_types(iterator), "output_shapes", shapes)
-    call = (symbols.context(), "IteratorGetNext", None, iterator_resource(iterator), *attributes)
+    return (symbols.context(), "IteratorGetNext", None, iterator_resource(iterator), *attributes)
+
+
+def append_next_tensors(call: tuple[object, ...], into: list[list[tf.Tensor]]) -> None:
+    """Runs no Python code between the op and the append, so no signal handler comes between."""
+    is_async = symbols.context().executor.is_async()  # Then the end of the data would come late.
     try:
-        with symbols.execution_mode(symbols.SYNC):  # The end of the data comes as an error.
+        with symbols.execution_mode(symbols.SYNC) if is_async else contextlib.nullcontext():
             into.extend(itertools.starmap(symbols.execute_op_directly, [call]))
     except symbols.NotOkStatus as status:
         symbols.raise_from_status(status, None)

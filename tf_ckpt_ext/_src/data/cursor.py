@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import operator
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -66,6 +68,9 @@ class Cursor:
         self._source = self._dataset = dataset
         self._anchored, self._is_one_epoch = anchored, only is not None
         self._iterator: Iterator[Element] | None = None
+        self._call: tuple[object, ...] | None = None  # Of the op that reads from that iterator.
+        self._is_local = isinstance(dataset, tf.data.Dataset)
+        self._pack = _packer(dataset.element_spec) if self._is_local else lambda element: element
         self._cache_locks = CacheLocks(traits.cache_files)
         self._untouched = True
         self._fetched: list[Element] = []  # Read from the iterator, and not yet given out.
@@ -94,8 +99,7 @@ class Cursor:
         if element is END:
             interrupts.finish_once(self._end_epoch)
             return END
-        if isinstance(self._iterator, compat.OwnedIterator):
-            element = compat.from_tensor_list(self._iterator.element_spec, element)
+        element = self._pack(element)
         self._cache_locks.claim()
         place = Place(self.place.epoch, self.place.position + 1)
         self.place, self._fetched, self.recent = place, [], [*self.recent, element][-DIGESTED:]
@@ -103,10 +107,11 @@ class Cursor:
 
     def _fetch(self) -> None:
         iterator = self._iterator or interrupts.finish_once(self._open)
-        if not isinstance(iterator, compat.OwnedIterator):  # A distributed one is Python code.
+        if not self._is_local:  # A distributed iterator is Python code.
             return interrupts.finish_once(lambda: self._fetched.append(next(iterator, END)))
+        self._call = self._call or compat.next_call(iterator)
         try:
-            compat.append_next_tensors(iterator, self._fetched)
+            compat.append_next_tensors(self._call, self._fetched)
         except tf.errors.OutOfRangeError:
             self._fetched.append(END)
 
@@ -128,7 +133,7 @@ class Cursor:
 
     def _close(self) -> None:
         """The iterator's threads stop, and so no longer draw from the random variables."""
-        self._iterator = None
+        self._iterator = self._call = None
         self._fetched.clear()
         self._cache_locks.release()
 
@@ -218,6 +223,15 @@ class Cursor:
             self._dataset = dataset
         self.place, self.last_anchor, self._untouched = self._first, None, True
         self.recent.clear()
+
+
+def _packer(spec: object) -> Callable[[list[tf.Tensor]], Element]:
+    """Makes an element of an op's outputs. The commonest two forms take no walk of their spec."""
+    if type(spec) is tf.TensorSpec:
+        return operator.itemgetter(0)
+    if type(spec) is tuple and all(type(part) is tf.TensorSpec for part in spec):
+        return tuple
+    return functools.partial(compat.from_tensor_list, spec)
 
 
 def digest(element: Element) -> str:

@@ -152,6 +152,7 @@ def fit(
         steps_per_epoch=steps_per_epoch,
         save_steps=save_steps,
         deadline=deadline,
+        may_read_ahead=not (state or model.run_eagerly or hooks.act_on_batches),
         options=options,
         say=say,
     )

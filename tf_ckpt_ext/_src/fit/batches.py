@@ -42,6 +42,7 @@ class Source:
     kind: str  # For messages, and to tell that a run has changed to another.
     fields: Mapping[str, records.Form] = {}  # The forms of what `save` returns.
 
+    element_spec: object = None  # If all its batches are known to be dense tensors of one spec.
     is_in_checkpoint = False  # Whether `attach` adds anything.
     has_restarted = False  # Whether it has started afresh, because its data had changed.
 
@@ -72,6 +73,12 @@ class Source:
     def next(self) -> Batch:
         """The next batch, or END once at the end of each pass."""
         raise NotImplementedError
+
+    def start_next(self) -> None:
+        """Before a step, during which it may load the next batch."""
+
+    def settle(self) -> None:
+        """After that step."""
 
     def begin_epoch(self) -> None:
         """Called for each epoch of training, which `steps_per_epoch` sets apart from a pass."""

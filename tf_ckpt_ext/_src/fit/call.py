@@ -33,6 +33,7 @@ class Call:
     steps_per_epoch: int | None
     save_steps: int | None
     deadline: float  # By `time.monotonic`.
+    may_read_ahead: bool  # Whether the run has no code or state that a load could get ahead of.
     options: RestoreOptions
     say: Callable[[str], object]
 

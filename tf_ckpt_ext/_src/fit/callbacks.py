@@ -94,6 +94,16 @@ class Callbacks:
         return known or list(self.named)
 
     @property
+    def act_on_batches(self) -> bool:
+        """Whether code of the user's runs between two steps."""
+        names = [f"on_{kind}batch_{end}" for kind in ("", "train_") for end in ("begin", "end")]
+        hooks = [getattr(callback, name) for callback in self.named.values() for name in names]
+        return not all(
+            str(getattr(hook, "__module__", "")).startswith(("keras.", "tf_keras."))
+            for hook in hooks
+        )
+
+    @property
     def has_met_nan(self) -> bool:
         return isinstance(self._turns.stopper, _keras.TerminateOnNaN)
 

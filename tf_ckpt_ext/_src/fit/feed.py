@@ -25,23 +25,60 @@ class _Iterator:
         return self._get_next()
 
 
+class _Queue(_Iterator, tf.distribute.DistributedIterator):
+    """Keras runs a group of steps in one graph only if it can read their batches there."""
+
+    def __init__(self, get_next: Callable[[], Batch], spec: object) -> None:
+        super().__init__(get_next)
+        self._spec, self._parts = spec, tf.nest.flatten(spec)
+        with tf.device("CPU:0"):
+            self._queue = tf.queue.FIFOQueue(-1, [part.dtype for part in self._parts])
+
+    def put(self, group: Sequence[Batch]) -> None:
+        """An op costs about as much as a small step, so a run of like batches takes only a few."""
+        rows = [tf.nest.flatten(batch) for batch in group]
+        with tf.device("CPU:0"):
+            for _, alike in itertools.groupby(rows, lambda row: list(map(compat.shape_tuple, row))):
+                stacked = [tf.raw_ops.Pack(values=column) for column in zip(*alike, strict=True)]
+                tf.raw_ops.QueueEnqueueManyV2(handle=self._queue.queue_ref, components=stacked)
+
+    def get_next_as_optional(self) -> tf.experimental.Optional:
+        def take() -> tf.experimental.Optional:
+            tensors = tf.nest.flatten(self._queue.dequeue())
+            shaped = [
+                tf.ensure_shape(t, part.shape) for t, part in zip(tensors, self._parts, strict=True)
+            ]
+            return tf.experimental.Optional.from_value(tf.nest.pack_sequence_as(self._spec, shaped))
+
+        with tf.device("CPU:0"):
+            return tf.cond(
+                self._queue.size() > 0, take, lambda: tf.experimental.Optional.empty(self._spec)
+            )
+
+
 class Feed(compat.ShardedDataset):
     """To Keras this is a distributed dataset, which it neither rebatches nor prefetches."""
 
     cardinality = tf.data.INFINITE_CARDINALITY
 
-    def __init__(self, model: tf.keras.Model, sample: Callable[[], Batch]) -> None:
-        """`sample` gives a batch for Keras to build the model on, before training starts."""
+    def __init__(self, model: tf.keras.Model, sample: Callable[[], Batch], spec: object) -> None:
+        """`sample` gives a batch for Keras to build the model on. `spec` fits all, or is None."""
         self._model, self._sample = model, sample
         self._group: collections.deque[Batch] | None = None
         self._spec: object = None  # What legacy Keras's train function has been traced for.
         self._iterator = _Iterator(self._next)
+        is_grouped = not compat.LEGACY_KERAS and model.steps_per_execution > 1
+        is_plain = not model.run_eagerly and model.distribute_strategy.num_replicas_in_sync == 1
+        if spec is not None and is_grouped and is_plain:
+            self._iterator = _Queue(self._next, spec)
 
     def offer(self, group: Sequence[Batch]) -> None:
         """Sets the batches of the next call of the train function."""
         self._group = collections.deque(group)
         if compat.LEGACY_KERAS:
             self._fit_legacy_function(group)
+        elif isinstance(self._iterator, _Queue):
+            self._iterator.put(group)
 
     def _fit_legacy_function(self, group: Sequence[Batch]) -> None:
         if self._model.steps_per_execution.numpy() != len(group):

@@ -19,6 +19,7 @@ from tf_ckpt_ext._src.data import cursor
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import batches
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
+from tf_ckpt_ext._src.fit.read_ahead import ReadAhead
 from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.positions import Action
@@ -79,6 +80,7 @@ class PyDatasetSource(IndexedSource):
             v for v in vars(dataset).values() if isinstance(v, generators.KINDS)
         ]
         self._generators = [*generators.GLOBAL, *self._own_generators]
+        self._ahead = ReadAhead(self._generators)
         self._hook_calls: list[tuple[str, list[Any]]] = []
         self._order: np.ndarray | None = None
         self.length = self._count()
@@ -126,9 +128,19 @@ class PyDatasetSource(IndexedSource):
                 "An earlier call took this PyDataset past the end of the epoch that is now done "
                 "again, so its batches may differ. Make the PyDataset anew for an exact resume.",
             )
-        batch = self._from_pool() if self._has_pool else self._dataset[self._index(self._position)]
+        batch = self._from_pool() if self._has_pool else self._ahead.take(self._load)
         self._position += 1
         return batches.to_tensors(batch)
+
+    def _load(self) -> object:
+        return self._dataset[self._index(self._position)]
+
+    def start_next(self) -> None:
+        if self.length is None or self._position < self.length:
+            self._ahead.start(self._load)
+
+    def settle(self) -> None:
+        self._ahead.settle()
 
     def _from_pool(self) -> object:
         if self._pool is None and self._uses_processes:
@@ -147,6 +159,7 @@ class PyDatasetSource(IndexedSource):
             self._pool.shutdown(cancel_futures=True)
         self._pool = None
         self._loading.clear()
+        self._ahead.close()
 
     def begin_run(self) -> None:
         if not compat.LEGACY_KERAS:

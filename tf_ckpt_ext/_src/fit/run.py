@@ -81,7 +81,7 @@ class Run:
         self._steps_per_execution = int(
             compat.host_value(steps) if tf.is_tensor(steps) else steps or 1
         )
-        self._feed = feed.Feed(self._model, self._sample)
+        self._feed = feed.Feed(self._model, self._sample, call.source.element_spec)
         self._group: list[Batch] = []  # The batches of the next call of the train function.
         self._last_batch: Batch = None
         self._traced: object = None  # The train function for which `progress.trainable` holds.
@@ -161,11 +161,16 @@ class Run:
             raise _NothingToTrain
 
     def before_step(self) -> None:
-        self._call.callbacks.hooks.on_train_batch_begin(self._progress.batch)
+        call, progress = self._call, self._progress
+        call.callbacks.hooks.on_train_batch_begin(progress.batch)
         self._feed.offer(self._group)
+        is_last = progress.batch + len(self._group) >= (call.steps_per_epoch or math.inf)
+        if call.may_read_ahead and not (is_last or progress.has_pass_ended):
+            call.source.start_next()
 
     def after_step(self, logs: dict[str, Any]) -> None:
         call, progress, count = self._call, self._progress, len(self._group)
+        call.source.settle()
         self._group, progress.logs = [], logs
         progress.batch, progress.step = progress.batch + count, progress.step + count
         if call.store.check:

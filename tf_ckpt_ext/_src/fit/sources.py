@@ -18,6 +18,7 @@ from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, reader_of
 from tf_ckpt_ext._src.fit import arrays, batches, py_dataset
 from tf_ckpt_ext._src.fit.batches import Batch, Reading, Source
+from tf_ckpt_ext._src.fit.read_ahead import ReadAhead
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.positions import Action, Change, Move
 
@@ -71,6 +72,10 @@ class _Dataset(Source):
         self._dataset = data if isinstance(data, tf.data.Dataset) else None
         if self._dataset is not None and (count := int(self._dataset.cardinality())) > 0:
             self.length = count
+        specs = [] if self._dataset is None else tf.nest.flatten(self._dataset.element_spec)
+        self._is_dense = bool(specs) and all(type(spec) is tf.TensorSpec for spec in specs)
+        if self._is_dense and not reading.class_weight:
+            self.element_spec = data.element_spec
 
     def attach(self, checkpoint: tf.train.Checkpoint) -> None:
         checkpoint.data = self._data
@@ -89,7 +94,9 @@ class _Dataset(Source):
 
     def next(self) -> Batch:
         batch = self._reader.next()
-        if any(isinstance(part, tf.experimental.Optional) for part in tf.nest.flatten(batch)):
+        if not self._is_dense and any(
+            isinstance(part, tf.experimental.Optional) for part in tf.nest.flatten(batch)
+        ):
             return tf.nest.map_structure(_none_if_optional, batch)
         return batch
 
@@ -119,11 +126,22 @@ class _Generator(Source):
         self._generator, self._count, self._directory = generator, 0, reading.directory
         self._last: Batch = None
         self._first_states: list[Any] = []  # Of the global generators, which it may draw from.
+        self._ahead, self._has_ended = ReadAhead(generators.GLOBAL), False
+
+    def _load(self) -> object:
+        return next(self._generator, None)
+
+    def start_next(self) -> None:
+        self._ahead.start(self._load)
+
+    def settle(self) -> None:
+        self._ahead.settle()
 
     def next(self) -> Batch:
         if not self._count:
             self._first_states = random_state.states_of(generators.GLOBAL)
-        batch = next(self._generator, None)
+        batch = self._ahead.take(self._load)
+        self._has_ended = batch is END
         if batch is None:
             return END
         self._count += 1
@@ -143,6 +161,7 @@ class _Generator(Source):
         return is_generator and _read_by.get(self._generator) == self._directory
 
     def close(self) -> None:
+        self._ahead.close()
         if self._count and inspect.isgenerator(self._generator):
             _read_by[self._generator] = self._directory
 
@@ -162,7 +181,7 @@ class _Generator(Source):
         with random_state.preserving(generators.GLOBAL):
             random_state.set_states(generators.GLOBAL, self._first_states)
             for batch in itertools.islice(self._generator, self._count):
-                last = last if batch is END else batch
+                last, self._has_ended = last if batch is END else batch, batch is END
         self._last = None if last is None else batches.to_tensors(last)
         reason = (
             f"its batch {self._count:,} is another one. A generator must be new, and it or an "
@@ -188,15 +207,12 @@ class _Iterable(_Generator):
         self.length = len(data) if isinstance(data, Sized) else None
         # Grain gives each pass in one order, so a resume need not read the earlier ones.
         self._repeats = type(data).__module__.startswith("grain.")
-        self._has_ended = False
         super().__init__(self._passes(), reading)
 
     def _passes(self) -> Iterator[object]:
         while True:
             yield from self._data
-            self._has_ended = True
             yield END
-            self._has_ended = False
 
     def next(self) -> Batch:
         if self._has_ended and self._repeats:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from tf_ckpt_ext._src.storage import files, layout
 # Several shards per core let one shard's fsync overlap the next one's write.
 _SHARD_BYTES = 32 << 20
 _MAX_SHARDS = 16
+_SYNC_SECONDS = 0.02
 
 
 class Value(NamedTuple):
@@ -52,7 +55,26 @@ def write_values(prefix: str, values: Sequence[Value], io_device: str | None = N
 
 
 def write_one_file(prefix: str, values: Sequence[Value], io_device: str | None = None) -> None:
-    write(prefix, [values], io_device)
+    """A large file is synced while it grows, so that the disk does not wait for its end."""
+    folder, is_written = files.split(prefix)[0], threading.Event()
+
+    def write_all() -> None:
+        try:
+            write(prefix, [values], io_device)
+        finally:
+            is_written.set()
+
+    def sync() -> None:
+        while not is_written.wait(_SYNC_SECONDS):
+            for name in files.listing(folder):
+                with contextlib.suppress(FileNotFoundError):  # TensorFlow has renamed it.
+                    files.sync(files.join(folder, name))
+
+    can_sync = (
+        files.on_disk(folder) and os.name == "posix"
+    )  # Windows would not rename it meanwhile.
+    is_large = can_sync and sum(size_of(v.tensor) for v in values) > _SHARD_BYTES
+    threads.each(lambda work: work(), [write_all, sync] if is_large else [write_all], 2)
 
 
 def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) -> None:
