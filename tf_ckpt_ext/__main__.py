@@ -19,6 +19,15 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from None
 
 
+def _signal(text: str) -> str:
+    """Its full name. Windows has no SIGKILL, and is refused later with a reason."""
+    names = {str(int(number)): number.name for number in signal.Signals}
+    name = names.get(text, "SIG" + text.upper().removeprefix("SIG"))
+    if name not in ("SIGKILL", *names.values()):
+        raise argparse.ArgumentTypeError(f"not a signal: {text}")
+    return name
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="tf-ckpt",
@@ -47,6 +56,13 @@ def parser() -> argparse.ArgumentParser:
     command("diff", "compare two checkpoints' keys, shapes and values", "A", "B")
     rehearse = command("rehearse", "test that a training script resumes exactly after a kill")
     rehearse.add_argument("--keep", action="store_true", help="keep the runs' directories and logs")
+    rehearse.add_argument(
+        "--signal",
+        type=_signal,
+        default="KILL",
+        metavar="NAME",
+        help="stop the script with this signal, such as TERM, and report the work that is lost",
+    )
     rehearse.add_argument(
         "words", nargs="+", metavar="-- COMMAND", help="with {dir} for its checkpoint directory"
     )

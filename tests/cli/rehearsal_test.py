@@ -33,6 +33,17 @@ while step < 9:
     manager.save()
     time.sleep(0.15)
 """
+PREEMPTED = """
+import sys, time, tensorflow as tf, tf_ckpt_ext as tce
+checkpoint = tce.Checkpoint(step=(step := tf.Variable(0)))
+options = {'step_counter': step, 'checkpoint_interval': 30}
+manager = tce.CheckpointManager(checkpoint, sys.argv[1], 2, **options)
+manager.restore_or_initialize()
+with manager.save_on_preemption():
+    while step < 140:
+        step.assign_add(1), time.sleep(0.02), manager.save()
+manager.save(check_interval=False)
+"""
 
 
 def is_alive(pid):
@@ -67,6 +78,19 @@ class RehearsalTest(util.TestCase):
             first = int(found["killed_after"][-1]) + 1 if fault == "does not resume" else 1
             self.assertEqual(found["first_difference"], f"inner/ckpt-{first}")
             self.assertEqual(found["tensors"], ["total"])
+
+    @util.parameterized.parameters("TERM", "usr1")
+    @util.slow
+    def test_the_work_that_a_signal_loses(self, name):
+        command = [sys.executable, "-c", PREEMPTED, "{dir}"]
+        output = self.rehearse(*command, options=["--signal", name])
+        self.assertEqual(output.code, 0)
+        self.assertRegex(
+            output.out,
+            "saved after SIGTERM, so 0 steps"
+            if name == "TERM"
+            else r"SIGUSR1, so about \d\d? steps",
+        )
 
     def test_commands_that_cannot_be_rehearsed(self):
         for number in range(3):

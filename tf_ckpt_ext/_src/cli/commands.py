@@ -217,7 +217,7 @@ def _rehearse(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     folder = tempfile.mkdtemp(prefix="tf-ckpt-rehearsal-")
     try:
         outcome = rehearsal.rehearse(
-            arguments.words, pathlib.Path(folder), arguments.environment, say
+            arguments.words, pathlib.Path(folder), arguments.environment, say, arguments.signal
         )
     finally:
         if arguments.keep:

@@ -7,7 +7,7 @@ import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
 
-from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Seen, Trial
+from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Seen, Stop, Trial
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout
@@ -50,7 +50,26 @@ class Outcome:
     first_difference: str | None = None
     tensors: list[str] = dataclasses.field(default_factory=list)  # Those that differ there.
 
+    signal: str = "SIGKILL"
+    # The work since the last checkpoint, for any other signal. Steps go by the speed of the run.
+    lost_seconds: float | None = None
+    lost_steps: int | None = None
+
     def lines(self) -> list[str]:
+        if self.lost_seconds is None:
+            return self._verdict_lines()
+        if not self.lost_seconds:
+            return [*self._verdict_lines(), f"It saved after {self.signal}, so 0 steps were lost."]
+        lost = f"{self.lost_seconds:.1f} seconds"
+        lost = lost if self.lost_steps is None else f"about {self.lost_steps} steps ({lost})"
+        advice = "Use tce.fit, or CheckpointManager.save_on_preemption with that signal."
+        return [
+            *self._verdict_lines(),
+            f"It did not save after {self.signal}, so {lost} of work were lost.",
+            advice,
+        ]
+
+    def _verdict_lines(self) -> list[str]:
         if self.verdict == IDENTICAL:
             return [
                 f"Killed after {self.killed_after} and started again, the script resumes exactly.",
@@ -69,6 +88,7 @@ def rehearse(
     folder: pathlib.Path,
     environment: Mapping[str, str],
     say: Callable[[str], None],
+    signal_name: str = "SIGKILL",
 ) -> Outcome:
     if not any("{dir}" in word for word in command):
         raise CannotRehearse(
@@ -78,13 +98,15 @@ def rehearse(
     if os.name != "posix":
         raise CannotRehearse("A rehearsal kills a process group, which Windows does not have.")
 
-    def run(trial: Trial, title: str, should_kill: Callable[[], bool] = lambda: False) -> bool:
+    def run(
+        trial: Trial, title: str, should_kill: Callable[[], bool] = lambda: False, delay: float = 0
+    ) -> bool:
         def after_checkpoint() -> bool:
             say(f"    {trial.seen[-1].name}")
             return should_kill()
 
         say(title)
-        return trial.run(after_checkpoint)
+        return trial.run(Stop(signal_name, after_checkpoint, delay))
 
     whole = Trial(command, folder / "uninterrupted", environment)
     run(whole, "1. A run that is left alone")
@@ -100,17 +122,25 @@ def rehearse(
     def is_halfway() -> bool:
         return max(len(killed.seen) - 1, _position(killed.seen[-1], whole) or 0) >= middle
 
-    was_killed = run(killed, "2. The same run, with SIGKILL in the middle", is_halfway)
+    first, second = whole.seen[middle : middle + 2]
+    title = f"2. The same run, with {signal_name} in the middle"
+    was_killed = run(killed, title, is_halfway, (second.time - first.time) / 2)
     if not was_killed or killed.seen[-1].content == whole.seen[-1].content:
         raise killed.failure(
             "The command reached its last checkpoint before it could be killed. Give it more steps."
         )
-    before = list(killed.seen)
+    before, signalled_at = list(killed.seen), killed.signalled_at
     run(killed, "3. Started again, in a new process")
     after, found = killed.seen[len(before) :], killed.last_checkpoints()
 
     compared = sum(len(seen.content) for seen in expected.values())
     outcome = Outcome(IDENTICAL, before[-1].name, whole.seen[-1].name, compared)
+    if signal_name != "SIGKILL":
+        lost = outcome.lost_seconds = max(0.0, signalled_at - before[-1].time)
+        outcome.signal = signal_name
+        if not lost or (first.step is not None and second.step is not None):
+            steps = (second.step or 0) - (first.step or 0)
+            outcome.lost_steps = round(lost * steps / (second.time - first.time))
     if not (differences := _differences(expected, found)):
         if any(_is_earlier(seen, before[-1], whole) for seen in after):
             outcome.verdict = _STARTS_OVER

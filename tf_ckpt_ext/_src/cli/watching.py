@@ -23,13 +23,23 @@ from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _POLL_SECONDS = 0.005
+_GRACE_SECONDS = 60.0
 _OUTPUT_BYTES = 2000
+_STEP_COUNTER = re.compile(r"(^|/)_?(iterations|iter|(global_)?step)(/\.ATTRIBUTES/\w+)?$")
 Content = dict[str, object]  # By key, something that is equal just when the tensors are.
 
 
 class Seen(NamedTuple):
     name: str  # The prefix, relative to the run's directory.
     content: Content
+    step: int | None = None  # By a variable that counts steps.
+    time: float = 0.0  # When it was found.
+
+
+class Stop(NamedTuple):
+    signal_name: str
+    is_due: Callable[[], bool]  # Asked after each new checkpoint.
+    delay: float = 0.0  # Seconds from then.
 
 
 class CannotRehearse(errors.CheckpointError):
@@ -57,6 +67,15 @@ def content_of(prefix: str, *, exact: bool) -> Content:
     return content
 
 
+def _step_of(prefix: str) -> int | None:
+    bundle = Bundle(prefix)
+    counters = [
+        key for key, entry in bundle.entries.items() if entry.dtype.is_integer and not entry.shape
+    ]
+    requests = [TensorRequest(key) for key in counters if _STEP_COUNTER.search(key)]
+    return max(map(int, bundle.read(requests)), default=None)
+
+
 class Trial:
     """A directory, and the runs of the command in it."""
 
@@ -68,10 +87,11 @@ class Trial:
         self._log = directory.with_suffix(".log")
         self._stamps: dict[pathlib.Path, tuple[int, int]] = {}
         self.seen: list[Seen] = []
+        self.signalled_at = 0.0
         directory.mkdir()
 
-    def run(self, should_kill: Callable[[], bool]) -> bool:
-        """Asks `should_kill` after each new checkpoint. Returns whether the command was killed."""
+    def run(self, stop: Stop) -> bool:
+        """Returns whether the command was stopped."""
         with open(self._log, "ab") as log:
             try:
                 process = subprocess.Popen(
@@ -85,8 +105,14 @@ class Trial:
             except OSError as error:
                 raise CannotRehearse(f"The command cannot be started: {error}") from None
             try:
-                while (status := process.poll()) is None and not (self._look() and should_kill()):
+                while (status := process.poll()) is None and not (self._look() and stop.is_due()):
                     time.sleep(_POLL_SECONDS)
+                if status is None and stop.signal_name != "SIGKILL":
+                    self._watch(process, stop.delay)
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.Signals[stop.signal_name])
+                    self.signalled_at = time.monotonic()
+                    self._watch(process, _GRACE_SECONDS)
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -95,6 +121,12 @@ class Trial:
         if status:
             raise self.failure(f"The command failed with status {status}.")
         return status is None
+
+    def _watch(self, process: subprocess.Popen[bytes], seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while process.poll() is None and time.monotonic() < end:
+            time.sleep(_POLL_SECONDS)
+            self._look()
 
     def failure(self, cause: str) -> CannotRehearse:
         with open(self._log, "rb") as log:
@@ -125,7 +157,8 @@ class Trial:
         for prefix in sorted(fresh, key=lambda p: (stamps[p][0], len(p.name), p.name)):
             with contextlib.suppress(errors.CheckpointError, tf.errors.OpError, OSError):
                 content = content_of(str(prefix), exact=False)
-                self.seen.append(Seen(str(prefix.relative_to(self.directory)), content))
+                name = str(prefix.relative_to(self.directory))
+                self.seen.append(Seen(name, content, _step_of(str(prefix)), time.monotonic()))
                 self._stamps[prefix] = stamps[prefix]
         return len(self.seen) > count
 
