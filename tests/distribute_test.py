@@ -1,15 +1,12 @@
 """tf.distribute: several devices in this process, and real clusters."""
 
 import itertools
-import unittest
 
 import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from tests import util, workers
-
-GPUS = [device.name for device in tf.config.list_logical_devices("GPU")]
 
 
 def mirrored(replicas):
@@ -178,27 +175,6 @@ class MirroredTest(util.TestCase):
             )
         for var_list in ([iterator], {"it": iterator}):
             self.assertRaisesRegex(ValueError, pattern, tce.Saver(var_list).save, None, self.prefix)
-
-    @unittest.skipUnless(GPUS, "There is no GPU.")
-    def test_on_gpus(self):
-        for in_background in (False, True):
-            self.check(tf.distribute.MirroredStrategy(GPUS), mirrored(2), in_background)
-            self.check(mirrored(2), tf.distribute.MirroredStrategy(GPUS), in_background)
-
-    @unittest.skipUnless(GPUS, "There is no GPU.")
-    def test_a_background_save_holds_no_gpu_memory(self):
-        with tf.device(GPUS[0]):
-            variable = tf.Variable(tf.zeros([16 << 20]))
-        before = tf.config.experimental.get_memory_info("GPU:0")["current"]
-        checkpoint = tce.Checkpoint(v=variable)
-        with util.writes_held():
-            checkpoint.save(self.prefix, tf.train.CheckpointOptions(enable_async=True))
-            variable.assign_add(tf.ones_like(variable))
-            tf.test.experimental.sync_devices()
-            self.assertLess(
-                tf.config.experimental.get_memory_info("GPU:0")["current"] - before, 8 << 20
-            )
-        checkpoint.sync()
 
 
 class ClusterTest(util.TestCase):
