@@ -383,5 +383,36 @@ class GoldenSinceTheSecondReleaseTest(util.TestCase):
         self.assertAllClose(model.get_weights(), expected.get_weights())
 
 
+@util.parameterized.named_parameters((path.name, path) for path in RELEASES[2:])
+class GoldenSinceTheThirdReleaseTest(util.TestCase):
+    def test_columns(self, folder):
+        tce.Checkpoint(state=(state := tce.State())).restore(folder / "columns", strict=True)
+        self.assertEqual([state.rows[9][1:], state.rows.maxlen], [(9, {"done": True}), 99])
+        self.assertTrue(state.last is state.rows[-1][0] and state.last[0] == 63)
+
+    def test_wiring_and_adapters(self, folder):
+        model, _ = goldens.towers(dropout=True)
+        tce.warm_start(model, folder / "wiring")
+        self.assertAllEqual(model(tf.ones([1, 2])), [[9, 9, 3, 3]])
+
+    def test_replicas(self, folder):
+        (checkpoint := goldens.replicated()).restore(folder / "replicas", strict=True)
+        self.assertEqual([int(copy) for copy in checkpoint.v.values], [0, 7])
+        strategy = tf.distribute.MirroredStrategy([f"/cpu:{n}" for n in range(3)])
+        batches = strategy.experimental_distribute_dataset(tf.data.Dataset.range(12).batch(6))
+        data = tce.ResumableDataset(batches)
+        tce.Checkpoint(data=data).restore(folder / "replicas").expect_partial()
+        self.assertAllEqual(next(iter(data)).values[0], [6, 7])
+
+    def test_reports(self, folder):
+        self.assertEndsWith(tce.best_checkpoint(folder / "reports"), "ckpt-1")
+        self.assertEqual([p[-1] for p in tce.unevaluated(folder / "reports", timeout=0)], ["2"])
+
+    def test_the_final_model(self, folder):
+        model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])
+        tce.warm_start(model, folder / "final")
+        self.assertAllEqual(model.weights[0], [[0.5]])
+
+
 if __name__ == "__main__":
     tf.test.main()

@@ -1,9 +1,11 @@
 """One small checkpoint of every kind that we write.
 
-`python -m tests.goldens DIR` writes them. A later release may add a folder to tests/golden, and
+`python -m tests.goldens DIR` writes them, and `python -m tests.workers DIR golden_workers`, in a
+network namespace, that of two workers. A later release may add a folder to tests/golden, and
 must never change one.
 """
 
+import collections
 import contextlib
 import pathlib
 import sys
@@ -12,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
+from tests import util  # noqa: F401  It sets up the devices.
 
 layers = tf.keras.layers
 
@@ -83,6 +86,44 @@ def write_since_the_second_release(folder):
         fit(folder / "fit", 0.0, [stop])
 
 
+def towers(dropout=False):
+    """With LoRA, and branches that only the record of their connections tells apart."""
+    x, tuned = layers.Input([2]), layers.Dense(2)
+    left, right = tuned(x), layers.Dense(2)(x)
+    right = layers.Dropout(0.1)(right) if dropout else right
+    return tf.keras.Model(x, layers.Concatenate()([left, right])), tuned
+
+
+def replicated():
+    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    with strategy.scope():
+        variable = tf.Variable(0, trainable=False)
+    data = strategy.experimental_distribute_dataset(tf.data.Dataset.range(12).batch(6))
+    return tce.Checkpoint(v=variable, data=tce.ResumableDataset(data))
+
+
+def halving():
+    callback = tf.keras.callbacks.LambdaCallback(
+        on_train_end=lambda logs: callback.model.set_weights([np.full([1, 1], 0.5), np.zeros(1)])
+    )
+    return callback
+
+
+def write_since_the_third_release(folder):
+    rows = collections.deque([(np.full(2, n), n, {"done": n == 9}) for n in range(64)], 99)
+    tce.Checkpoint(state=tce.State(rows=rows, last=rows[-1][0])).save(folder / "columns/m")
+    built, tuned = towers()
+    tuned.enable_lora(1, lora_alpha=3)
+    built.set_weights([np.ones(weight.shape) for weight in built.get_weights()])
+    tce.Checkpoint(model=built).save(folder / "wiring/m")
+    checkpoint = replicated()
+    checkpoint.v.values[1].assign(7), skipped(checkpoint.data, 1)
+    checkpoint.save(folder / "replicas/m")
+    manager = tce.CheckpointManager(tce.Checkpoint(), folder / "reports", 3, best_metric="loss")
+    tce.report_metrics(manager.save(), {"loss": 1}), manager.save()
+    fit(folder / "final", 0.0, [halving()])
+
+
 def write(folder):
     tce.Saver({"v": tf.Variable([1.0, 2.0])}).save(None, folder / "saver/m", 3)
     for make in (model, cells):
@@ -110,3 +151,4 @@ def write(folder):
 if __name__ == "__main__":
     write(pathlib.Path(sys.argv[1]))
     write_since_the_second_release(pathlib.Path(sys.argv[1]))
+    write_since_the_third_release(pathlib.Path(sys.argv[1]))

@@ -254,6 +254,21 @@ def own_state_on_another_number(folder):
     assert on_workers(3, on_three) == [(True, 0, 1)] * 3
 
 
+def golden_workers(folder):
+    on_workers(2, lambda _, rank: manager_of(folder, own=tce.State(rank=rank + 5)).save())
+
+
+def the_golden_checkpoints_open(folder):
+    def job(strategy, rank):
+        tce.Checkpoint(own=(own := tce.State())).restore(path, strict=True)
+        return own.rank
+
+    paths = list(pathlib.Path(__file__).parent.glob("golden/*/golden_workers"))
+    for path in paths:
+        assert on_workers(2, job) == [5, 6]
+    assert paths
+
+
 def _reading(folder, names, count=2, **options):
     """A job that reads `count` global batches of each pipeline, and gives its own rows of them."""
 
@@ -386,6 +401,7 @@ GROUPS = {
         own_state_on_another_number,
         the_same_global_batches_on_another_number,
         a_file_with_only_the_chiefs_state,
+        the_golden_checkpoints_open,
     ],
     "fits": [fit_stops_on_all, fit_goes_on_with_more_workers],
 }
