@@ -7,7 +7,6 @@ import logging
 import os
 import pathlib
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -27,8 +26,7 @@ from tf_ckpt_ext._src.runtime import background
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"
-# `make test-fast` leaves out what is marked `slow`, every use of `python`, most of a `table`, and
-# all but the first of a test's numbered cases.
+# `make test-fast` leaves out what is marked `slow`, every use of `python`, and most of a `table`.
 IS_FAST = bool(os.environ.get("TF_CKPT_FAST_TESTS"))
 WRONG_TYPES = [None, 7, "x", [1], {"a": [None]}, True]
 _SLOW = "It is slow. `make test` runs it."
@@ -159,8 +157,6 @@ def command(*words):
 class TestCase(tf.test.TestCase, parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        if IS_FAST and re.search(r"[a-uw-z][1-9]\d*$", self._testMethodName):  # But not "v1".
-            self.skipTest(_SLOW)
         tf.random.set_seed(None)  # tf.test sets a global seed, which users may not have.
         self.dir = pathlib.Path(tempfile.mkdtemp(prefix="tf-ckpt-test-"))
         self.addCleanup(shutil.rmtree, self.dir, ignore_errors=True)
