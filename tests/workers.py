@@ -260,13 +260,13 @@ def golden_workers(folder):
 
 def the_golden_checkpoints_open(folder):
     def job(strategy, rank):
-        tce.Checkpoint(own=(own := tce.State())).restore(path, strict=True)
-        return own.rank
+        ranks = set()
+        for path in pathlib.Path(__file__).parent.glob("golden/*/golden_workers"):
+            tce.Checkpoint(own=(own := tce.State())).restore(path, strict=True)
+            ranks.add(own.rank)
+        return ranks
 
-    paths = list(pathlib.Path(__file__).parent.glob("golden/*/golden_workers"))
-    for path in paths:
-        assert on_workers(2, job) == [5, 6]
-    assert paths
+    assert on_workers(2, job) == [{5}, {6}]
 
 
 def _reading(folder, names, count=2, **options):
