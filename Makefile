@@ -32,7 +32,7 @@ demo: .venv-demo/installed
 test: $(VENV)/installed
 	$(PYTEST) --ignore tests/legacy_keras_test.py
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/legacy_keras_test.py tests/fit tests/restore/sweep_test.py \
-		-k "legacy_keras or Kill or tensorboard or mirrored or groups or built_in or sweep"
+		-k "legacy_keras or Kill or tensorboard or mirrored or groups or built_in or sweep or final_model"
 
 test-fast: export TF_CKPT_FAST_TESTS = 1
 test-fast: test

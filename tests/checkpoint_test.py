@@ -94,7 +94,9 @@ class Run:
 
 
 class CompletenessTest(util.TestCase):
-    @util.parameterized.parameters(itertools.product(MODELS, ["built", "later", "later_traced"]))
+    @util.parameterized.parameters(
+        util.table(itertools.product(MODELS, ["built", "later", "later_traced"]), fast_step=4)
+    )
     def test_training_goes_on_bit_for_bit(self, name, when):
         first, second = (Run(name, when == "later_traced") for _ in range(2))
         first.step(), first.step()

@@ -5,15 +5,18 @@
 in a network namespace. Each scenario asserts what it expects.
 """
 
+import atexit
 import contextlib
 import json
 import logging
 import os
 import pathlib
+import runpy
 import signal
-import subprocess
 import sys
+import threading
 import time
+import traceback
 
 import numpy as np
 import tensorflow as tf
@@ -22,7 +25,6 @@ import tf_ckpt_ext as tce
 from tf_ckpt_ext._src import compat
 
 EXAMPLE = pathlib.Path(__file__).resolve().parent.parent / "examples" / "multi_worker.py"
-THIS = ["-m", "tests.clusters"]
 _ports = iter(range(20000, 30000))
 
 
@@ -30,21 +32,55 @@ def addresses(count):
     return [f"localhost:{next(_ports)}" for _ in range(count)]
 
 
-@contextlib.contextmanager
-def started(cluster, tasks, *arguments):
-    def start(job, index):
-        config = json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
-        command = [sys.executable, *map(str, arguments)]
-        env = {**os.environ, "TF_CONFIG": config}
-        return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+class Fork:
+    """As a `subprocess.Popen`, but it need not import TensorFlow again. This process runs no op."""
 
-    processes = [start(*task) for task in tasks]
+    def __init__(self, work, config):
+        read, write = os.pipe()
+        self.pid, self.returncode = os.fork(), None
+        if not self.pid:
+            os.dup2(write, 1), os.environ.update(TF_CONFIG=json.dumps(config))
+            self._run(work)
+        os.close(write)
+        self.stdout = os.fdopen(read)
+
+    def _run(self, work):
+        code = 1
+        try:
+            np.random.seed(), work()
+            code = 0
+        except SystemExit as stop:
+            code = stop.code
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            for thread in threading.enumerate():
+                thread.daemon or thread is threading.current_thread() or thread.join(1)
+            atexit._run_exitfuncs(), sys.stdout.flush(), os._exit(code)
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            os.kill(self.pid, number)
+
+    def wait(self):
+        if self.returncode is None:
+            self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+
+@contextlib.contextmanager
+def started(cluster, tasks, program, folder):
+    def example():
+        sys.argv[1:] = [str(folder)]
+        runpy.run_path(str(program))
+
+    work = example if program == EXAMPLE else lambda: program(folder)
+    configs = ({"cluster": cluster, "task": {"type": job, "index": n}} for job, n in tasks)
+    processes = [Fork(work, config) for config in configs]
     try:
         yield processes
     finally:
         for process in processes:
-            process.kill()
-            process.wait()
+            process.send_signal(signal.SIGKILL), process.wait()
 
 
 def workers(count, *arguments):
@@ -53,7 +89,11 @@ def workers(count, *arguments):
 
 
 def outputs(processes, code=0):
-    printed = [process.communicate(timeout=120)[0] for process in processes]
+    signal.alarm(120)
+    printed = [process.stdout.read() for process in processes]
+    for process in processes:
+        process.wait()
+    signal.alarm(0)
     assert [process.returncode for process in processes] == [code] * len(processes), printed
     return printed
 
@@ -64,6 +104,7 @@ def run_workers(count, *arguments):
 
 
 def values(directory):
+    """It starts no runtime, so this process can still fork."""
     reader = tf.train.load_checkpoint(str(directory))
     keys = [key for key in reader.get_variable_to_shape_map() if key.startswith(("model", "opt"))]
     return {key: reader.get_tensor(key).tobytes() for key in keys}
@@ -74,7 +115,7 @@ def kill_and_resume(folder):
     with workers(2, EXAMPLE, folder / "killed") as (_, second):
         for _ in range(3):
             assert second.stdout.readline()
-        second.kill()
+        second.send_signal(signal.SIGKILL)
     assert values(folder / "whole") != values(folder / "killed")
     first_lines = {text.splitlines()[0] for text in run_workers(2, EXAMPLE, folder / "killed")}
     assert len(first_lines) == 1 and "resumed from" in first_lines.pop()
@@ -85,7 +126,7 @@ def kill_and_resume(folder):
 
 def checking(folder):
     """The second run is the first one again, and the third has other data on the second worker."""
-    said = [run_workers(2, *THIS, "checking_worker", folder / f"{n}") for n in (0, 0, 1)]
+    said = [run_workers(2, checking_worker, folder / f"{n}") for n in (0, 0, 1)]
     assert said[:2] == [["", ""], ["The 3 steps that were done again are identical.\n", ""]], said
     assert "first at step 2" in said[2][0] and not said[2][1], said
 
@@ -112,11 +153,11 @@ def checking_worker(folder):
 
 
 def shared_state(folder):
-    assert run_workers(2, *THIS, "shared_state_worker", folder) == ["fresh\n"] * 2
+    assert run_workers(2, shared_state_worker, folder) == ["fresh\n"] * 2
     newest = folder / "run" / "ckpt-2.data-00000-of-00001"
     newest.write_bytes(b"!" + newest.read_bytes()[1:])
-    assert run_workers(2, *THIS, "shared_state_worker", folder) == ["ckpt-1 3.0 1\n"] * 2
-    (alone,) = run_workers(1, *THIS, "shared_state_worker", folder)
+    assert run_workers(2, shared_state_worker, folder) == ["ckpt-1 3.0 1\n"] * 2
+    (alone,) = run_workers(1, shared_state_worker, folder)
     assert "the number of workers was 2, is 1" in alone
 
 
@@ -156,7 +197,7 @@ def shared_state_worker(folder):
 
 
 def history(folder):
-    with workers(2, *THIS, "history_worker", folder) as processes:
+    with workers(2, history_worker, folder) as processes:
         first, second = outputs(processes)
     assert first == second and "ckpt-" in first, (first, second)
     assert tf.train.latest_checkpoint(str(folder)) == first.split()[0]
@@ -180,7 +221,7 @@ def history_worker(folder):
 
 
 def lagging(folder):
-    first, second = run_workers(2, *THIS, "lagging_worker", folder)
+    first, second = run_workers(2, lagging_worker, folder)
     assert first == second == f"{folder}/ckpt-1\n", (first, second)
 
 
@@ -200,11 +241,10 @@ def lagging_worker(folder):
 
 
 def fitting(folder):
-    os.environ["TF_USE_LEGACY_KERAS"] = "1"  # Keras 3's own fit fails on several workers.
-    whole = run_workers(2, *THIS, "fitting_worker", folder / "whole")
-    with workers(2, *THIS, "fitting_worker", folder / "stopped") as processes:
+    whole = run_workers(2, fitting_worker, folder / "whole")
+    with workers(2, fitting_worker, folder / "stopped") as processes:
         outputs(processes, code=3)
-    resumed = run_workers(2, *THIS, "fitting_worker", folder / "stopped")
+    resumed = run_workers(2, fitting_worker, folder / "stopped")
     assert [text.split(" ", 1)[0] for text in whole + resumed] == ["18", "18", "11", "11"]
     assert len({text.split(" ", 1)[1] for text in whole + resumed}) == 1, (whole, resumed)
 
@@ -232,7 +272,7 @@ def fitting_worker(folder):
 
 
 def waiting(folder):
-    with workers(2, *THIS, "waiting_worker", folder) as (_, second):
+    with workers(2, waiting_worker, folder) as (_, second):
         assert "the chief" in second.stdout.readline()
         second.send_signal(signal.SIGINT)
         assert second.stdout.readline() == "interrupted\n"
@@ -251,12 +291,12 @@ def waiting_worker(folder):
 
 
 def preemption(folder):
-    with workers(2, *THIS, "preemption_worker", folder) as processes:
+    with workers(2, preemption_worker, folder) as processes:
         assert [process.stdout.readline() for process in processes] == ["0\n"] * 2
         processes[1].send_signal(signal.SIGTERM)
         outputs(processes, code=42)
     step = tf.train.load_variable(str(folder), "step/.ATTRIBUTES/VARIABLE_VALUE")
-    assert step > 0 and run_workers(2, *THIS, "preemption_worker", folder) == [f"{step}\n"] * 2
+    assert step > 0 and run_workers(2, preemption_worker, folder) == [f"{step}\n"] * 2
 
 
 def preemption_worker(folder):
@@ -287,7 +327,7 @@ def server(_):
 @contextlib.contextmanager
 def servers():
     cluster = {"ps": addresses(2), "worker": addresses(1)}
-    with started(cluster, [("ps", 0), ("ps", 1), ("worker", 0)], *THIS, "server", "-"):
+    with started(cluster, [("ps", 0), ("ps", 1), ("worker", 0)], server, "-"):
         yield tf.train.ClusterSpec(cluster)
 
 
@@ -359,6 +399,7 @@ def graph_cluster(folder):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGALRM, signal.default_int_handler)  # So that the workers are killed.
     globals()[sys.argv[1]](pathlib.Path(sys.argv[2]))
     if sys.argv[1] in ("parameter_servers", "remote_variables"):
         os._exit(0)  # At exit TensorFlow would wait for the dead servers.

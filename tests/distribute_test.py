@@ -199,6 +199,8 @@ class ClusterTest(util.TestCase):
             self.dir,
             before=self.isolated(),
             CUDA_VISIBLE_DEVICES="-1",
+            # Keras 3's own fit fails on several workers.
+            **({"TF_USE_LEGACY_KERAS": "1"} if name == "fitting" else {}),
         )
         self.assertNotEmpty(list(self.dir.rglob("*.index")))
 

@@ -55,7 +55,7 @@ class EverywhereTest(util.TestCase):
             [text for text in warnings if "replay its data from epoch 0" not in text], []
         )
 
-    @util.parameterized.parameters(range(16))
+    @util.parameterized.parameters(util.table(range(16), fast_step=8))
     def test_random_pipelines(self, seed):
         rng = random.Random(seed)
         stages = [(rng.choice(STAGES), rng.randint(1, 3)) for _ in range(rng.randint(2, 5))]

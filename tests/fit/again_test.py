@@ -285,7 +285,9 @@ class SettingsTest(FitCase):
 class SameProcessTest(FitCase):
     """As in a notebook: the second call gets the objects that the first one has used."""
 
-    @util.parameterized.product(name=["arrays", "dataset", "resumable", "function"], epoch=[0, 1])
+    @util.parameterized.product(
+        name=util.table(["arrays", "dataset", "resumable", "function"], fast_step=4), epoch=[0, 1]
+    )
     def test_a_call_after_ctrl_c(self, name, epoch):
         def arguments():
             hooks = [callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9)]

@@ -149,7 +149,7 @@ class BehaviourTest(FitCase):
         self.assertEqual((values(again), watcher.steps.taken), (values(finished), []))
         self.assertEqual(self.fit(longer := make_model(), epochs=4).history, expected)
         self.assertEqual(values(longer), values(whole))
-        self.assertLen(list(self.dir.glob("run/*.index")), 3)
+        self.assertLen(list(self.dir.glob("run/ckpt-*.index")), 3)
 
     def test_arrays_get_a_new_order_each_epoch(self):
         class Recording(keras.Model):
@@ -186,7 +186,8 @@ class BehaviourTest(FitCase):
             )
         best = 12 * (1 + np.argmin(history.history["val_loss"]))
         self.assertEqual(
-            {path.stem for path in self.dir.glob("run/*.index")}, {f"ckpt-{best}", "ckpt-36"}
+            {path.stem for path in self.dir.glob("run/*.index")},
+            {f"ckpt-{best}", "ckpt-36", "ckpt.fit-result"},
         )
         self.assertEqual(state.notes, list(range(6)))
 

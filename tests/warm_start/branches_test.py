@@ -118,7 +118,8 @@ class BranchesTest(util.TestCase):
                 else:
                     loaded += 1
                     self.assertAllClose(live(X), saved(X))
-        self.assertGreater(loaded, 0.9 * len(seeds) if how == "ours" else 0)
+        if how == "ours":  # Only it says how the layers are connected.
+            self.assertGreater(loaded, 0.9 * len(seeds))
 
     @util.parameterized.parameters(FORMATS)
     def test_layers_of_different_kinds_never_pair(self, how):
