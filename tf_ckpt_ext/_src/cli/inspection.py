@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat, errors, verification
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data.snapshots import loading
+from tf_ckpt_ext._src.restore import saved_graph
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import files
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.verification import ProgressCallback
 
 Row = dict[str, Any]
-ProgressCallback = verification.ProgressCallback
 _CHUNK = 1 << 22  # Elements converted to float64 at a time.
 
 
@@ -62,11 +63,8 @@ def _variable_names(bundle: Bundle) -> dict[str, str]:
     if isinstance(bundle, KerasFile):
         places = {key: key.rpartition("/") for key in bundle.entries}
         return {k: f"{n}/{p[2]}" for k, p in places.items() if (n := bundle.groups.get(p[0]))}
-    graph = compat.TrackableObjectGraph.FromString(bundle.text(object_graph.KEY) or b"")
-    attributes = (attribute for node in graph.nodes for attribute in node.attributes)
-    return {
-        a.checkpoint_key: a.full_name for a in attributes if a.full_name not in ("", "Variable")
-    }
+    names = saved_graph.variable_names(bundle)
+    return {key: name for key, name in names.items() if name not in ("", "Variable")}
 
 
 class NoSuchTensor(errors.CheckpointError):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from tf_ckpt_ext._src import errors
+from tf_ckpt_ext._src.cli.inspection import Row
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.manager import policies, resume_check, survey
 from tf_ckpt_ext._src.runtime import text
@@ -15,7 +15,6 @@ from tf_ckpt_ext._src.storage import files, layout, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
-Row = dict[str, Any]
 _DEPTH = 3
 
 

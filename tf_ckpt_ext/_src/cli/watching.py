@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import pathlib
 import re
@@ -17,6 +16,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.data import readers
+from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
@@ -60,9 +60,7 @@ def content_of(prefix: str, *, exact: bool) -> Content:
             content[key] = (entry.dtype, entry.shape, entry.checksum)
         else:
             parts = bundle.read([TensorRequest(key, part) for part in entry.slices or [""]])
-            content[key] = [
-                hashlib.sha256(tf.io.serialize_tensor(p).numpy()).digest() for p in parts
-            ]
+            content[key] = [digests.short(tf.io.serialize_tensor(p).numpy()) for p in parts]
     bundle.require_unchanged()
     return content
 

@@ -7,7 +7,7 @@ import copy
 import itertools
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -170,6 +170,13 @@ def append_next_tensors(call: tuple[object, ...], into: list[list[tf.Tensor]]) -
         if "REPLACED BY KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from None
         raise
+
+
+@contextlib.contextmanager
+def eagerly_on(device: str = "CPU:0") -> Iterator[None]:
+    """Runs ops at once, also in a graph program or on a new thread."""
+    with symbols.eager_mode(), tf.device(device):
+        yield
 
 
 def is_dtensor(obj: object) -> bool:

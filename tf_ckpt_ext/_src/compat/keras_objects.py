@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src.compat import attributes, symbols
 
 LAYERS = (symbols.KerasLayer, tf.keras.layers.Layer)
+OPTIMIZERS = (symbols.KerasOptimizer, tf.keras.optimizers.Optimizer)
 # An optimizer's edges to the weights that it updates, and to its own variables.
 OPTIMIZED_WEIGHTS, OPTIMIZER_VARIABLES = "_trainable_variables", "_variables"
 # A Sequential model's edge to its functional model, and that one's to its layers.
@@ -62,6 +63,11 @@ _has_training_argument = attributes.reader("_call_has_training_arg")
 _Functional = symbols.load("keras.src.models.functional", "Functional")
 
 
+def is_from_keras(definition: object) -> bool:
+    """Whether a class or a function is Keras's own, and not the user's."""
+    return str(getattr(definition, "__module__", "")).startswith(("keras.", "tf_keras."))
+
+
 def is_bookkeeping(name: str) -> bool:
     """Whether an attribute is one in which TensorFlow or Keras repeats what an object holds."""
     is_known = name in REDUNDANT_ATTRIBUTES or name in ("_kwargs", "_attached_dependencies")
@@ -101,7 +107,7 @@ def stored_variables(layer: Any) -> dict[str, object]:
     if not isinstance(layer, LAYERS):
         return store
     layer.save_own_variables(store)
-    if not layer.save_own_variables.__module__.startswith(("keras.", "tf_keras.")):
+    if not is_from_keras(layer.save_own_variables):
         return store
     is_legacy = not isinstance(layer, symbols.KerasLayer)
     registers = (

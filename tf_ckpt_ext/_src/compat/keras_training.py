@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.compat import attributes, symbols
+from tf_ckpt_ext._src.compat import attributes, keras_objects, symbols
 
 _adapters = "keras.src.trainers.data_adapters"
 ArrayAdapter = symbols.load(f"{_adapters}.array_data_adapter", "ArrayDataAdapter")
@@ -69,7 +69,7 @@ _CALLBACK_SCRATCH = {
 
 
 def _by_class(table: Mapping[str, tuple[str, ...]], callback: object) -> list[str]:
-    bases = [c for c in type(callback).__mro__ if c.__module__.startswith(("keras.", "tf_keras."))]
+    bases = filter(keras_objects.is_from_keras, type(callback).__mro__)
     return [name for base in bases for name in table.get(base.__name__, ())]
 
 

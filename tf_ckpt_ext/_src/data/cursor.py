@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import operator
 import sys
 import time
@@ -14,7 +13,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, graphs, iterator_ops, shuffles
+from tf_ckpt_ext._src.data import graphs, iterator_ops, shuffles
 from tf_ckpt_ext._src.data import traits as traits_lib
 from tf_ckpt_ext._src.data.cache_locks import CacheLocks
 from tf_ckpt_ext._src.runtime import interrupts, warn
@@ -232,10 +231,3 @@ def _packer(spec: object) -> Callable[[list[tf.Tensor]], Element]:
     if type(spec) is tuple and all(type(part) is tf.TensorSpec for part in spec):
         return tuple
     return functools.partial(compat.from_tensor_list, spec)
-
-
-def digest(element: Element) -> str:
-    parts = tf.nest.flatten(element, expand_composites=True)
-    tensors = [part for part in parts if tf.is_tensor(part) and part.dtype.is_numpy_compatible]
-    digests = [description.array_digest(tensor.numpy()) for tensor in tensors]
-    return hashlib.sha256("".join(digests).encode()).hexdigest()[:12]

@@ -6,18 +6,16 @@ from process to process, and tuning such as `num_parallel_calls`.
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import file_sizes, graphs
-from tf_ckpt_ext._src.runtime import text, threads
+from tf_ckpt_ext._src.runtime import digests, text, threads
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Change
 from tf_ckpt_ext._src.storage import records
@@ -61,7 +59,7 @@ def describe(graph: graphs.Graph | None) -> Description:
     """The description's "stages" and "cycles", or nothing for a pipeline without a graph."""
     if graph is None:
         return {}
-    digests = _Digests(graph)
+    functions = _FunctionDigests(graph)
     stages, cycles = [], []
     for node, _ in graph.stages:
         values: dict[str, list[str]] = {}
@@ -75,7 +73,7 @@ def describe(graph: graphs.Graph | None) -> Description:
                 )
                 values.setdefault(argument, []).append(shown)
         arguments = {name: ", ".join(shown) for name, shown in values.items()}
-        stages.append([graphs.stage_name(node), {**arguments, **digests.attributes(node)}])
+        stages.append([graphs.stage_name(node), {**arguments, **functions.attributes(node)}])
         for inner, scope in [(node, graph), *graph.called_by(node)]:
             if (
                 "Interleave" in inner.op
@@ -145,7 +143,7 @@ def _inputs(node: graphs.Node) -> list[tuple[str, str]]:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+    return digests.short(repr(parts))
 
 
 def _constant(node: graphs.Node, graph: graphs.Graph) -> str:
@@ -156,7 +154,9 @@ def _constant(node: graphs.Node, graph: graphs.Graph) -> str:
     value = graph.value(node)
     if value.size <= _SHOWN and len(shown := _shown(value.tolist())) < 1000:
         return shown
-    return f"{tf.as_dtype(proto.dtype).name}{list(value.shape)} with digest {array_digest(value)}"
+    return (
+        f"{tf.as_dtype(proto.dtype).name}{list(value.shape)} with digest {digests.of_array(value)}"
+    )
 
 
 def _shown(value: object) -> str:
@@ -165,18 +165,7 @@ def _shown(value: object) -> str:
     return repr(value.decode(errors="surrogateescape") if isinstance(value, bytes) else value)
 
 
-def array_digest(value: np.ndarray | bytes) -> str:
-    value = np.asarray(value, object if isinstance(value, bytes) else None)
-    digest = hashlib.sha256(str(value.shape).encode())
-    if value.dtype == object:
-        for item in value.ravel().tolist():
-            digest.update(len(item).to_bytes(8, "little") + item)
-    else:
-        digest.update(value.ravel().view(np.uint8).data)
-    return digest.hexdigest()[:12]
-
-
-class _Digests:
+class _FunctionDigests:
     """Digests of a graph's functions, by what they compute and not by any name."""
 
     def __init__(self, graph: graphs.Graph) -> None:

@@ -166,6 +166,11 @@ class Graph(Scope):
         return [name for name in names if name in self.functions]
 
 
+def all_nodes(proto: tf.compat.v1.GraphDef) -> list[Node]:
+    """Those of any graph, and of its functions."""
+    return [*proto.node, *(node for f in proto.library.function for node in f.node_def)]
+
+
 def value_of(constant: Node) -> np.ndarray:
     proto = constant.attr["value"].tensor
     if proto.dtype != tf.string.as_datatype_enum or not (data := proto.tensor_content):

@@ -13,7 +13,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import description, graphs, iterator_ops, traits
 from tf_ckpt_ext._src.state import saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Change, Move
+from tf_ckpt_ext._src.state.positions import Action, Change, Move
 
 _SNAPSHOT_WRITER = b"SnapshotWriter"  # In the keys of an iterator's state.
 _known_traits: weakref.WeakKeyDictionary[object, traits.Traits] = weakref.WeakKeyDictionary()
@@ -179,7 +179,7 @@ class IteratorSaveable(saveables.CheckedSaveable):
         fresh = traits.rewound(dataset, self._traits())
         iterator_ops.reopen(self._iterator, compat.variant(dataset if fresh is None else fresh))
 
-    def _undo_from_here(self) -> saveables.Action:
+    def _undo_from_here(self) -> Action:
         try:
             state = iterator_ops.state(self._iterator, graphs.Policy.IGNORE)
         except tf.errors.OpError:  # Then it cannot be deserialized either, and will not move.

@@ -14,11 +14,10 @@ from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import cursor as cursor_lib
 from tf_ckpt_ext._src.data import description, global_batches, shared_state, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
-from tf_ckpt_ext._src.runtime import cluster, warn
+from tf_ckpt_ext._src.runtime import cluster, digests, warn
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Change, Move
-from tf_ckpt_ext._src.state.saveables import Action
+from tf_ckpt_ext._src.state.positions import Action, Change, Move
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.records import Record
 
@@ -376,7 +375,7 @@ def _record(cursor: Cursor, pipeline: Pipeline) -> tuple[Record, Anchor | None]:
     record = {
         "place": place,
         "anchor": anchor and anchor.place,
-        "digests": list(map(cursor_lib.digest, cursor.recent)),
+        "digests": list(map(digests.of_tensors, cursor.recent)),
         "initial": initial,
         "epoch_start": epoch_start,
         "pipeline": pipeline.description,
@@ -412,10 +411,10 @@ def _go_to(cursor: Cursor, bookmark: Bookmark) -> Cursor:
 
 def _misplaced(cursor: Cursor, saved: Record) -> Change | None:
     """A change if the elements on a cursor's way were not the saved ones."""
-    target, digests = Place(*saved["place"]), map(cursor_lib.digest, cursor.recent[::-1])
+    target, found = Place(*saved["place"]), map(digests.of_tensors, cursor.recent[::-1])
     if cursor.place != target:
         reason = f"epoch {target.epoch} had {target.position:,} elements or more, has fewer"
-    elif any(a != b for a, b in zip(saved["digests"][::-1], digests, strict=False)):
+    elif any(a != b for a, b in zip(saved["digests"][::-1], found, strict=False)):
         reason = (
             f"the replayed elements before position {target.position:,} of epoch "
             f"{target.epoch} differ from the digest of those that were read"

@@ -13,7 +13,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import global_batches, readers
 from tf_ckpt_ext._src.data.cursor import END, Element
 from tf_ckpt_ext._src.runtime import warn
-from tf_ckpt_ext._src.state import saveables, shares
+from tf_ckpt_ext._src.state import object_graph, saveables, shares
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Move
 from tf_ckpt_ext._src.storage import records
@@ -129,7 +129,7 @@ class ResumableSaveable(saveables.CheckedSaveable):
         read_record: saveables.RecordReader,
         options: RestoreOptions,
     ) -> Move:
-        reader, name = self._reader, self.name.removesuffix("/.ATTRIBUTES/") or "a ResumableDataset"
+        reader, name = self._reader, object_graph.path_of(self.name) or "a ResumableDataset"
         saved = readers.RECORD.decode(tensors[0].numpy(), name)
         workers = read_record(shares.KEY, shares.RECORD)
         saved["is_own"] = shares.are_own(workers)

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import cursor
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
+from tf_ckpt_ext._src.runtime import digests
 
 _CHUNK_BYTES = 4 << 20
 _SAMPLED_DIGEST, _SAMPLED_ROWS = "the digest of the arrays", 1024  # As release 0.2 took it.
@@ -39,7 +39,7 @@ class Rows:
             )
             for start in range(0, self.count, size):
                 for part in self._parts(start, min(start + size, self.count)):
-                    digest.update(tf.fingerprint(tf.reshape(part, [1, -1])).numpy().data)
+                    digest.update(digests.fingerprint(part))
         return digest.hexdigest()[:12]
 
     def _parts(self, start: int, stop: int) -> list[tf.Tensor]:
@@ -71,7 +71,7 @@ class ArraySource(IndexedSource):
             return self._identity
         count = self._rows.count
         sample = self._rows.gather(np.arange(0, count, max(1, count // _SAMPLED_ROWS)))
-        return {**self._identity, _SAMPLED_DIGEST: cursor.digest(sample)}
+        return {**self._identity, _SAMPLED_DIGEST: digests.of_tensors(sample)}
 
     def next(self) -> Batch:
         if self._position >= self.length:

@@ -98,10 +98,7 @@ class Callbacks:
         """Whether code of the user's runs between two steps."""
         names = [f"on_{kind}batch_{end}" for kind in ("", "train_") for end in ("begin", "end")]
         hooks = [getattr(callback, name) for callback in self.named.values() for name in names]
-        return not all(
-            str(getattr(hook, "__module__", "")).startswith(("keras.", "tf_keras."))
-            for hook in hooks
-        )
+        return not all(map(compat.is_from_keras, hooks))
 
     @property
     def has_met_nan(self) -> bool:

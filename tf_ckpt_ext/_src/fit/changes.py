@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tf_ckpt_ext._src.fit import settings as settings_lib
 from tf_ckpt_ext._src.fit.settings import CALLBACK, LAYER, OPTIMIZER, VALIDATION, Key, Settings
-from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.runtime import digests, text
 from tf_ckpt_ext._src.storage import records
 
 _RECORD = records.Kind({"owners": [(str, str, {str: object})]})
@@ -48,7 +47,7 @@ def decides_weights(key: Key) -> bool:
 
 def digest(settings: Settings) -> str:
     kept = {key: value for key, value in settings.items() if decides_weights(key)}
-    return hashlib.sha256(encode(kept).encode()).hexdigest()[:12]
+    return digests.short(encode(kept))
 
 
 def between(old: Settings, new: Settings) -> list[Change]:

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.data import description
 from tf_ckpt_ext._src.fit import settings as settings_lib
 from tf_ckpt_ext._src.fit.settings import Settings
+from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import object_graph, samples
 from tf_ckpt_ext._src.state.positions import Action
 
@@ -47,7 +47,7 @@ class EarlierCall:
     def rewind(self) -> None:
         """Takes back the steps of a call that never saved, unless the weights were set since."""
         undo, self.undo = self.undo, None
-        if undo and list(_digests(self._model).values()) == self._weights:
+        if undo and list(_weight_digests(self._model).values()) == self._weights:
             now = settings_lib.of_model(self._model)
             undo()
             edits = {key: value for key, value in now.items() if value != self._left.get(key)}
@@ -61,10 +61,10 @@ class EarlierCall:
 
     def inherited_weights(self) -> dict[str, str]:
         """The digests, by path, of the weights that are as a run in another directory left them."""
-        digests = _digests(self._model) if _left_by else {}
+        weights = _weight_digests(self._model) if _left_by else {}
         return {
             path: digest
-            for path, digest in digests.items()
+            for path, digest in weights.items()
             if digest in _left_by and self._directory not in _left_by[digest]
         }
 
@@ -73,18 +73,18 @@ class EarlierCall:
         changed = {key for key in left.keys() & given.keys() if left[key] != given[key]}
         changed |= {key for key in self._in_force if left.get(key) == self._left[key]}
         self._left, self._in_force = left, {key: in_force[key] for key in changed & in_force.keys()}
-        self._weights = list(_digests(self._model).values())
+        self._weights = list(_weight_digests(self._model).values())
         if has_trained:
             for digest in self._weights:
                 _left_by[digest].add(self._directory)
 
 
-def _digests(model: tf.keras.Model) -> Mapping[str, str]:
+def _weight_digests(model: tf.keras.Model) -> Mapping[str, str]:
     weights = set(map(id, model.weights if model.built else ()))
     nodes = [node for node in object_graph.walk(model) if id(node.obj) in weights]
     local = {node.path: samples.local_variable(node.obj) for node in nodes}
     return {
-        path: description.array_digest(samples.of_variable(variable))
+        path: digests.of_array(samples.of_variable(variable))
         for path, variable in local.items()
         if variable is not None
     }

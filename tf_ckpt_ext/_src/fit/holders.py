@@ -14,8 +14,7 @@ from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import children, generators, plain_state, random_state, variables
 
 _GENERATORS = (compat.SeedGenerator, tf.random.Generator)
-_OPTIMIZERS = (compat.KerasOptimizer, tf.keras.optimizers.Optimizer)
-_OWNERS = (*compat.LAYERS, *_OPTIMIZERS, tf.Module, compat.KerasMetric)
+_OWNERS = (*compat.LAYERS, *compat.OPTIMIZERS, tf.Module, compat.KerasMetric)
 _HOLDERS = (plain_state.State, *variables.KINDS)
 _KINDS = (*_HOLDERS, *_GENERATORS, *_OWNERS)
 

@@ -14,10 +14,9 @@ from collections.abc import Iterator, Mapping
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data.description import array_digest
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.runtime import cluster, digests
 from tf_ckpt_ext._src.storage import files, records
 
 FILE = "tf-ckpt-logs.json"
@@ -92,9 +91,9 @@ class Logs:
         if saved is not None and saved.startswith(content):  # It was lost, or left behind.
             content = saved
         elif saved is not None and not self._notes:  # Release 0.2 noted nothing.
-            rows = [(epoch, len(saved), array_digest(saved))]
+            rows = [(epoch, len(saved), digests.of_array(saved))]
         for row_epoch, start, digest in reversed(rows):
-            if row_epoch >= epoch and array_digest(content[:start]) == digest:
+            if row_epoch >= epoch and digests.of_array(content[:start]) == digest:
                 header = b"" if start else rb"epoch.*\n"
                 row = rb"(%s)%d%s.*\n?" % (header, row_epoch, re.escape(logger.sep.encode()))
                 if match := re.match(row, content[start:]):
@@ -105,7 +104,7 @@ class Logs:
     def before_row(self, callback: tf.keras.callbacks.Callback, epoch: int) -> None:
         if isinstance(callback, tf.keras.callbacks.CSVLogger):
             content = files.read(callback.filename) or b""
-            row = (epoch, len(content), array_digest(content))
+            row = (epoch, len(content), digests.of_array(content))
             self._write(rows=[*self._notes["rows"], row][-_MOST_ROWS:])
 
     def tables(self) -> Mapping[str, bytes | None]:

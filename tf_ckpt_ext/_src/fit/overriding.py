@@ -13,14 +13,6 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OUR_ARGUMENTS = (
-    "directory",
-    "save_freq",
-    "state",
-    "manager_options",
-    "on_pipeline_change",
-    "time_limit",
-)
 # Their `fit` names its base class, and does not use `super()`. It gets our feed as its input.
 _naming_their_base: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -31,7 +23,7 @@ class _Bypassed(Exception):
 
 def _overrides(model: object, method: str) -> bool:
     classes = [cls for cls in type(model).__mro__ if method in vars(cls)]
-    is_own = bool(classes) and not classes[0].__module__.startswith(("keras.", "tf_keras."))
+    is_own = bool(classes) and not compat.is_from_keras(classes[0])
     return is_own and isinstance(model, tf.keras.Model)
 
 
@@ -57,11 +49,13 @@ def keras_fit(model: tf.keras.Model) -> Callable[..., object]:
 
 
 def through_own_fit(fit: _Function) -> _Function:
+    our_names = inspect.getfullargspec(fit).kwonlyargs
+
     @functools.wraps(fit)
     def call(model: tf.keras.Model, *arguments: object, **keywords: object) -> object:
         if not _has_own_fit(model):
             return fit(model, *arguments, **keywords)
-        ours = {name: keywords.pop(name) for name in _OUR_ARGUMENTS if name in keywords}
+        ours = {name: keywords.pop(name) for name in our_names if name in keywords}
         train = functools.partial(fit, model, **ours)
         try:
             return _call_own_fit(model, train, arguments, keywords)

@@ -15,12 +15,11 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import cursor
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import batches
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
 from tf_ckpt_ext._src.fit.read_ahead import ReadAhead
-from tf_ckpt_ext._src.runtime import warn
+from tf_ckpt_ext._src.runtime import digests, warn
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.positions import Action
 
@@ -94,7 +93,7 @@ class PyDatasetSource(IndexedSource):
 
     def _identify(self) -> Mapping[str, object]:
         with random_state.preserving(self._generators) as states:
-            first = cursor.digest(batches.to_tensors(self._dataset[0]))
+            first = digests.of_tensors(batches.to_tensors(self._dataset[0]))
             draws = random_state.states_of(self._generators) != states
         if draws and self._has_pool:
             logging.warning(

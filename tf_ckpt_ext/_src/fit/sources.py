@@ -13,12 +13,13 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import cursor, readers, shuffles
+from tf_ckpt_ext._src.data import readers, shuffles
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, reader_of
 from tf_ckpt_ext._src.fit import arrays, batches, py_dataset
 from tf_ckpt_ext._src.fit.batches import Batch, Reading, Source
 from tf_ckpt_ext._src.fit.read_ahead import ReadAhead
+from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.positions import Action, Change, Move
 
@@ -168,7 +169,7 @@ class _Generator(Source):
     def save(self) -> dict[str, Any]:
         return {
             "count": self._count,
-            "digest": cursor.digest(self._last),
+            "digest": digests.of_tensors(self._last),
             "states": self._first_states,
         }
 
@@ -187,7 +188,7 @@ class _Generator(Source):
             f"its batch {self._count:,} is another one. A generator must be new, and it or an "
             "iterable must give the same batches in each run"
         )
-        is_same = cursor.digest(self._last) == saved["digest"]
+        is_same = digests.of_tensors(self._last) == saved["digest"]
         return None if is_same else Change([reason], can_ignore=True)
 
     def _restart(self) -> None:

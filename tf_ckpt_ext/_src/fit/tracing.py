@@ -9,7 +9,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import exactness
+from tf_ckpt_ext._src.data import exactness, graphs
 from tf_ckpt_ext._src.fit import feed
 from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.runtime import warn
@@ -65,11 +65,7 @@ def _trace(model: tf.keras.Model, step: Callable[[Batch], object], batch: Batch)
         return model.distribute_strategy.run(step, args=(batch,))
 
     graph = tf.function(run).get_concrete_function(batch).graph.as_graph_def()
-    nodes = [
-        *graph.node,
-        *(node for function in graph.library.function for node in function.node_def),
-    ]
-    ops = sorted({node.op for node in nodes if exactness.is_stateful_random(node)})
+    ops = sorted({n.op for n in graphs.all_nodes(graph) if exactness.is_stateful_random(n)})
     if new := [op for op in ops if warn.is_new(model.history, op)]:  # Each call has a History.
         logging.warning(
             "This model cannot resume exactly: its %s calls %s, whose counter no checkpoint can "

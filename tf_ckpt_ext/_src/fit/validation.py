@@ -10,11 +10,11 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, traits
+from tf_ckpt_ext._src.data import traits
 from tf_ckpt_ext._src.fit import arrays, overriding, py_dataset, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.fit.settings import VALIDATION, Key, Settings
-from tf_ckpt_ext._src.runtime import cluster
+from tf_ckpt_ext._src.runtime import cluster, digests
 
 
 class Validation:
@@ -109,4 +109,4 @@ def _identify(dataset: tf.data.Dataset, found: traits.Traits) -> str:
     # Neither these nor the size of a batch change what is evaluated.
     neutral = ("prefetch", "cache", "options", "batch")
     deciding = json.dumps([stage for stage in stages if stage[0] not in neutral], sort_keys=True)
-    return f"a dataset with digest {description.array_digest(deciding.encode())}"
+    return f"a dataset with digest {digests.of_array(deciding.encode())}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from tf_ckpt_ext._src.manager import policies, survey
 from tf_ckpt_ext._src.manager.policies import History, Ranking, Saved
 from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, reports, state_file
-from tf_ckpt_ext._src.storage.bundle import Bundle, digest_of
+from tf_ckpt_ext._src.storage.bundle import Bundle, digest_of, is_intact
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 
@@ -239,7 +238,7 @@ class CheckpointDirectory:
         while self._passed_over:
             prefix = self._passed_over.pop()
             is_ours = files.inside([prefix], self.path) and view.checkpoint_files(prefix)
-            if is_ours and not _is_intact(prefix, view):  # It may only have been half copied.
+            if is_ours and not is_intact(prefix, view):  # It may only have been half copied.
                 aside = self._own(view.name_to_set_aside(prefix, layout.DAMAGED))
                 layout.rename(prefix, aside)
                 logging.warning("Moved the damaged %s to %s.", prefix, aside)
@@ -284,9 +283,3 @@ def _state(history: History) -> state_file.StateFile:
     return state_file.StateFile(
         [*history.listed], [*history.listed.values()], history.last_preserved
     )
-
-
-def _is_intact(prefix: str, view: DirectoryView) -> bool:
-    with contextlib.suppress(errors.CorruptCheckpointError, errors.CheckpointNotFoundError):
-        return not Bundle(prefix, view).find_damage()
-    return False

@@ -9,7 +9,6 @@ import base64
 import concurrent.futures
 import contextlib
 import dataclasses
-import hashlib
 import json
 import math
 import random
@@ -21,7 +20,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.runtime import cluster, text
+from tf_ckpt_ext._src.runtime import cluster, digests, text
 from tf_ckpt_ext._src.state import object_graph, samples, variables
 from tf_ckpt_ext._src.storage import files, locate, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
@@ -61,7 +60,7 @@ class ResumeCheck:
     def __init__(
         self, checkpoint: tf.train.Checkpoint, directory: str, say: Callable[[str], object]
     ) -> None:
-        self._checkpoint, self._say = checkpoint, say
+        self._view, self._say = object_graph.View.of(checkpoint), say
         self._file = _Notes(files.join(directory, FILE))
         self._weights: dict[str, tf.Variable] = {}  # Those that are sampled, by path.
         self._trails: dict[str, _Trail] = {}  # By the checkpoint's name, oldest first.
@@ -74,7 +73,7 @@ class ResumeCheck:
             return
         last, now = next(reversed(self._trails.values()), None), self._sample()
         if last is None or not self._weights or np.array_equal(last.samples[0], now):
-            self._weights = _choose(self._walk())  # Others may be training by now.
+            self._weights = _choose(self._view.nodes())  # Others may be training by now.
             now = self._sample()
         self._begin(prefix, step, _Trail(list(self._weights), {0: now}))
 
@@ -119,13 +118,9 @@ class ResumeCheck:
         earlier = [pair for pair in self._trails.items() if pair[0] != name]
         self._trails = dict([*earlier[-1:], (name, trail)])
 
-    def _walk(self) -> list[object_graph.Node]:
-        view = object_graph.View.of(self._checkpoint)
-        return object_graph.walk(view.root, view.children_of)
-
     def _find(self, paths: Sequence[str]) -> bool:
         """Looks for the noted weights, which a model that is not built yet lacks."""
-        nodes = self._walk()
+        nodes = self._view.nodes()
         objects = {node.path: node.obj for node in nodes}
         found = {path: samples.local_variable(objects.get(path)) for path in paths}
         if any(variable is None for variable in found.values()):
@@ -290,7 +285,7 @@ def _encode(trail: _Trail) -> records.Record:
 
 
 def _digest(*fields: object) -> str:
-    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:12]
+    return digests.short(json.dumps(fields))
 
 
 def _decode(record: records.Record) -> _Trail:

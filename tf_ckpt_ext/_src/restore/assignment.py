@@ -13,8 +13,8 @@ from tf_ckpt_ext._src.restore.plan import Item, Plan
 from tf_ckpt_ext._src.runtime import cluster, garbage, interrupts, threads
 from tf_ckpt_ext._src.state import capture, layer_state, replicas, shapes, shares
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Move
-from tf_ckpt_ext._src.state.saveables import Action, CheckedSaveable, VariableSaveable
+from tf_ckpt_ext._src.state.positions import Action, Move
+from tf_ckpt_ext._src.state.saveables import CheckedSaveable, VariableSaveable
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 

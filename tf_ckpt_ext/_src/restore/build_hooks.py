@@ -7,7 +7,7 @@ assigns a variable as soon as it is made, and the build may then overwrite it.
 from __future__ import annotations
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state.saveables import Action
+from tf_ckpt_ext._src.state.positions import Action
 
 
 def after_build(obj: compat.Trackable, client: object, action: Action) -> None:

@@ -24,8 +24,7 @@ class NameRestore:
         self, checkpoint: tf.train.Checkpoint, bundle: Bundle, options: RestoreOptions
     ) -> None:
         self._checkpoint, self._bundle, self._options = checkpoint, bundle, options
-        view = object_graph.View.of(checkpoint)
-        self._nodes = object_graph.walk(view.root, view.children_of)
+        self._nodes = object_graph.View.of(checkpoint).nodes()
         self._coordinator = coordinator = _Coordinator(bundle, options)
         plan = coordinator.plan(self._nodes)
         if not plan.items:

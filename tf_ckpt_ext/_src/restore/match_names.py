@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore import saved_graph
 from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
 from tf_ckpt_ext._src.state import children, object_graph, seeds
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -45,10 +45,9 @@ def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> P
 
 def _keys_by_variable_name(names: set[str], bundle: Bundle, plan: Plan) -> dict[str, str]:
     keys: dict[str, list[str]] = {}
-    for node in compat.TrackableObjectGraph.FromString(bundle.text(object_graph.KEY) or b"").nodes:
-        for attribute in node.attributes:
-            if attribute.full_name in names:
-                keys.setdefault(attribute.full_name, []).append(attribute.checkpoint_key)
+    for key, name in saved_graph.variable_names(bundle).items():
+        if name in names:
+            keys.setdefault(name, []).append(key)
     for name in sorted(keys):
         if len(keys[name]) > 1:  # TensorFlow takes the last, right or wrong.
             message = f"{name} is the name of several variables in this object-based checkpoint."

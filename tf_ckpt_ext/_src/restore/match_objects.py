@@ -176,7 +176,7 @@ def plan(
         elif isinstance(obj, plain_state.State) and saveables_of is collect.of_object:
             present, is_served = [plain_state.StateSaveable(obj, first)], True
         else:
-            stem = first.partition(object_graph.ATTRIBUTES)[0] + object_graph.ATTRIBUTES
+            stem = object_graph.path_of(first) + object_graph.ATTRIBUTES
             present, is_served = _present(found, graph, number, *saveables_of(obj, stem))
         result.items += [plan_lib.item_for(saveable, entries, obj) for saveable in present]
         if is_served:

@@ -11,6 +11,12 @@ from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, voca
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
+def variable_names(bundle: Bundle) -> dict[str, str]:
+    """By key, the names that the variables of an object-based checkpoint had."""
+    graph = compat.TrackableObjectGraph.FromString(bundle.text(object_graph.KEY) or b"")
+    return {a.checkpoint_key: a.full_name for node in graph.nodes for a in node.attributes}
+
+
 class SavedGraph:
     def __init__(self, proto: compat.TrackableObjectGraph, recorded: identity.Identity) -> None:
         self.proto, self.nodes, self.identity = proto, proto.nodes, recorded
@@ -57,7 +63,7 @@ class SavedGraph:
 
     def path(self, number: int) -> str:
         """Of a node with values."""
-        return self.keys(number)[0].partition(object_graph.ATTRIBUTES)[0]
+        return object_graph.path_of(self.keys(number)[0])
 
     def describe(self, number: int) -> str:
         """A node with values, as the user knows it and as the file does."""

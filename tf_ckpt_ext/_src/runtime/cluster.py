@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
-import functools
 import itertools
 import json
 import math
@@ -87,11 +86,8 @@ class Decision:
             return
         for number in itertools.count(self._number):
             with contextlib.suppress(tf.errors.AlreadyExistsError):
-                told = json.dumps({"result": result, "is_overruled": True})
-                return compat.context().set_config_key_value(self._key_of(number), told)
-            if "is_overruled" in json.loads(
-                compat.context().get_config_key_value(self._key_of(number))
-            ):
+                return _put(self._key_of(number), {"result": result, "is_overruled": True})
+            if "is_overruled" in _get(self._key_of(number)):
                 return
 
     def __enter__(self) -> Decision:
@@ -100,15 +96,13 @@ class Decision:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if not self.is_ours:
             outcome = self._quick_look() or _await(self._key, f"the chief's {self._topic}") or {}
-            compat.context().set_config_key_value(f"{self._key}/heard-{self._rank}", "")
+            _put(f"{self._key}/heard-{self._rank}", {})
             self.result = _result_of(outcome)
         elif self._count > 1:
             try:
-                compat.context().set_config_key_value(self._key, _outcome(self.result, error))
+                _put(self._key, _outcome(self.result, error))
             except tf.errors.AlreadyExistsError:  # A worker has overruled it.
-                self.result = _result_of(
-                    json.loads(compat.context().get_config_key_value(self._key))
-                )
+                self.result = _result_of(_get(self._key))
             _unheard.append(self._key)
             _wait_until_heard(all_but=_MOST_UNHEARD)
 
@@ -116,7 +110,7 @@ class Decision:
         """Spares a frequent decision the thread that a long wait needs."""
         if self._is_frequent:
             with contextlib.suppress(tf.errors.DeadlineExceededError):
-                return json.loads(compat.context().get_config_key_value(self._key, _POLL_MS))
+                return _get(self._key, _POLL_MS)
         return None
 
     def make(self, work: Callable[[], _Result]) -> _Result:
@@ -140,9 +134,9 @@ class Decision:
             key = f"{self._key}/from-{self._rank}"
             with self:  # Its end raises what the chief announces, with this error as the context.
                 try:
-                    compat.context().set_config_key_value(key, _outcome(work(), None))
+                    _put(key, _outcome(work(), None))
                 except Exception as error:
-                    compat.context().set_config_key_value(key, _outcome(None, error))
+                    _put(key, _outcome(None, error))
                     raise
             return self.result
         with self:
@@ -169,16 +163,25 @@ def on_all(topic: str, work: Callable[[], _Result]) -> _Result:
     return results[0]
 
 
-def _outcome(result: object, error: BaseException | None) -> str:
+def _put(key: str, message: dict[str, Any]) -> None:
+    compat.context().set_config_key_value(key, json.dumps(message))
+
+
+def _get(key: str, milliseconds: int = 0) -> dict[str, Any]:
+    """Waits for the message. With 0, for as long as that takes."""
+    return json.loads(compat.context().get_config_key_value(key, milliseconds))
+
+
+def _outcome(result: object, error: BaseException | None) -> dict[str, Any]:
     if error is None:
-        return json.dumps({"result": result})
+        return {"result": result}
     kinds = [kind.__name__ for kind in _SHARED_ERRORS if isinstance(error, kind)]
     who = f"Worker {rank()}" if rank() else "The chief"
     is_named = bool(kinds) and isinstance(error, errors.CheckpointError)
     message = str(error) if is_named else f"{type(error).__name__}: {error}"
     if not message.startswith("Worker "):  # Else the chief is passing it on.
         message = f"{who} failed. {message}"
-    return json.dumps({"kinds": kinds, "error": message})
+    return {"kinds": kinds, "error": message}
 
 
 def _result_of(outcome: dict[str, Any]) -> Any:
@@ -192,11 +195,10 @@ def _result_of(outcome: dict[str, Any]) -> Any:
 def _await(key: str, what: str, patience: float = math.inf) -> dict[str, Any] | None:
     """Waits for a message. A background save gives up once the program has ended."""
     start, next_report, waited = time.monotonic(), _REPORT_SECONDS, 0.0
-    poll = functools.partial(compat.context().get_config_key_value, key, _POLL_MS)
     while waited < (patience if threading.main_thread().is_alive() else _REPORT_SECONDS):
         # Ctrl-C while TensorFlow makes its timeout error would come out as a RuntimeError.
         with contextlib.suppress(tf.errors.DeadlineExceededError):
-            return json.loads(interrupts.finish_once(poll))
+            return interrupts.finish_once(lambda: _get(key, _POLL_MS))
         if (waited := time.monotonic() - start) > next_report:
             next_report = 2 * waited
             logging.warning(
@@ -223,7 +225,7 @@ def _wait_until_heard(all_but: int = 0) -> None:
             if is_batched and (int(number) + 1) % _BATCH:
                 continue
             for worker in range(1, workers()):
-                compat.context().get_config_key_value(f"{key}/heard-{worker}", _PATIENCE_MS)
+                _get(f"{key}/heard-{worker}", _PATIENCE_MS)
             compat.context().delete_config_key_value(batch if is_batched else key)  # And all below.
     except IndexError:  # Another thread has taken the last.
         pass

@@ -18,7 +18,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def in_order(path: str) -> list[list[int | str]]:
+def natural(name: str) -> tuple[int | str, ...]:
     """Sorts dense, dense_9, dense_10 as they were numbered."""
-    pieces = (re.split(r"(\d+)", name) for name in path.split("/"))
-    return [[int(piece) if n % 2 else piece for n, piece in enumerate(each)] for each in pieces]
+    return tuple(int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name)))
+
+
+def in_order(path: str) -> list[tuple[int | str, ...]]:
+    """As `natural`, and keeps together what lies under one parent."""
+    return list(map(natural, path.split("/")))

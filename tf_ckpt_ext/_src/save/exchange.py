@@ -12,8 +12,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import cluster, text, warn
-from tf_ckpt_ext._src.state import capture, replicas, shares
+from tf_ckpt_ext._src.runtime import cluster, digests, text, warn
+from tf_ckpt_ext._src.state import capture, object_graph, replicas, shares
 from tf_ckpt_ext._src.storage import writing
 from tf_ckpt_ext._src.storage.writing import Value
 
@@ -100,7 +100,7 @@ class Exchange:
                 same = [saved] * len(rows)
                 for theirs in sent:
                     rows += map(_decode, theirs.pop(key)) if key in theirs else same
-                with compat.eager_mode(), tf.device("CPU:0"):
+                with compat.eagerly_on():
                     added[replicas.PREFIX + key] = tf.stack(rows)
         for rank, theirs in enumerate(sent, 1):
             added.update(
@@ -114,7 +114,7 @@ class Exchange:
 
 
 def _owner(key: str) -> str:
-    return key.partition("/.ATTRIBUTES/")[0].partition("_array_")[0]
+    return object_graph.path_of(key).partition("_array_")[0]
 
 
 def _differ(saved: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
@@ -122,19 +122,18 @@ def _differ(saved: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:
 
 
 def _digest(tensor: tf.Tensor) -> str:
-    with compat.eager_mode(), tf.device("CPU:0"):
+    with compat.eagerly_on():
         is_plain = tensor.dtype != tf.variant and writing.size_of(tensor)
         content = tensor if is_plain else tf.io.serialize_tensor(tensor)
-        digest = tf.fingerprint(tf.reshape(content, [1, -1])).numpy().tobytes().hex()
-    return f"{tensor.dtype.name}{tensor.shape}{digest}"
+        return f"{tensor.dtype.name}{tensor.shape}{digests.fingerprint(content).hex()}"
 
 
 def _encode(tensor: tf.Tensor) -> tuple[int, str]:
-    with compat.eager_mode(), tf.device("CPU:0"):
+    with compat.eagerly_on():
         data = tf.io.serialize_tensor(tensor).numpy()
     return tensor.dtype.as_datatype_enum, base64.b64encode(data).decode()
 
 
 def _decode(sent: tuple[int, str]) -> tf.Tensor:
-    with compat.eager_mode(), tf.device("CPU:0"):
+    with compat.eagerly_on():
         return tf.io.parse_tensor(base64.b64decode(sent[1]), tf.as_dtype(sent[0]))

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.data import graphs
 from tf_ckpt_ext._src.storage import diagnosis, files, layout, locate
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
@@ -53,7 +54,7 @@ def _find(path: str) -> str:
 
 def _require_known_ops(meta_graph: Any, name: str) -> tf.compat.v1.MetaGraphDef:
     functions = meta_graph.graph_def.library.function
-    nodes = [*meta_graph.graph_def.node, *(node for f in functions for node in f.node_def)]
+    nodes = graphs.all_nodes(meta_graph.graph_def)
     ops = {node.op for node in nodes} - {function.signature.name for function in functions}
     if lacking := sorted(op for op in ops if compat.op_def(op) is None):
         raise errors.CheckpointError(

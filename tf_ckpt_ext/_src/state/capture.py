@@ -122,6 +122,6 @@ def pipeline_records(
 
 
 def strings(texts: Mapping[str, str | bytes]) -> list[Value]:
-    with compat.eager_mode(), tf.device("CPU:0"):
+    with compat.eagerly_on():
         tensors = {key: tf.identity(tf.constant(text)) for key, text in texts.items()}
     return [Value(key, "", tensor, tensor.device) for key, tensor in tensors.items()]

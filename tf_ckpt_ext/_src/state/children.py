@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import collections
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import moving_averages
 
 _KERAS = (compat.KerasLayer, compat.KerasOptimizer, compat.KerasMetric)
@@ -197,7 +196,7 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | No
         return None
     if isinstance(value, set | frozenset):
         # A set's order changes from run to run. The order of its members' names does not.
-        by_name = {_natural(getattr(node, "name", "")): node for node in nodes.values()}
+        by_name = {text.natural(str(getattr(node, "name", ""))): node for node in nodes.values()}
         if len(by_name) < len(nodes):
             return StandIn({}, value, "is a set, whose members have no order. Use a list or a dict")
         nodes = dict(enumerate(by_name[name] for name in sorted(by_name)))
@@ -213,8 +212,3 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
     if isinstance(value, compat.KerasMetric):
         return enumerate(value.variables)
     return walk.items(value) if isinstance(value, Iterable) else ()
-
-
-def _natural(name: object) -> tuple[int | str, ...]:
-    """Sorts dense, dense_9, dense_10 in the order in which they were made."""
-    return tuple(int(p) if n % 2 else p for n, p in enumerate(re.split(r"(\d+)", str(name))))

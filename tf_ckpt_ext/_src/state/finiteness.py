@@ -17,7 +17,7 @@ def non_finite(tensors: Sequence[tf.Tensor]) -> list[int]:
     """The positions of the tensors that are not finite throughout."""
     small: dict[np.dtype, dict[int, np.ndarray]] = collections.defaultdict(dict)
     suspects: dict[int, np.ndarray] = {}
-    with compat.eager_mode(), tf.device("CPU:0"):
+    with compat.eagerly_on():
         for position, tensor in enumerate(tensors):
             array = np.asarray(compat.numpy_view(tensor))
             if array.size < _SMALL:

@@ -49,6 +49,9 @@ class View(compat.ObjectGraphView):
             found.update(self.attached_dependencies)
         return found
 
+    def nodes(self) -> list[Node]:
+        return walk(self.root, self.children_of)
+
     def list_children(
         self, obj: compat.Trackable, *args: object, **kwargs: object
     ) -> list[compat.TrackableReference]:
@@ -152,6 +155,11 @@ def get_slot(
     with contextlib.suppress(AttributeError, KeyError):
         return optimizer.get_slot(variables.unwrapped(variable), name)
     return None
+
+
+def path_of(key: str) -> str:
+    """The path of the object that a key belongs to."""
+    return key.partition(ATTRIBUTES)[0]
 
 
 def describe(name: str, key: str) -> str:

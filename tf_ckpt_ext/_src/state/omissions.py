@@ -18,7 +18,7 @@ _GENERATORS = (*generators.KINDS, np.random.BitGenerator)
 _CALLBACKS = (compat.KerasCallback, tf.keras.callbacks.Callback)
 _STATEFUL = (compat.Trackable, *children.HOLDERS, *children.DISTRIBUTED)
 _LOSSES = (compat.KerasLoss, tf.keras.losses.Loss)
-_LISTS_VARIABLES = (*compat.LAYERS, compat.KerasOptimizer, tf.keras.optimizers.Optimizer)
+_LISTS_VARIABLES = (*compat.LAYERS, *compat.OPTIMIZERS)
 _USE_STATE = "Keep it in a tce.State, as in tce.State(step=0, rng=rng)"
 _USE_FIT = "tce.fit saves callbacks. In a loop of your own, keep what they count in a tce.State"
 

@@ -13,8 +13,9 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import in_place, plain_values, saveables
+from tf_ckpt_ext._src.state import in_place, object_graph, plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
@@ -86,9 +87,7 @@ def fields_of(state: State) -> dict[str, Any]:
     return {k: v for k, v in vars(state).items() if not k.startswith(compat.TRACKING_PREFIX)}
 
 
-def prepare(
-    state: State, fields: dict[str, object], where: str, *, strict: bool = False
-) -> saveables.Action:
+def prepare(state: State, fields: dict[str, object], where: str, *, strict: bool = False) -> Action:
     """Checks saved fields against a State. Returns a function that gives them to it."""
     refill, problems = in_place.Refill(fields, fields_of(state)), []
     if strict and (absent := [name for name in fields_of(state) if name not in fields]):
@@ -141,7 +140,9 @@ def _decode(data: str | bytes, arrays: Sequence[np.ndarray], what: str) -> dict[
 
 def stored_fields(bundle: Bundle, path: str) -> dict[str, object]:
     """Of the State at `path` in a checkpoint. Empty if there is none."""
-    keys = StateSaveable(State(), f"{path}/.ATTRIBUTES/py_state").stored_keys(bundle.entries)
+    keys = StateSaveable(State(), f"{path}{object_graph.ATTRIBUTES}py_state").stored_keys(
+        bundle.entries
+    )
     if keys[0] not in bundle.entries:
         return {}
     first, *arrays = (tensor.numpy() for tensor in bundle.read(list(map(TensorRequest, keys))))
@@ -180,8 +181,8 @@ class StateSaveable(saveables.CheckedSaveable):
         tensors: Sequence[tf.Tensor],
         read_record: saveables.RecordReader,
         options: RestoreOptions,
-    ) -> saveables.Action:
-        where = self.name.partition("/.ATTRIBUTES/")[0]
+    ) -> Action:
+        where = object_graph.path_of(self.name)
         arrays = [compat.numpy_view(tensor) for tensor in tensors[1:]]
         fields = _decode(tensors[0].numpy(), arrays, f"The State {where}")
         return prepare(self.op, fields, where, strict=options.strict)

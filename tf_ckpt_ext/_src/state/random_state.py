@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import generators, plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.storage import records
 
 _KERAS_GENERATOR = "global_seed_generator"
@@ -73,7 +74,7 @@ class GlobalRandomSaveable(saveables.CheckedSaveable, saveables.PythonStateSavea
         tensors: Sequence[tf.Tensor],
         read_record: saveables.RecordReader,
         options: RestoreOptions,
-    ) -> saveables.Action:
+    ) -> Action:
         return functools.partial(_assign, _decode(tensors[0].numpy()))
 
 

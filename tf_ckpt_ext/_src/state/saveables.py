@@ -10,10 +10,9 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Move
+from tf_ckpt_ext._src.state.positions import Action, Move
 from tf_ckpt_ext._src.storage import records
 
-Action = Callable[[], object]
 # Gives the checkpoint's record under a key, if it has one, after checking its form.
 RecordReader = Callable[[str, records.Kind], records.Record | None]
 Shapes = Sequence[tf.TensorShape | tf.Tensor] | None

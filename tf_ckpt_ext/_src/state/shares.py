@@ -35,7 +35,7 @@ def own_keys(record: records.Record | None, entries: Mapping[str, index.Entry]) 
 
 def refuse_lost(saved_on: int, keys: Iterable[str], prefix: str, *, strict: bool) -> None:
     """For state that was each worker's own, on another number of workers."""
-    names = list(dict.fromkeys(key.partition(object_graph.ATTRIBUTES)[0] for key in keys))
+    names = list(dict.fromkeys(map(object_graph.path_of, keys)))
     message = (
         f"{prefix} was saved on {saved_on} workers, and there are {cluster.workers()} now. Each "
         f"had its own {text.some(names, 8)}."

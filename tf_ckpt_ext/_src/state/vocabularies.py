@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import weakref
 import zlib
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.storage import records
 
 
@@ -57,7 +57,7 @@ def of(layer: tf.keras.layers.Layer) -> Vocabulary | None:
 
 def _encode(kind: str, first_index: int, values: tf.Tensor | np.ndarray) -> Vocabulary:
     serialized = tf.io.serialize_tensor(values).numpy()
-    digest = hashlib.sha256(b"%d/%s" % (first_index, serialized)).hexdigest()[:16]
+    digest = digests.short(b"%d/%s" % (first_index, serialized), 16)
     return Vocabulary(kind, first_index, digest, zlib.compress(serialized))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import math
 import os
 import re
@@ -15,7 +14,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.runtime import digests, threads
 from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, layout, records
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
@@ -240,7 +239,7 @@ class Bundle:
             positions.sort(key=lambda n: id(entries[n].dtype))
             for start in range(0, len(positions), _TENSORS_PER_OP):
                 some = positions[start : start + _TENSORS_PER_OP]
-                with compat.eager_mode(), tf.device(host or "CPU:0"):
+                with compat.eagerly_on(host or "CPU:0"):
                     found = tf.raw_ops.RestoreV2(
                         prefix=tf.constant(prefix),
                         tensor_names=tf.constant([requests[n].key for n in some]),
@@ -341,8 +340,15 @@ class Bundle:
         return []
 
 
+def is_intact(prefix: str, view: DirectoryView | None = None) -> bool:
+    """Whether a checkpoint is there, and passes all its checksums."""
+    with contextlib.suppress(errors.CorruptCheckpointError, errors.CheckpointNotFoundError):
+        return not Bundle(prefix, view).find_damage()
+    return False
+
+
 def digest_of(index_bytes: bytes) -> str:
-    return hashlib.sha256(index_bytes).hexdigest()[:16]
+    return digests.short(index_bytes, 16)
 
 
 @contextlib.contextmanager

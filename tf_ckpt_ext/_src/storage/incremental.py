@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import threads, warn
+from tf_ckpt_ext._src.runtime import digests, threads, warn
 from tf_ckpt_ext._src.storage import files, journal, layout, writing
 from tf_ckpt_ext._src.storage.writing import Value
 
@@ -112,9 +112,8 @@ def _contents(values: Sequence[Value]) -> dict[_Name, _Content]:
 
     def fingerprint(value: Value) -> _Content:
         tensor = value.tensor
-        with compat.eager_mode(), tf.device(value.host):
-            digest = tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy().tobytes()
-        return tensor.dtype, compat.shape_tuple(tensor), digest
+        with compat.eagerly_on(value.host):
+            return tensor.dtype, compat.shape_tuple(tensor), digests.fingerprint(tensor)
 
     hashed = [
         value

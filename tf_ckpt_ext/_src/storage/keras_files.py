@@ -114,7 +114,7 @@ class KerasFile(Bundle):
     def read(
         self, requests: Sequence[TensorRequest], io_device: str | None = None
     ) -> list[tf.Tensor]:
-        with self.explaining(), compat.eager_mode(), tf.device("CPU:0"):
+        with self.explaining(), compat.eagerly_on():
             return [self._tensor(request.key) for request in requests]
 
     def _tensor(self, key: str) -> tf.Tensor:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import os
 import pathlib
 import platform
 import threading
 from collections.abc import Iterator
 
+from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.storage import files
 
 try:
@@ -79,7 +79,7 @@ def host_id() -> str:
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
-    return hashlib.sha256(f"{platform.node()}/{boot_id()}/{namespace}".encode()).hexdigest()[:8]
+    return digests.short(f"{platform.node()}/{boot_id()}/{namespace}", 8)
 
 
 def _forget_locks() -> None:

@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import threads
 from tf_ckpt_ext._src.storage import deletion, files, journal, layout, locks
-from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.bundle import is_intact
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _ABANDONED_AFTER_SECONDS = 3600
@@ -73,10 +72,7 @@ def _is_abandoned(folder: str, is_locked: bool) -> bool:
 
 def _passes_checksums(directory: str, record: journal.Journal) -> bool:
     """A dead writer's checkpoint must be sound before it displaces an older one."""
-    try:
-        return not record.moves or not Bundle(files.join(directory, record.name)).find_damage()
-    except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError):
-        return False
+    return not record.moves or is_intact(files.join(directory, record.name))
 
 
 def carry_out(folder: str, record: journal.Journal) -> None:

@@ -97,7 +97,7 @@ def write_parts(parts: Sequence[str], shards: Sequence[Shard], io_device: str | 
 
     def write_shard(number: int) -> None:
         keys, slices, tensors, (host, *_) = zip(*shards[number], strict=True)
-        with turns[host], compat.eager_mode(), tf.device(io_device or host):
+        with turns[host], compat.eagerly_on(io_device or host):
             tf.raw_ops.SaveV2(
                 prefix=tf.constant(parts[number]),
                 tensor_names=tf.constant(keys),
@@ -113,7 +113,7 @@ def write_parts(parts: Sequence[str], shards: Sequence[Shard], io_device: str | 
 
 def merge(parts: Sequence[str], prefix: str, io_device: str | None) -> None:
     """Makes one checkpoint of `parts`. Their data files are renamed, in this order."""
-    with compat.eager_mode(), tf.device(io_device or "CPU:0"):
+    with compat.eagerly_on(io_device or "CPU:0"):
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
         )

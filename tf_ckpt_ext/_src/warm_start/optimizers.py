@@ -76,10 +76,7 @@ def items(
         keys = _in_graph(graph, number, weights, wanted)
     return [
         conversions.item_for(
-            f"optimizer/{each.name}",
-            each.variable,
-            key.partition(object_graph.ATTRIBUTES)[0],
-            [key],
+            f"optimizer/{each.name}", each.variable, object_graph.path_of(key), [key]
         )
         for each, key in zip(wanted, keys, strict=True)
         if key
