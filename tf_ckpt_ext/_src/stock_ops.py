@@ -33,7 +33,7 @@ def iterator_saveable(obj: object, stem: str) -> IteratorSaveable | None:
     return IteratorSaveable(obj, stem + (compat.legacy_saveable_name(obj) or ""))
 
 
-class _Saver(compat.TrackableSaver):
+class _RecordingSaver(compat.TrackableSaver):
     """TensorFlow's saver, which also writes our records."""
 
     def __init__(self, view: object_graph.View) -> None:
@@ -61,10 +61,10 @@ class _Saver(compat.TrackableSaver):
 
 
 @contextlib.contextmanager
-def _saver(checkpoint: tf.train.Checkpoint) -> Iterator[_Saver]:
+def _saver(checkpoint: tf.train.Checkpoint) -> Iterator[_RecordingSaver]:
     attributes = vars(checkpoint)  # Kept, since in a graph it holds the ops that it has made.
     if "_tf_ckpt_saver" not in attributes:
-        attributes["_tf_ckpt_saver"] = _Saver(object_graph.View.of(checkpoint))
+        attributes["_tf_ckpt_saver"] = _RecordingSaver(object_graph.View.of(checkpoint))
     try:
         yield attributes["_tf_ckpt_saver"]
     finally:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.data import readers
+from tf_ckpt_ext._src.data import pipeline
 from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout, records
@@ -54,7 +54,7 @@ def content_of(prefix: str, *, exact: bool) -> Content:
         if is_buffer or key.startswith((records.PREFIX, object_graph.KEY, "save_counter/")):
             continue
         if key.endswith("_PLACE"):  # Of a ResumableDataset. Its other fields say how to get there.
-            record = bundle.record(key, readers.RECORD) or {}
+            record = bundle.record(key, pipeline.RECORD) or {}
             content[key] = (record.get("place"), record.get("digests", [])[-1:])
         elif entry.checksum is not None and not exact:
             content[key] = (entry.dtype, entry.shape, entry.checksum)

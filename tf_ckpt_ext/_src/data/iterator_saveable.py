@@ -156,7 +156,7 @@ class IteratorSaveable(saveables.CheckedSaveable):
         read_record: saveables.RecordReader,
         options: RestoreOptions,
     ) -> Move:
-        def go() -> Change | None:
+        def seek() -> Change | None:
             self._warn_of_lost_state(tensors[0])
             try:
                 self.restore(tensors, None)
@@ -172,7 +172,7 @@ class IteratorSaveable(saveables.CheckedSaveable):
             reason = "it was saved while it wrote a snapshot, which going on would damage"
             change = change or Change([])
             change = change._replace(reasons=[*change.reasons, reason], can_ignore=False)
-        return Move(go, change, self._restart, self._undo_from_here).checked(self.name, options)
+        return Move(seek, change, self._restart, self._undo_from_here).checked(self.name, options)
 
     def _restart(self) -> None:
         dataset = compat.iterator_dataset(self._iterator)

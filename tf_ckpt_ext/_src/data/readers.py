@@ -10,120 +10,15 @@ from typing import NamedTuple
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import cursor as cursor_lib
-from tf_ckpt_ext._src.data import description, global_batches, shared_state, traits
+from tf_ckpt_ext._src.data import shared_state, traits
 from tf_ckpt_ext._src.data.cursor import END, Anchor, Bookmark, Cursor, Element, Place
-from tf_ckpt_ext._src.runtime import cluster, digests, warn
-from tf_ckpt_ext._src.state import generators, random_state
+from tf_ckpt_ext._src.data.pipeline import Pipeline, go_to, without_warm_start
+from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Action, Change, Move
-from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.state.positions import Action, Move
 from tf_ckpt_ext._src.storage.records import Record
-
-RECORD = records.Kind(
-    {
-        "place": (int, int),
-        "anchor": records.Optional((int, int)),
-        "digests": [str],
-        "initial": list,
-        "epoch_start": list | None,
-        "rows": records.Optional([int]),  # Only of distributed data.
-        "passes": records.Optional([int]),
-        "shared": records.Optional(shared_state.FORM),
-        "pipeline": records.Optional(dict(description.RECORD.fields)),
-    },
-    version=2,
-)
-
-
-class Pipeline:
-    """A dataset, with all that can be found out about it without reading it."""
-
-    def __init__(self, dataset: tf.data.Dataset, mode: str) -> None:
-        self.is_distributed = isinstance(dataset, compat.DistributedDataset)
-        if not self.is_distributed and not isinstance(dataset, tf.data.Dataset):
-            raise TypeError(
-                "ResumableDataset takes a dataset, or a function that returns one, not "
-                f"{type(dataset).__name__}."
-            )
-        local = compat.local_dataset(dataset) if self.is_distributed else dataset
-        if local is None:
-            raise ValueError("ResumableDataset cannot count what a ClusterCoordinator reads.")
-        self.traits = traits.of(local)
-        self.description = {
-            **self.traits.description,
-            "element_type": description.element_type(local.element_spec),
-        }
-        if self.is_distributed:  # It is read through copies of its stages.
-            self.traits.serializable, self.traits.shuffles = False, []
-            replicas = compat.dataset_strategy(dataset).num_replicas_in_sync
-            self.description.update(workers=cluster.workers(), replicas=replicas)
-        if mode == "state" and not self.traits.serializable:
-            raise errors.CheckpointError(
-                "TensorFlow cannot serialize this pipeline: it has Python code, stateful ops, a "
-                "file cache, a snapshot or a copy to a device, or is distributed. Use "
-                'mode="auto" or "replay".'
-            )._with_tf_types(ValueError, tf.errors.FailedPreconditionError)
-        self.is_anchored = mode != "replay" and self.traits.serializable
-        self.dataset = dataset if self.is_distributed else _without_warm_start(dataset)
-
-    def cursor(self, only: Place | None = None) -> Cursor:
-        return Cursor(self.dataset, self.traits, anchored=self.is_anchored, only=only)
-
-    def move(
-        self, saved: Record, options: RestoreOptions, name: str, go: Callable[[Record], Cursor]
-    ) -> Move:
-        """Checks all that leads to a saved place, to which `go` moves a cursor."""
-        was = saved.get("pipeline") or {}
-        if not self.is_distributed:
-            change = description.compare(was, self.description, self.traits.files, options, name)
-            return Move(lambda: _misplaced(go(saved), saved), change)
-        layout = [
-            f"the number of {what} was {was[what]}, is {self.description[what]}"
-            for what in ("workers", "replicas")
-            if was.get(what) not in (None, self.description[what])
-        ]
-        rows, types = saved.get("rows"), {key: was[key] for key in was.keys() & {"element_type"}}
-        if layout and rows is None:
-            return Move(lambda: None, Change(layout))
-        if layout:  # A function makes other stages for another number, so only its data counts.
-            was = was if isinstance(self.dataset, compat.ShardedDataset) else types
-            rows = rows if saved["is_own"] or cluster.is_chief() else [0] * len(rows or ())
-            saved = {**saved, "digests": []}
-        elif not saved["is_own"]:  # The file has only the chief's share.
-            # All replay from the start: each element that they read takes a collective op.
-            saved = {**saved, "epoch_start": None}
-            if not cluster.is_chief():
-                was, saved = types, {**saved, "digests": [], "initial": []}
-
-        def compare() -> Change | None:
-            return description.compare(was, self.description, self.traits.files, options, name)
-
-        def go_together() -> Change | None:
-            change = global_batches.agreed(compare)
-            if change and not (change.can_ignore and options.on_pipeline_change == "ignore"):
-                return change
-            cursor = go(saved)
-            if layout and (other := global_batches.compare(rows or [], cursor.recent, layout[0])):
-                return other
-            return global_batches.agreed(lambda: _misplaced(cursor, saved))
-
-        return Move(go_together)
-
-    @property
-    def is_endless(self) -> bool:
-        endless = tf.data.INFINITE_CARDINALITY
-        return not self.is_distributed and self.dataset.cardinality() == endless
-
-    @property
-    def variables(self) -> list[tf.Variable]:
-        return [*self.traits.read_variables, *self.traits.random_variables]
-
-    def bookmark(self, saved: Record, state: tf.Tensor) -> Bookmark:
-        is_usable = saved.get("anchor") and self.traits.serializable
-        anchor = Anchor(Place(*saved["anchor"]), state) if is_usable else None
-        return Bookmark(Place(*saved["place"]), anchor, saved["initial"], saved.get("epoch_start"))
 
 
 class OneDataset:
@@ -161,21 +56,21 @@ class OneDataset:
         return self.cursor
 
     def save(self) -> tuple[Record, Anchor | None]:
-        return _record(self._settled(), self._pipeline)
+        return self._pipeline.record(self._settled())
 
     def prepare(self, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str) -> Move:
-        def go(saved: Record) -> Cursor:
+        def seek(saved: Record) -> Cursor:
             self._return_to = None
-            return _go_to(self.cursor, self._pipeline.bookmark(saved, state))
+            return go_to(self.cursor, self._pipeline.bookmark(saved, state))
 
         def restart_epoch() -> None:
             was = self._pipeline.bookmark(saved, state)
             epoch = 0 if self._pipeline.is_endless else was.place.epoch
             self._start_from(was._replace(place=Place(epoch), anchor=None))
 
-        move, variables = self._pipeline.move(saved, options, name, go), self._pipeline.variables
+        move, variables = self._pipeline.move(saved, options, name, seek), self._pipeline.variables
         return Move(
-            move.go, move.change, self.restart, self.undo_from_here, variables, restart_epoch
+            move.seek, move.change, self.restart, self.undo_from_here, variables, restart_epoch
         )
 
     def restart(self) -> None:
@@ -264,7 +159,7 @@ class DatasetPerEpoch:
         record: Record = {"place": self.place, "digests": [], "initial": []}
         anchor = None
         if self._epoch:
-            record, anchor = _record(self._epoch.cursor, self._epoch.pipeline)
+            record, anchor = self._epoch.pipeline.record(self._epoch.cursor)
             record["passes"] = self._epoch.passes
         shared = self._shared.record(self._epoch.pipeline.traits.shuffles if self._epoch else ())
         # Release 0.2 would pass over this field, and go on with other orders.
@@ -276,45 +171,45 @@ class DatasetPerEpoch:
         self._lacks_shared_state = False
         epoch_for = functools.cache(self._make_epoch)  # These are made, and not read.
         shared = saved.get("shared") or _shared_as_in_0_2(saved, is_between_epochs)
-        snapshot = self._shared.find(shared, lambda earlier: epoch_for(earlier).pipeline.traits)
+        counters = self._shared.find(shared, lambda earlier: epoch_for(earlier).pipeline.traits)
 
-        def go_between_epochs() -> None:
+        def seek_between_epochs() -> None:
             self._epoch_number, self._epoch = number, None
-            self._shared.go_to(snapshot)
+            self._shared.go_to(counters)
             self._lacks_shared_state = not saved.get("shared") and number > 1
 
         if is_between_epochs:
-            return Move(go_between_epochs, None, self.restart, self.undo_from_here)
+            return Move(seek_between_epochs, None, self.restart, self.undo_from_here)
         epoch = epoch_for(number)
         pipeline, passes = epoch.pipeline, saved.get("passes") or epoch.passes
-        snapshot.passes.update(zip(pipeline.traits.shuffles, passes, strict=False))
+        counters.passes.update(zip(pipeline.traits.shuffles, passes, strict=False))
         bookmark = pipeline.bookmark(saved, state)
         is_usable = bookmark.anchor and bookmark.anchor.place.epoch == number
         anchor = bookmark.anchor if is_usable and not self._takes_start else None
         # A few elements earlier than needed, so that their digests prove the position.
         start = max(0, position - cursor_lib.DIGESTED) if self._takes_start else 0
 
-        def go(saved: Record) -> Cursor:
-            go_between_epochs()
+        def seek(saved: Record) -> Cursor:
+            seek_between_epochs()
             cursor, bookmark = epoch.cursor, pipeline.bookmark(saved, state)
             if start:
                 dataset = self._dataset(number, start)
-                dataset = dataset if pipeline.is_distributed else _without_warm_start(dataset)
+                dataset = dataset if pipeline.is_distributed else without_warm_start(dataset)
                 cursor = Cursor(dataset, pipeline.traits, anchored=False, only=Place(number, start))
             self._enter(epoch._replace(cursor=cursor, passes=passes))
             here = bookmark._replace(anchor=anchor, initial=bookmark.epoch_start or ())
-            _go_to(cursor, here)
+            go_to(cursor, here)
             if cursor.place.epoch > number:  # The epoch has become too short.
                 self._epoch_number, self._epoch = number + 1, None
             return cursor
 
         def restart_epoch() -> None:
-            go_between_epochs()
+            seek_between_epochs()
             self.restarts += 1
 
-        move, variables = pipeline.move(saved, options, name, go), pipeline.variables
+        move, variables = pipeline.move(saved, options, name, seek), pipeline.variables
         return Move(
-            move.go, move.change, self.restart, self.undo_from_here, variables, restart_epoch
+            move.seek, move.change, self.restart, self.undo_from_here, variables, restart_epoch
         )
 
     @property
@@ -323,19 +218,19 @@ class DatasetPerEpoch:
 
     def undo_of_draws(self) -> Action:
         """Returns a function that gives the pipeline's random variables their first values."""
-        return lambda: self._shared.go_to(shared_state.Snapshot({}, {}))
+        return lambda: self._shared.go_to(shared_state.Counters({}, {}))
 
     def restart(self) -> None:
         self.restarts += 1
         self._epoch_number, self._epoch = self._first_epoch, None
-        self._shared.go_to(shared_state.Snapshot({}, {}))
+        self._shared.go_to(shared_state.Counters({}, {}))
 
     def undo_from_here(self) -> Action:
-        number, epoch, snapshot = self._epoch_number, self._epoch, self._shared.snapshot()
+        number, epoch, counters = self._epoch_number, self._epoch, self._shared.counters()
 
         def put_back() -> None:
             self._epoch_number, self._epoch = number, epoch
-            self._shared.go_to(snapshot)
+            self._shared.go_to(counters)
 
         return put_back
 
@@ -368,66 +263,3 @@ def _takes_start(make: Callable[..., tf.data.Dataset]) -> bool:
             f"This function takes {signature}."
         ) from None
     return takes_start
-
-
-def _record(cursor: Cursor, pipeline: Pipeline) -> tuple[Record, Anchor | None]:
-    place, anchor, initial, epoch_start = cursor.bookmark(refresh=True)
-    record = {
-        "place": place,
-        "anchor": anchor and anchor.place,
-        "digests": list(map(digests.of_tensors, cursor.recent)),
-        "initial": initial,
-        "epoch_start": epoch_start,
-        "pipeline": pipeline.description,
-        "version": 1,
-    }
-    if pipeline.is_distributed:
-        record["rows"] = list(map(global_batches.sum_of_rows, cursor.recent))
-    return record, anchor
-
-
-def _go_to(cursor: Cursor, bookmark: Bookmark) -> Cursor:
-    before = random_state.states_of(generators.GLOBAL)
-    try:
-        cursor.seek(bookmark)
-    except (
-        tf.errors.NotFoundError,
-        tf.errors.InvalidArgumentError,
-        tf.errors.InternalError,
-    ) as error:
-        if bookmark.anchor is None:
-            raise
-        # Tuning, such as num_parallel_calls, changes the state's layout and not the stream.
-        logging.warning("Replaying the data, as its saved state does not fit: %s", error.message)
-        cursor.seek(bookmark._replace(anchor=None))
-    if random_state.states_of(generators.GLOBAL) != before:
-        logging.warning(
-            "This ResumableDataset's pipeline draws from Python's or NumPy's global generator, "
-            "so it resumes exactly only if nothing else draws from or restores that. Give the "
-            "pipeline a generator of its own."
-        )
-    return cursor
-
-
-def _misplaced(cursor: Cursor, saved: Record) -> Change | None:
-    """A change if the elements on a cursor's way were not the saved ones."""
-    target, found = Place(*saved["place"]), map(digests.of_tensors, cursor.recent[::-1])
-    if cursor.place != target:
-        reason = f"epoch {target.epoch} had {target.position:,} elements or more, has fewer"
-    elif any(a != b for a, b in zip(saved["digests"][::-1], found, strict=False)):
-        reason = (
-            f"the replayed elements before position {target.position:,} of epoch "
-            f"{target.epoch} differ from the digest of those that were read"
-        )
-    else:
-        return None
-    return Change([reason, *cursor.traits.inexact], can_ignore=True)
-
-
-def _without_warm_start(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """So that an iterator reads nothing before it is asked to."""
-    if traits.copies_to_device(dataset):  # That has to stay the last stage.
-        return dataset
-    options = tf.data.Options()
-    options.experimental_warm_start = False
-    return dataset.with_options(options)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import global_batches, readers
+from tf_ckpt_ext._src.data import global_batches, pipeline, readers
 from tf_ckpt_ext._src.data.cursor import END, Element
 from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state import object_graph, saveables, shares
@@ -130,7 +130,7 @@ class ResumableSaveable(saveables.CheckedSaveable):
         options: RestoreOptions,
     ) -> Move:
         reader, name = self._reader, object_graph.path_of(self.name) or "a ResumableDataset"
-        saved = readers.RECORD.decode(tensors[0].numpy(), name)
+        saved = pipeline.RECORD.decode(tensors[0].numpy(), name)
         workers = read_record(shares.KEY, shares.RECORD)
         saved["is_own"] = shares.are_own(workers)
         if not saved["is_own"] and saved.get("rows") is not None:
@@ -141,13 +141,13 @@ class ResumableSaveable(saveables.CheckedSaveable):
         self, chiefs: records.Record, count: int, read_record: saveables.RecordReader
     ) -> list[int]:
         keys = (shares.key_for(rank, self.specs[0].name) for rank in range(1, count))
-        others = [read_record(key, readers.RECORD) or chiefs for key in keys]
+        others = [read_record(key, pipeline.RECORD) or chiefs for key in keys]
         return global_batches.added_up([record["rows"] for record in [chiefs, *others]])
 
     def _bound_to_worker(self, keys: list[str], read_record: saveables.RecordReader) -> list[str]:
         """An anchor differs by what was read ahead, and distributed data has a check of its own."""
         key = self.specs[0].name
-        saved = read_record(key, readers.RECORD) or {}
+        saved = read_record(key, pipeline.RECORD) or {}
         return [key] if key in keys and saved.get("rows") is None else []
 
 
@@ -155,7 +155,7 @@ def _save(reader: readers.Reader) -> list[tf.Tensor]:
     _require_eager()
     record, anchor = reader.save()
     return [
-        tf.constant(readers.RECORD.encode(**record)),
+        tf.constant(pipeline.RECORD.encode(**record)),
         anchor.state if anchor else tf.constant(""),
     ]
 

@@ -20,7 +20,7 @@ from tf_ckpt_ext._src.storage import records
 FORM: records.Form = {"shuffles": [(int, int, int)], "variables": [(int, int, object)]}
 
 
-class Snapshot(NamedTuple):
+class Counters(NamedTuple):
     passes: dict[tf.data.Dataset, int]
     values: dict[int, Any]  # By the variable's id.
 
@@ -67,20 +67,20 @@ class SharedState:
             shuffles.advance([shuffle] * (wanted - self._opened.get(shuffle, 0)))
             self._passes[shuffle] = self._opened[shuffle] = wanted + 1
 
-    def snapshot(self) -> Snapshot:
+    def counters(self) -> Counters:
         values = {key: _read(known.variable) for key, known in self._variables.items()}
-        return Snapshot(dict(self._passes), values)
+        return Counters(dict(self._passes), values)
 
     def record(self, without: Sequence[tf.data.Dataset]) -> records.Record:
-        passes, values = self.snapshot()
+        passes, values = self.counters()
         return {
             "shuffles": sorted([*self._origins[s], passes[s]] for s in passes if s not in without),
             "variables": [[*known.origin, values[key]] for key, known in self._variables.items()],
         }
 
-    def find(self, record: records.Record, traits_of: Callable[[int], Traits]) -> Snapshot:
+    def find(self, record: records.Record, traits_of: Callable[[int], Traits]) -> Counters:
         """The live objects that a record names. `traits_of` makes an epoch, and has it noted."""
-        found = Snapshot({}, {})
+        found = Counters({}, {})
         for epoch, place, passes in record["shuffles"]:
             found.passes.update(dict.fromkeys(traits_of(epoch).shuffles[place:][:1], passes))
         for epoch, place, value in record["variables"]:
@@ -89,12 +89,12 @@ class SharedState:
             )
         return found
 
-    def go_to(self, snapshot: Snapshot) -> None:
-        """What the snapshot does not name had not been used yet."""
-        self._passes = weakref.WeakKeyDictionary(snapshot.passes)
+    def go_to(self, counters: Counters) -> None:
+        """What `counters` does not name had not been used yet."""
+        self._passes = weakref.WeakKeyDictionary(counters.passes)
         with records.interpreting("The saved state of a pipeline's random variables"):
             for key, known in self._variables.items():
-                known.variable.assign(snapshot.values.get(key, known.initial))
+                known.variable.assign(counters.values.get(key, known.initial))
 
 
 def has_uncountable_shuffle(dataset: tf.data.Dataset, traits: Traits, made_from: int) -> bool:

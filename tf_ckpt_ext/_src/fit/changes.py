@@ -15,7 +15,7 @@ _RECORD = records.Kind({"owners": [(str, str, {str: object})]})
 _SET_BY_BUILD = ("built", "axis")
 
 
-class Change(NamedTuple):
+class Edit(NamedTuple):
     key: Key
     old: settings_lib.Scalar
     new: settings_lib.Scalar
@@ -50,14 +50,14 @@ def digest(settings: Settings) -> str:
     return digests.short(encode(kept))
 
 
-def between(old: Settings, new: Settings) -> list[Change]:
+def between(old: Settings, new: Settings) -> list[Edit]:
     """What only one side has is passed over, but for layers: a release of Keras may add options."""
     common = [key for key in new if key in old and repr(old[key]) != repr(new[key])]
     built_once = {key.owner for key in common if key.kind == LAYER and key.name == "built"}
     keys = [key for key in common if not (key.owner in built_once and key.name in _SET_BY_BUILD)]
     if old and not built_once:  # A build may make layers.
         keys += sorted(k for k in old.keys() ^ new.keys() if (k.kind, k.name) == (LAYER, "class"))
-    return [Change(key, old.get(key), new.get(key), _describe(key, old, new)) for key in keys]
+    return [Edit(key, old.get(key), new.get(key), _describe(key, old, new)) for key in keys]
 
 
 def _describe(key: Key, old: Settings, new: Settings) -> str:

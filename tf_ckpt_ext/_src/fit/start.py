@@ -30,7 +30,7 @@ class Start:
         self._meant = self.in_force = call.earlier.as_meant(self._given)
         self.progress = Progress(call.initial_epoch, inherited=call.earlier.inherited_weights())
         self.prefix: str | None = None
-        self._changes: list[changes.Change] = []
+        self._changes: list[changes.Edit] = []
         self._other_causes: list[str] = []
         self._has_restarted = False  # Whether changed data is read from the start of its epoch.
         self._refusal = contextlib.ExitStack()  # Undoes the restore, until training begins.
@@ -137,7 +137,7 @@ class Start:
         else:
             change = Change([f"it was {progress.source_kind}, is {source.kind}"])
             move = Move(lambda: None, change, lambda: source.start_at(progress.epoch))
-        move.checked("the training data", self._call.options).go()
+        move.checked("the training data", self._call.options).seek()
         source.attach(self._call.store.checkpoint)
         self._has_restarted = source.has_restarted or not is_same_kind
         if self._has_restarted:
@@ -177,7 +177,7 @@ class Start:
                 * (is_new_data and has_best),
             )
 
-    def _is_in_window(self, change: changes.Change) -> bool:
+    def _is_in_window(self, change: changes.Edit) -> bool:
         optimizer = settings.parts_of(self._call.model)[1][change.key.owner]
         steps = int(optimizer.variables[0])  # `iterations` counts whole windows.
         return any(steps % int(size or 1) for size in (change.old, change.new))

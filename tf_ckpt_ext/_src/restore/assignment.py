@@ -101,9 +101,9 @@ class Assignment:
             for move in self._moves:
                 undo.append(move.undo_from_here())
                 if self._options.is_whole_run:  # All workers make a manager's restore.
-                    cluster.on_all("position", move.go)
+                    cluster.on_all("position", move.seek)
                 else:
-                    move.go()
+                    move.seek()
         except BaseException:
             interrupts.finish(undo[::-1])
             raise

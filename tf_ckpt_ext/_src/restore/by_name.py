@@ -25,7 +25,7 @@ class NameRestore:
     ) -> None:
         self._checkpoint, self._bundle, self._options = checkpoint, bundle, options
         self._nodes = object_graph.View.of(checkpoint).nodes()
-        self._coordinator = coordinator = _Coordinator(bundle, options)
+        self._coordinator = coordinator = _NameCoordinator(bundle, options)
         plan = coordinator.plan(self._nodes)
         if not plan.items:
             message = "No variable's name matches. It is a name-based checkpoint, from a Saver."
@@ -51,7 +51,7 @@ class NameRestore:
     def _wait_for_later_objects(self) -> None:
         @functools.cache
         def is_replaced(earlier: compat.NameBasedCoordinator) -> bool:
-            is_ours = isinstance(earlier, _Coordinator)
+            is_ours = isinstance(earlier, _NameCoordinator)
             return is_ours and earlier.values.entries.keys() <= self._bundle.entries.keys()
 
         for node in self._nodes:
@@ -61,7 +61,7 @@ class NameRestore:
             waiting.add(self._coordinator)
 
 
-class _Coordinator(compat.NameBasedCoordinator):
+class _NameCoordinator(compat.NameBasedCoordinator):
     """TensorFlow hands it every object that is added later."""
 
     def __init__(self, bundle: Bundle, options: RestoreOptions) -> None:

@@ -85,7 +85,7 @@ def read(bundle: Bundle) -> Identity:
         {number: Layer(*row) for number, *row in rows["layers"]},
         {number: Optimizer(*row) for number, *row in rows["optimizers"]},
         {number: VocabularyDigest(*row) for number, *row in rows["vocabularies"]},
-        {n: [wiring.Call(*call) for call in calls] for n, calls in rows.get("wirings") or ()},
+        {n: [wiring.LayerCall(*call) for call in calls] for n, calls in rows.get("wirings") or ()},
         dict(rows.get("adapter_scales") or ()),
     )
 

@@ -28,7 +28,7 @@ class Change(NamedTuple):
 class Move(NamedTuple):
     """The way to a saved position. Preparing one changes nothing."""
 
-    go: Callable[[], Change | None]  # Returns a change that shows only on the way.
+    seek: Callable[[], Change | None]  # Returns a change that shows only on the way.
     change: Change | None = None  # One that is known before.
     restart: Action = lambda: None  # Goes to the start, where data that has not been read is.
     undo_from_here: Callable[[], Action] = lambda: lambda: None  # Returns the way back.
@@ -40,13 +40,13 @@ class Move(NamedTuple):
         keeps_epoch = options.on_pipeline_change == "restart_epoch"
         restart = self.restart_epoch if keeps_epoch and self.restart_epoch else self.restart
         if not applies(self.change, name, options):
-            return self._replace(go=restart, reads=())  # type: ignore[arg-type]
+            return self._replace(seek=restart, reads=())  # type: ignore[arg-type]
 
-        def go() -> None:
-            if not applies(self.go(), name, options):
+        def seek() -> None:
+            if not applies(self.seek(), name, options):
                 restart()
 
-        return self._replace(go=go)
+        return self._replace(seek=seek)
 
 
 def applies(change: Change | None, name: str, options: RestoreOptions) -> bool:

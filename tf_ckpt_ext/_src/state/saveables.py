@@ -152,7 +152,7 @@ class CheckedSaveable(SaveableObject):
     ) -> tf.Operation | None:
         """For TensorFlow's own restore, which has no step in which to check, and undoes nothing."""
         prepared = self._prepare(restored_tensors, lambda key, kind: None, RestoreOptions())
-        (prepared.go if isinstance(prepared, Move) else prepared)()
+        (prepared.seek if isinstance(prepared, Move) else prepared)()
         return None
 
 

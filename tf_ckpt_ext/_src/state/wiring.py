@@ -13,7 +13,7 @@ from tf_ckpt_ext._src import compat
 INPUT = "InputLayer"
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One use of a layer or an op."""
 
     name: str
@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 # The inputs in their order, each call after its operands, and a last call that takes the outputs.
 # Unlike Keras's order, which is by depth, this one stays when a branch gets longer.
-Wiring = Sequence[Call]
+Wiring = Sequence[LayerCall]
 
 _by_model: weakref.WeakKeyDictionary[object, Wiring] = weakref.WeakKeyDictionary()
 
@@ -38,10 +38,10 @@ def of(layer: tf.keras.layers.Layer) -> Wiring:
     return _by_model[layer]
 
 
-def _calls(model: tf.keras.Model) -> list[Call]:
+def _calls(model: tf.keras.Model) -> list[LayerCall]:
     inputs, outputs = (list(map(compat.call_of, ends)) for ends in (model.inputs, model.outputs))
     places = {node: place for place, node in enumerate(inputs)}
-    calls = [Call(compat.operation_of(node).name, INPUT, []) for node in inputs]
+    calls = [LayerCall(compat.operation_of(node).name, INPUT, []) for node in inputs]
     stack = outputs[::-1]
     while stack:  # Some models are too deep for recursion.
         node = stack.pop()
@@ -52,5 +52,5 @@ def _calls(model: tf.keras.Model) -> list[Call]:
         else:
             places[node], operation = len(calls), compat.operation_of(node)
             operands = [places[parent] for parent in node.parent_nodes]
-            calls.append(Call(operation.name, type(operation).__name__, operands))
-    return [*calls, Call("", "", [places[node] for node in outputs])]
+            calls.append(LayerCall(operation.name, type(operation).__name__, operands))
+    return [*calls, LayerCall("", "", [places[node] for node in outputs])]

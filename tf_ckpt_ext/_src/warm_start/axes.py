@@ -12,11 +12,11 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import variables
 
-Rows = tuple[np.ndarray, np.ndarray]  # Rows of the live weight, and the stored row for each.
+RowMapping = tuple[np.ndarray, np.ndarray]  # Rows of the live weight, and the stored row for each.
 
 
 class Axes(NamedTuple):
-    rows: Rows | None = None  # If they follow their words.
+    rows: RowMapping | None = None  # If they follow their words.
     gates: int = 1  # How many blocks its last axis has.
     joined_by: str = ""  # The layer that has put its inputs together from several axes or tensors.
 

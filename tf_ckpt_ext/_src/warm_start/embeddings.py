@@ -14,7 +14,7 @@ from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start.axes import Rows
+from tf_ckpt_ext._src.warm_start.axes import RowMapping
 
 
 def follow_words(
@@ -23,7 +23,7 @@ def follow_words(
     saved: tuple[SavedGraph, int],
     live: tuple[SavedGraph, int],
     objects: Sequence[compat.Trackable],
-) -> tuple[dict[int, Rows], list[str]]:
+) -> tuple[dict[int, RowMapping], list[str]]:
     """The rows of each embedding whose vocabulary has changed, by its id, and the problems.
 
     `saved` and `live` are each a graph and the node of the model in it.
