@@ -40,11 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
         _emit(f"tf-ckpt: {error}".split("\n"), sys.stderr)
         if arguments.json:
             print(json.dumps({"error": str(error)}))
-        return (
-            BAD
-            if isinstance(error, errors.CorruptCheckpointError | errors.SnapshotError)
-            else MISUSE
-        )
+        is_damage = isinstance(error, errors.CorruptCheckpointError | errors.SnapshotError)
+        return BAD if is_damage else MISUSE
     _emit(_as_json(data) if arguments.json else lines, sys.stdout)
     return code
 
@@ -203,11 +200,9 @@ def _diff(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
                 "differs" if change[kind] is None else f"largest difference {_number(change[kind])}"
             )
         cells.append([change["name"], what])
-    return (
-        BAD if cells else GOOD,
-        found,
-        _table(["NAME", "CHANGE"], cells) if cells else ["identical"],
-    )
+    if not cells:
+        return GOOD, found, ["identical"]
+    return BAD, found, _table(["NAME", "CHANGE"], cells)
 
 
 def _rehearse(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:

@@ -13,11 +13,9 @@ from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout
 
 IDENTICAL = "identical"
-_STARTS_OVER, _DOES_NOT_RESUME, _NOT_DETERMINISTIC = (
-    "starts over",
-    "does not resume",
-    "not deterministic",
-)
+_STARTS_OVER = "starts over"
+_DOES_NOT_RESUME = "does not resume"
+_NOT_DETERMINISTIC = "not deterministic"
 _ADVICE = {
     _STARTS_OVER: [
         "The script starts over instead of resuming. The usual causes:",

@@ -70,10 +70,8 @@ def checkpoints(path: str) -> list[Row]:
     rows, on_disk = [], []
     descriptions = locate.read_each(view, prefixes, survey.describe)
     for prefix, saved in zip(prefixes, descriptions, strict=True):
-        name, statuses = (
-            layout.parse(prefix),
-            list(filter(None, map(files.status, view.paths(prefix)))),
-        )
+        name = layout.parse(prefix)
+        statuses = list(filter(None, survey.statuses_of(view, prefix)))
         reason = None if prefix in listed[-1:] else name.set_aside
         row: Row = {
             "name": files.split(prefix)[1],
@@ -93,7 +91,9 @@ def checkpoints(path: str) -> list[Row]:
         except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
             if not is_directory and not statuses:
                 raise
-            row.update({"state": "damaged"} | ({} if reason else {"problem": str(error)}))
+            row["state"] = "damaged"
+            if not reason:
+                row["problem"] = str(error)
             continue
         saved = survey.with_report(saved, view)
         if row["latest"]:
@@ -103,7 +103,8 @@ def checkpoints(path: str) -> list[Row]:
         row.update(
             metrics=dict(saved.metrics), state="damaged" if reason == layout.DAMAGED else "ok"
         )
-        on_disk += [] if row["set_aside"] else [saved._replace(written=row["time"] or 0)]
+        if not row["set_aside"]:
+            on_disk.append(saved._replace(written=row["time"] or 0))
     rankings = policies.Retention(None).rankings(on_disk)
     best = {saved.prefix for ranking in rankings for saved in ranking.best(on_disk)[:1]}
     return [{**row, "best": row["prefix"] in best} for row in rows]

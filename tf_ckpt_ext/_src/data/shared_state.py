@@ -108,7 +108,8 @@ def has_uncountable_shuffle(dataset: tf.data.Dataset, traits: Traits, made_from:
             handles += [
                 t for t in [*captured, *compat.in_memory_tensors(stage)] if t.dtype == tf.variant
             ]
-            handles += [compat.variant(stage)] if compat.reshuffles(stage) else []
+            if compat.reshuffles(stage):
+                handles.append(compat.variant(stage))
     return any(_is_older(handle, made_from) for handle in handles)
 
 

@@ -186,15 +186,10 @@ def _capped(epochs: int, steps: int | None) -> tuple[int, int | None]:
 
 
 def _steps_between_saves(save_freq: object) -> int | None:
-    if (
-        isinstance(save_freq, numbers.Integral)
-        and not isinstance(save_freq, bool)
-        and int(save_freq) > 0
-    ):
+    if isinstance(save_freq, numbers.Integral) and save_freq is not True and int(save_freq) > 0:
         return int(save_freq)
-    if save_freq == "epoch" or (
-        isinstance(save_freq, datetime.timedelta) and save_freq.total_seconds() > 0
-    ):
+    is_timed = isinstance(save_freq, datetime.timedelta) and save_freq.total_seconds() > 0
+    if is_timed or save_freq == "epoch":
         return None
     raise ValueError(
         'save_freq must be "epoch", a positive number of steps or a positive datetime.timedelta, '

@@ -34,9 +34,8 @@ class Rows:
         digest = hashlib.sha256()
         with tf.device("CPU:0"):
             first = self._parts(0, min(1, self.count))
-            size = max(
-                1, _CHUNK_BYTES // max(1, sum(p.size * p.itemsize for p in map(np.asarray, first)))
-            )
+            row_bytes = sum(np.asarray(part).nbytes for part in first)
+            size = max(1, _CHUNK_BYTES // max(1, row_bytes))
             for start in range(0, self.count, size):
                 for part in self._parts(start, min(start + size, self.count)):
                     digest.update(digests.fingerprint(part))
@@ -78,11 +77,8 @@ class ArraySource(IndexedSource):
             self._pass, self._position, self._order = self._pass + 1, 0, None
             return END
         if self._order is None:
-            order = (
-                self._permutation(self._rows.count)
-                if self._shuffle
-                else np.arange(self._rows.count)
-            )
+            count = self._rows.count
+            order = self._permutation(count) if self._shuffle else np.arange(count)
             if self._shuffle == "batch":  # Each batch keeps its rows.
                 order = order[np.argsort(order // self._batch_size, kind="stable")]
             self._order = order

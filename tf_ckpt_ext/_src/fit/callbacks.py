@@ -165,12 +165,9 @@ class Callbacks:
             self._restore_holders(name, saved[name]["own"])
             # Keras sets this at an epoch's end, and a save by steps may now come before one.
             saves_by_steps = isinstance(getattr(callback, "save_freq", None), int)
-            if (
-                saves_by_steps
-                and "best" in built_in
-                and vars(callback).get("monitor_op", 1) is None
-            ):
-                self._undirected += [callback] if callback.best is not None else []
+            lacks_direction = vars(callback).get("monitor_op", 1) is None
+            if saves_by_steps and lacks_direction and built_in.get("best") is not None:
+                self._undirected.append(callback)
 
     def _restore_holders(self, name: str, saved: Mapping[str, Any]) -> None:
         live, misfits = self._holders(self.named[name]), []

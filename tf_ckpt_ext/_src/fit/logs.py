@@ -68,10 +68,8 @@ class Logs:
         marks = progress.log_marks if progress.step else self._notes.get("first_marks", {})
         run = self._notes.setdefault("run", uuid.uuid4().hex[:12])
         for name, board in self._boards.items():
-            for path in self._event_files(board) if name in marks else ():
-                size = marks[name].get(files.split(path)[1], 0)
-                if (files.size(path) or 0) > size:
-                    _put(path, files.read(path, 0, size) or b"")
+            if name in marks:
+                self._cut_events(board, marks[name])
             for kind, directory_of in compat.summary_directories.items():
                 if writer := compat.summary_writers(board).pop(kind, None):
                     writer.close()
@@ -82,6 +80,12 @@ class Logs:
                     orbax.checkpointer.delete(saved.step)  # Orbax refuses to save a step again.
         rows = [row for row in self._notes.get("rows", ()) if row[0] < progress.epoch]
         self._write(rows=rows, first_marks=None if progress.step else self.marks())
+
+    def _cut_events(self, board: tf.keras.callbacks.TensorBoard, sizes: Mapping[str, int]) -> None:
+        for path in self._event_files(board):
+            size = sizes.get(files.split(path)[1], 0)
+            if (files.size(path) or 0) > size:
+                _put(path, files.read(path, 0, size) or b"")
 
     def _cut_table(
         self, logger: tf.keras.callbacks.CSVLogger, saved: bytes | None, epoch: int

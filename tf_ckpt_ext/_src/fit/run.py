@@ -131,8 +131,8 @@ class Run:
 
     def _warn_of_no_training(self) -> None:
         progress, directory = self._progress, self._call.store.manager.directory
-        why, advice = f"has done {progress.epoch} epochs, and", "Raise `epochs`"
-        why += f" `epochs` is {self._call.epochs}"
+        why = f"has done {progress.epoch} epochs, and `epochs` is {self._call.epochs}"
+        advice = "Raise `epochs`"
         if progress.stopped_among is not None:
             why = f"was stopped by {progress.stopper} in epoch {progress.epoch}"
             advice = "To go on, edit or remove that callback"

@@ -17,13 +17,8 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import children, identity, object_graph, variables
 
 Scalar = bool | int | float | str | None
-LAYER, LOSS, OPTIMIZER, CALLBACK, VALIDATION = (
-    "layer",
-    "loss",
-    "optimizer",
-    "callback",
-    "validation",
-)
+LAYER, LOSS, OPTIMIZER = "layer", "loss", "optimizer"
+CALLBACK, VALIDATION = "callback", "validation"
 
 # Automatic names, unseeded or adapted values, and what is described in its own place.
 _LEFT_OUT = re.compile(

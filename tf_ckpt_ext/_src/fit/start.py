@@ -111,7 +111,8 @@ class Start:
             still_holds = is_patient and saved.get("wait", 0) >= named[name].patience
             if name not in named or (name in edited and not still_holds):
                 self.progress.stopped_among = None
-                saved.update({"stopped_epoch": 0} if is_patient else {})
+                if is_patient:
+                    saved["stopped_epoch"] = 0
 
     @property
     def _edited_callbacks(self) -> set[str]:

@@ -62,9 +62,8 @@ class CheckpointDirectory:
         own = [p for p in files.inside(dated, self.path) if p not in self._passed_over]
         self.history = History({self._own(p): min(dated[p], now) for p in own}, last_preserved)
         spared = self._retention.spared(self.history.listed, self.look(view))
-        self._seen = dict.fromkeys(self._prefixes(view)) | {
-            s.prefix: s.digest for s in self.on_disk
-        }
+        self._seen = dict.fromkeys(self._prefixes(view))
+        self._seen.update((saved.prefix, saved.digest) for saved in self.on_disk)
         listed = {p: t for p, t in self.history.listed.items() if t > last_preserved or p in spared}
         self.history = History(listed, last_preserved)
         found = [] if state and state.is_whole else map(view.path, view.checkpoint_names)
@@ -168,10 +167,8 @@ class CheckpointDirectory:
         doomed = stale[:-most] if most else []
 
         def remember() -> None:
-            self._stale, self.latest = (
-                stale[len(doomed) :],
-                next(reversed(self._stated(view)), theirs),
-            )
+            self._stale = stale[len(doomed) :]
+            self.latest = next(reversed(self._stated(view)), theirs)
 
         prune = [path for p in doomed for path in view.checkpoint_files(p)]
         return commit.Update(None, prune, on_commit=remember, save_as=name)

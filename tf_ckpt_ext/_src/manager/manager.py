@@ -260,10 +260,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         if job and job.done and is_alone and not self._preemption.requested:
             self.sync()
         step = self._step()
-        is_due, preempted = (
-            self._is_due(step, numbers, force=not check_interval),
-            self._preemption.agreed,
-        )
+        is_due = self._is_due(step, numbers, force=not check_interval)
+        preempted = self._preemption.agreed
         self._preemption.end_round()
         if not is_due:
             if self._check:

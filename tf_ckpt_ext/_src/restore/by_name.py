@@ -85,7 +85,8 @@ class _NameCoordinator(compat.NameBasedCoordinator):
                 if all(request.key in entries for request in item.requests):
                     plan.items.append(item)
                 elif seeds.is_seed(node.obj, node.parent):
-                    plan.absent_seeds += [node.path] if strict else []
+                    if strict:
+                        plan.absent_seeds.append(node.path)
                 else:
                     self.unused_attributes.setdefault(node.obj, []).append(saveable.name)
                     if strict and saveable.name != object_graph.SAVE_COUNTER:

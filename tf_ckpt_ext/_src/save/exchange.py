@@ -41,9 +41,9 @@ class Exchange:
         if not distributed and cluster.workers() == 1:
             return
         for key, slice_spec, tensor, _ in values:
-            if key not in distributed:
-                self.own.update({} if slice_spec else {key: tensor})
-            elif not distributed[key].trainable:
+            if key not in distributed and not slice_spec:
+                self.own[key] = tensor
+            elif key in distributed and not distributed[key].trainable:
                 self.copies[key] = [tensor, *replicas.read(distributed[key], tensor)]
 
     def prepare(self, name: str) -> Callable[[], None]:
@@ -70,7 +70,8 @@ class Exchange:
         differing = {key for key, digest in self._digests().items() if digest != chiefs.get(key)}
         found = {key: [self.own[key]] for key in differing & self.own.keys()}
         for key, (saved, *rows) in self.copies.items():
-            found.update({key: rows} if key in differing or _differ(saved, rows) else {})
+            if key in differing or _differ(saved, rows):
+                found[key] = rows
         encoded = {key: list(map(_encode, tensors)) for key, tensors in found.items()}
         sizes = {
             key: sum(len(data) * 3 // 4 for _, data in parts) for key, parts in encoded.items()

@@ -346,9 +346,8 @@ class Saver(tf.compat.v1.train.Saver):
         Args:
             checkpoint_paths: Their prefixes, oldest first. Those without files are left out.
         """
-        self._is_in_managed_session = (
-            self._restored is not None
-        )  # One calls this after its restore.
+        # A MonitoredTrainingSession calls this after its restore.
+        self._is_in_managed_session = self._restored is not None
         prefixes = list(map(os.fsdecode, checkpoint_paths))
         dated = _dated(prefixes, DirectoryView.around(prefixes[0])) if prefixes else []
         self.set_last_checkpoints_with_time(dated)

@@ -264,7 +264,6 @@ def checksum(data: bytes) -> bytes:
             file.seek(12 + len(data))
             return file.read(4)
     finally:
-        with contextlib.suppress(
-            tf.errors.NotFoundError
-        ):  # Ctrl-C may have come before it was made.
+        # Ctrl-C may have come before it was made.
+        with contextlib.suppress(tf.errors.NotFoundError):
             tf.io.gfile.remove(path)

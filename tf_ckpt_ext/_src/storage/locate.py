@@ -51,9 +51,8 @@ def candidates(view: DirectoryView, series: str | None = None) -> list[str]:
     if view.state is None:
         return scanned[::-1]
     latest, *older = listed[::-1]
-    if (
-        not view.state.is_whole
-    ):  # The file was cut short, so it lacks the newer of the older checkpoints.
+    # A file that was cut short lacks the newer of the older checkpoints.
+    if not view.state.is_whole:
         older, scanned = [], older[::-1] + scanned
     step = layout.step_or_zero
     # A step beyond the latest's is from a branch that the run has left.

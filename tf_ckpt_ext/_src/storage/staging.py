@@ -62,9 +62,8 @@ def _is_abandoned(folder: str, is_locked: bool) -> bool:
     try:
         paths = [files.join(folder, name) for name in files.listing(folder)] or [folder]
         last_write = max(map(files.modified, paths))
-        is_dated = (
-            last_write > 0 or files.on_disk(folder) is not None
-        )  # A bucket's folders are not.
+        # A bucket's folders have no time.
+        is_dated = last_write > 0 or files.on_disk(folder) is not None
         return is_dated and time.time() - last_write > _ABANDONED_AFTER_SECONDS
     except tf.errors.NotFoundError:  # Its writer has just moved or deleted a file.
         return False

@@ -70,9 +70,8 @@ def write_one_file(prefix: str, values: Sequence[Value], io_device: str | None =
                 with contextlib.suppress(FileNotFoundError):  # TensorFlow has renamed it.
                     files.sync(files.join(folder, name))
 
-    can_sync = (
-        files.on_disk(folder) and os.name == "posix"
-    )  # Windows would not rename it meanwhile.
+    # Windows would not rename a file that is being synced.
+    can_sync = files.on_disk(folder) and os.name == "posix"
     is_large = can_sync and sum(size_of(v.tensor) for v in values) > _SHARD_BYTES
     threads.each(lambda work: work(), [write_all, sync] if is_large else [write_all], 2)
 

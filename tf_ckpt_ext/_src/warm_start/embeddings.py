@@ -30,9 +30,8 @@ def follow_words(
     """
     old, new = _lookups(*saved), _lookups(*live)
     lookups = [obj for obj in objects if vocabularies.can_have(obj)]
-    if saved[0].identity.vocabularies and (
-        empty := [x.name for x in lookups if not vocabularies.of(x)]
-    ):
+    empty = [layer.name for layer in lookups if not vocabularies.of(layer)]
+    if empty and saved[0].identity.vocabularies:
         logging.warning(
             "A warm start loads no vocabulary, and these layers have none: %s. Adapt them before "
             "the warm start, or restore %s with a Checkpoint.",

@@ -83,7 +83,8 @@ class _Builder:
         for name, child in edges:
             if child not in self._seen and graph.has_values(child):
                 part = self.unit(child, unit, name)
-                unit.parts += [part] if self._is_part(part) else []
+                if self._is_part(part):
+                    unit.parts.append(part)
         _absorb_cell(unit)
         for part in unit.parts:
             _add_name_from_variables(part, unit)

@@ -133,4 +133,5 @@ class _ByClass:
             part.is_named_by_user = stem(part.name) not in ("", part.class_name)
         # The group's name is left out where it could be taken for another layer's.
         part.labels = unique([part.attribute, part.name]) or [name]
-        unit.parts += [part] if part.all_weights else []
+        if part.all_weights:
+            unit.parts.append(part)

@@ -216,14 +216,10 @@ def _slots(graph: SavedGraph, number: int, weights: Sequence[int]) -> Slots:
     owners = graph.edges(edges[object_graph.BORROWED]) if object_graph.BORROWED in edges else None
     appended = graph.edges(edges[children.APPENDED]) if children.APPENDED in edges else {}
     for name, child in [*edges.items(), *appended.items()]:
-        slots = (
-            graph.edges(child)
-            if name not in (object_graph.BORROWED, compat.OPTIMIZER_VARIABLES)
-            else {}
-        )
-        slots = {
-            place: node for place, node in slots.items() if graph_trees.is_variable(graph, node)
-        }
+        if name in (object_graph.BORROWED, compat.OPTIMIZER_VARIABLES):
+            continue
+        members = graph.edges(child).items()
+        slots = {place: node for place, node in members if graph_trees.is_variable(graph, node)}
         by_place = _owners_by_name(graph, slots, weights) if owners is None else owners
         for place in slots.keys() & by_place.keys():
             found.setdefault(by_place[place], {})[name.strip("_")] = slots[place]

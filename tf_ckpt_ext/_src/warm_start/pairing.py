@@ -161,10 +161,12 @@ class Pairing:
             if not (old.attribute and new.attribute)
             and not (old.is_named_by_user and new.is_named_by_user)
         ]
+        if not may_be_reordered:
+            return pairs
         is_edited = len(pairs) < max(len(sources), len(targets)) or any(
             map(self._is_skipped, live.parts)
         )
-        for guesses in branches.doubtful(saved, live, pairs, is_edited) * may_be_reordered:
+        for guesses in branches.doubtful(saved, live, pairs, is_edited):
             self._guesses += guesses
             pairs = [pair for pair in pairs if pair[1] not in {new for _, new in guesses}] + guesses
         return pairs
