@@ -80,7 +80,7 @@ class Watcher(callbacks.Callback):
         self.state, self.begun = tce.State(epoch=0, steps=0), tf.Variable(0)
         self.kill = kill
         self.steps = Steps()
-        self.stop = stop or (lambda: os.killpg(0, signal.SIGKILL))
+        self.stop = stop
 
     def event(self, name, *batch):
         if (name, self.state.epoch, *batch) == self.kill:
