@@ -56,7 +56,10 @@ class Fork:
         finally:
             for thread in threading.enumerate():
                 thread.daemon or thread is threading.current_thread() or thread.join(1)
-            atexit._run_exitfuncs(), sys.stdout.flush(), os._exit(code)
+            atexit._run_exitfuncs(), sys.stdout.flush()
+            # An interpreter takes longer to end. gRPC needs that to send a collective's last reply.
+            time.sleep(0.25)
+            os._exit(code)
 
     def send_signal(self, number):
         if self.returncode is None:
