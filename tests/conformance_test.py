@@ -92,7 +92,7 @@ LAYERS = [
     "storage",
     "state",
     "data cells",
-    "collect",
+    "collect snapshots",
     "stock_ops",
     "restore",
     "save",

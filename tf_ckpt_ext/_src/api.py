@@ -4,13 +4,13 @@ from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.data.iterator_ops import deserialize_iterator, serialize_iterator
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
-from tf_ckpt_ext._src.data.snapshots.loading import load_dataset
-from tf_ckpt_ext._src.data.snapshots.saving import save_dataset
 from tf_ckpt_ext._src.fit.api import fit
 from tf_ckpt_ext._src.manager.evaluation import best_checkpoint, report_metrics, unevaluated
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.saver.builder import SaverBuilder
 from tf_ckpt_ext._src.saver.saver import Saver, import_meta_graph
+from tf_ckpt_ext._src.snapshots.loading import load_dataset
+from tf_ckpt_ext._src.snapshots.saving import save_dataset
 from tf_ckpt_ext._src.state.plain_state import State
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 from tf_ckpt_ext._src.state.saveables import NotCheckpointable, SaveableObject, SaveSpec

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.data.snapshots import contents, loading
+from tf_ckpt_ext._src.snapshots import contents, loading
 from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 

@@ -21,8 +21,8 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import errors, verification
 from tf_ckpt_ext._src.cli import inspection, rehearsal, runs
-from tf_ckpt_ext._src.data.snapshots import contents
 from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.snapshots import contents
 from tf_ckpt_ext._src.storage import keras_files, layout, locate
 
 GOOD, BAD, MISUSE = 0, 1, 2

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data.snapshots import loading
 from tf_ckpt_ext._src.restore import saved_graph
+from tf_ckpt_ext._src.snapshots import loading
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import files
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest

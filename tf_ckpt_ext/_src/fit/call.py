@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.fit import settings
 from tf_ckpt_ext._src.fit.batches import Source
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
 from tf_ckpt_ext._src.fit.earlier_calls import EarlierCall
 from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.fit.settings import Settings
 from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.fit.validation import Validation
+from tf_ckpt_ext._src.state import settings
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.fit import settings as settings_lib
-from tf_ckpt_ext._src.fit.settings import Settings
 from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import object_graph, samples
+from tf_ckpt_ext._src.state import settings as settings_lib
 from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.state.settings import Settings
 
 # By the digest of a weight's value, the directories whose calls have ended with it.
 _left_by: dict[str, set[str]] = collections.defaultdict(set)

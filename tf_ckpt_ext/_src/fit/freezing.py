@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.fit import settings
+from tf_ckpt_ext._src.state import settings
 from tf_ckpt_ext._src.state.positions import Action
 
 Flags = dict[str, bool]  # By the layer's path.

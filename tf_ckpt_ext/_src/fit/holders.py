@@ -9,9 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit import settings
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import children, generators, plain_state, random_state, variables
+from tf_ckpt_ext._src.state import (
+    children,
+    generators,
+    plain_state,
+    random_state,
+    settings,
+    variables,
+)
 
 _GENERATORS = (compat.SeedGenerator, tf.random.Generator)
 _OWNERS = (*compat.LAYERS, *compat.OPTIMIZERS, tf.Module, compat.KerasMetric)

@@ -9,16 +9,16 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.fit import changes, freezing, running, settings, tracing
+from tf_ckpt_ext._src.fit import freezing, running, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.fit.settings import CALLBACK, VALIDATION
 from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.restore import plan
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import variables
+from tf_ckpt_ext._src.state import changes, settings, variables
 from tf_ckpt_ext._src.state.positions import Change, Move
+from tf_ckpt_ext._src.state.settings import CALLBACK, VALIDATION
 from tf_ckpt_ext._src.storage import records
 
 

@@ -13,8 +13,8 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import traits
 from tf_ckpt_ext._src.fit import arrays, overriding, py_dataset, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
-from tf_ckpt_ext._src.fit.settings import VALIDATION, Key, Settings
 from tf_ckpt_ext._src.runtime import cluster, digests
+from tf_ckpt_ext._src.state.settings import VALIDATION, Key, Settings
 
 
 class Validation:

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tf_ckpt_ext._src.fit import settings as settings_lib
-from tf_ckpt_ext._src.fit.settings import CALLBACK, LAYER, OPTIMIZER, VALIDATION, Key, Settings
 from tf_ckpt_ext._src.runtime import digests, text
+from tf_ckpt_ext._src.state import settings as settings_lib
+from tf_ckpt_ext._src.state.settings import CALLBACK, LAYER, OPTIMIZER, VALIDATION, Key, Settings
 from tf_ckpt_ext._src.storage import records
 
 _RECORD = records.Kind({"owners": [(str, str, {str: object})]})

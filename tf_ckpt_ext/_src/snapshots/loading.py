@@ -9,8 +9,8 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data.snapshots import contents
-from tf_ckpt_ext._src.data.snapshots.contents import SPEC, Snapshot
+from tf_ckpt_ext._src.snapshots import contents
+from tf_ckpt_ext._src.snapshots.contents import SPEC, Snapshot
 from tf_ckpt_ext._src.storage import files
 
 _MAX_OPEN_PARTS = 64  # Not the number of cores, as in TensorFlow: that would decide the order.

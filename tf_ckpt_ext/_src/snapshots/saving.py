@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import traits
-from tf_ckpt_ext._src.data.snapshots import loading
-from tf_ckpt_ext._src.data.snapshots.contents import MANIFEST, MANIFEST_RECORD, METADATA, SPEC
+from tf_ckpt_ext._src.snapshots import loading
+from tf_ckpt_ext._src.snapshots.contents import MANIFEST, MANIFEST_RECORD, METADATA, SPEC
 from tf_ckpt_ext._src.storage import deletion, files, journal, layout, records, staging
 
 _COMPRESSIONS = ("", "GZIP", "SNAPPY", "ZLIB")
