@@ -1,7 +1,10 @@
 py_library(
     name = "support",
     srcs = glob(["**/*.py"]),
-    data = glob(["golden/**"]) + ["//:manual"],
+    data = glob([
+        "data/from_0_3/**",
+        "golden/**",
+    ]) + ["//:manual"],
     deps = ["//:library"],
 )
 
