@@ -1,5 +1,7 @@
 """Trains a character-level LSTM. Kill it at any time: run again, it goes on as if nothing happened.
 
+The shuffle, the crops, the noise and the dropout all resume, and none has a seed.
+
 python examples/char_lstm.py RUN_DIR [--text FILE]
 """
 
@@ -22,13 +24,13 @@ parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--characters", type=int, default=120_000, help="how much of the text to use")
 args = parser.parse_args()
 
-keras.utils.set_random_seed(0)
-tf.config.experimental.enable_op_determinism()
-
 text = args.text.read_bytes() if args.text else "".join(topics.topics.values()).encode()
 characters = np.frombuffer(text[: args.characters], np.uint8).astype(np.int32)
-lines = tf.data.Dataset.from_tensor_slices(characters).batch(LENGTH + 1, drop_remainder=True)
-data = tce.ResumableDataset(lines.shuffle(1000, seed=1).batch(BATCH).prefetch(2))
+lines = tf.data.Dataset.from_tensor_slices(characters).batch(LENGTH + 9, drop_remainder=True)
+crops = lines.shuffle(1000).map(
+    lambda line: tf.image.random_crop(line, [LENGTH + 1]), num_parallel_calls=tf.data.AUTOTUNE
+)
+data = tce.ResumableDataset(crops.batch(BATCH).prefetch(2))
 
 cells = [
     tce.rnn.DropoutWrapper(keras.layers.LSTMCell(96), output_keep_prob=0.9),
@@ -44,10 +46,12 @@ model = keras.Sequential(
 optimizer = keras.optimizers.Adam(0.01)
 
 
-@tf.function(input_signature=[tf.TensorSpec([None, LENGTH + 1], tf.int32)])
+@tce.function(input_signature=[tf.TensorSpec([None, LENGTH + 1], tf.int32)])
 def train_step(batch):
+    inputs = batch[:, :-1]
+    inputs = tf.where(tf.random.uniform(tf.shape(inputs)) < 0.02, 0, inputs)  # Typing errors.
     with tf.GradientTape() as tape:
-        logits = model(batch[:, :-1], training=True)
+        logits = model(inputs, training=True)
         loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(batch[:, 1:], logits))
     optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
     return loss

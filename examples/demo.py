@@ -1,4 +1,4 @@
-"""Rehearses char_lstm.py: kills it, resumes it, and compares it with a run that was left alone.
+"""Rehearses char_lstm.py: resumes it from what a kill would leave, and compares the two runs.
 
 python examples/demo.py [--text FILE]
 """

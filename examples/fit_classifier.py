@@ -12,7 +12,6 @@ from pydoc_data import topics
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tf_ckpt_ext as tce
 
@@ -23,9 +22,6 @@ parser.add_argument("directory", type=pathlib.Path)
 parser.add_argument("--epochs", type=int, default=8)
 args = parser.parse_args()
 
-keras.utils.set_random_seed(0)
-tf.config.experimental.enable_op_determinism()
-
 
 def lines_of(text):
     lines = [line.strip().encode()[:LENGTH] for line in text.splitlines()]
@@ -34,9 +30,9 @@ def lines_of(text):
 
 prose = lines_of("".join(topics.topics.values()))
 code = lines_of(inspect.getsource(argparse))
-order = np.random.permutation(len(prose) + len(code))
-x = np.array(prose + code)[order]
-y = np.array([0] * len(prose) + [1] * len(code))[order]
+pairs = list(zip(prose, code, strict=False))  # In turns, so that validation gets both kinds.
+x = np.reshape(pairs, [-1, LENGTH])
+y = np.array([0, 1] * len(pairs))
 
 model = keras.Sequential(
     [

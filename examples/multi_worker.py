@@ -18,11 +18,10 @@ import tf_ckpt_ext as tce
 EPOCHS, BATCH = 4, 16
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
-keras.utils.set_random_seed(0)
 
-x = np.random.default_rng(0).normal(size=(320, 8)).astype("float32")
+x = np.sin(np.arange(320 * 8, dtype="float32") ** 2).reshape(320, 8)
 dataset = tf.data.Dataset.from_tensor_slices((x, x.sum(1, keepdims=True)))
-dataset = dataset.shuffle(320, seed=1).batch(BATCH, drop_remainder=True)
+dataset = dataset.shuffle(320).batch(BATCH, drop_remainder=True)
 data = tce.ResumableDataset(strategy.experimental_distribute_dataset(dataset))
 
 with strategy.scope():
@@ -39,7 +38,7 @@ def replica_step(inputs, targets):
     return loss
 
 
-@tf.function
+@tce.function
 def train_step(batch):
     return strategy.reduce("sum", strategy.run(replica_step, batch), None)
 

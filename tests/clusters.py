@@ -12,6 +12,7 @@ import logging
 import os
 import pathlib
 import runpy
+import shutil
 import signal
 import sys
 import threading
@@ -114,7 +115,15 @@ def values(directory):
 
 
 def kill_and_resume(folder):
-    run_workers(2, EXAMPLE, folder / "whole")
+    """The example has no seed, so the run that is killed starts from a copy of the other."""
+    with workers(2, EXAMPLE, folder / "whole") as processes:
+        for _ in range(3):
+            assert processes[1].stdout.readline()
+        processes[0].send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, processes[0].pid, os.WSTOPPED)
+        shutil.copytree(folder / "whole", folder / "killed")
+        processes[0].send_signal(signal.SIGCONT)
+        outputs(processes)
     with workers(2, EXAMPLE, folder / "killed") as (_, second):
         for _ in range(3):
             assert second.stdout.readline()

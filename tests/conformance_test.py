@@ -74,6 +74,8 @@ SIGNATURES = {
     "dropout_state_filter_visitor=None, **kwargs",
     "rnn.MultiRNNCell": "cells, state_is_tuple=True, **kwargs",
     "rnn.ResidualWrapper": "cell, residual_fn=None, **kwargs",
+    "reproducible": "dataset",
+    "function": "func=None, *args, **kwargs",
     "save_dataset": "dataset, path, compression=None, shard_func=None, checkpoint_args=None",
     "serialize_iterator": "iterator, *, embed_dataset=False",
     "verify": "path",
@@ -90,13 +92,14 @@ LAYERS = [
     "compat errors",
     "runtime",
     "storage",
+    "random",
     "state",
     "data cells",
     "collect snapshots",
     "stock_ops",
     "restore",
     "save",
-    "checkpoint saver verification",
+    "checkpoint function saver verification",
     "manager",
     "fit warm_start",
     "cli",
@@ -109,7 +112,7 @@ PYTHONS_OWN = {"_replace", "_asdict", "_fields", "_exit"}
 SHARED_IN_THE_CORE = {
     "_bound_to_worker",
     *("_change", "_children_over", "_graph_ops", "_on_restore", "_prepare", "_reader"),
-    *("_record_key", "_records", "_restart", "_snapshot_path", "_tf_types", "_with_tf_types"),
+    *("_loop", "_record_key", "_records", "_restart", "_tf_types", "_watch", "_with_tf_types"),
 }
 # Names that we give to keys, edges and attributes, and the end of the names of some op attributes.
 OUR_STRINGS = re.compile(
@@ -178,7 +181,7 @@ class ApiTest(util.TestCase):
             ),
             (tce.SaverBuilder, compat.BaseSaverBuilder, []),
             (tce.IteratorSaveable, compat.SaveableObject, []),
-            (tce.ResumableDataset, object, ["epoch", "position"]),
+            (tce.ResumableDataset, object, ["cardinality", "element_spec", "epoch", "position"]),
         ]:
             self.assertTrue(issubclass(ours, stock))
             self.assertCountEqual(

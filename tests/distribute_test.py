@@ -154,6 +154,7 @@ class MirroredTest(util.TestCase):
             for position, _ in enumerate(saved, start=1):
                 live = make()
                 tce.Checkpoint(d=live).read(tce.Checkpoint(d=saved).write(self.prefix))
+                self.assertEqual((live.epoch, live.position), (epoch, position))
                 self.assertEqual(
                     [read(live), read(live)], [expected[epoch][position:], expected[epoch + 1]]
                 )

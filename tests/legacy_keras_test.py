@@ -40,7 +40,8 @@ class Tf1CellsTest(util.TestCase):
                 else:
                     session.run(v1.global_variables_initializer())
                     v1.train.Saver().save(session, self.prefix)
-                names = [variable.name for variable in v1.global_variables()]
+                self.assertEmpty(session.run(v1.report_uninitialized_variables()))
+                names = [v.name for v in v1.global_variables() if "seed" not in v.name]
                 results.append((names, session.run([run, gradients], {given: 1.0})))
         self.assertEqual(results[0][0], results[1][0])
         tf.nest.assert_same_structure(results[0][1], results[1][1])
@@ -65,6 +66,59 @@ class Tf1CellsTest(util.TestCase):
         self.assertAllEqual(outputs[1], outputs[2])
         with self.graph_session() as session:
             tce.import_meta_graph(self.prefix).restore(session, self.prefix)
+
+    @util.parameterized.product(control_flow_v2=[False, True], loop=["dynamic", "static", "nested"])
+    def test_masks_are_exact_and_differ_between_steps_and_runs(self, control_flow_v2, loop):
+        self.addCleanup(v1.enable_control_flow_v2)
+        (v1.enable_control_flow_v2 if control_flow_v2 else v1.disable_control_flow_v2)()
+
+        def unroll(x):
+            if loop == "static":
+                return tf.stack(v1.nn.static_rnn(cell, tf.unstack(x, axis=1), dtype=x.dtype)[0], 1)
+            return v1.nn.dynamic_rnn(cell, x, dtype=x.dtype)[0]
+
+        with self.graph_session() as session:
+            inner = v1.nn.rnn_cell.BasicRNNCell(64)
+            cell = tce.rnn.DropoutWrapper(inner, output_keep_prob=0.5)
+            inner(tf.ones([1, 4]), tf.ones([1, 64]))
+            x = tf.ones([2, 1, 12, 4])
+            y = tf.map_fn(unroll, x) if loop == "nested" else [unroll(x[0]), unroll(x[1])]
+            train = v1.train.AdamOptimizer().minimize(tf.reduce_sum(y))
+            masks, saver = (
+                tf.reshape(tf.not_equal(y, 0), [24, 64]),
+                tce.Saver(v1.global_variables()),
+            )
+            session.run(v1.global_variables_initializer())
+            session.run(train)
+            path, first = saver.save(session, self.prefix), session.run(masks)
+            self.assertLen(np.unique([*first, *session.run(masks)], axis=0), 48)
+            self.assertBetween(first.mean(), 0.4, 0.6)
+            for _ in range(30):
+                saver.restore(session, path)
+                self.assertAllEqual(session.run(masks), first)
+
+    def test_freezing_and_an_export_after_an_import(self):
+        with self.graph_session() as session:
+            cell = stack(tce.rnn, v1.placeholder_with_default(1.0, [], "keep"))
+            y = tf.identity(v1.nn.dynamic_rnn(cell, tf.constant(X), dtype=tf.float32)[0], "y")
+            session.run(v1.global_variables_initializer())
+            expected, path = session.run(y), tce.Saver().save(session, self.prefix)
+            dropped = session.run(y, {"keep:0": 0.5})
+            frozen = v1.graph_util.convert_variables_to_constants(session, session.graph_def, ["y"])
+        with self.graph_session() as session:
+            tf.import_graph_def(frozen, name="")
+            self.assertAllEqual(session.run("y:0"), expected)
+            self.assertNotAllEqual(*(session.run("y:0", {"keep:0": 0.5}) for _ in "ab"))
+        with self.graph_session() as session:
+            for scope in "ab":
+                tce.import_meta_graph(path, import_scope=scope).restore(session, path)
+            for scope in "ab":
+                self.assertAllEqual(session.run(f"{scope}/y:0", {f"{scope}/keep:0": 0.5}), dropped)
+            y = session.graph.get_tensor_by_name("a/y:0")
+            v1.saved_model.simple_save(session, str(self.dir / "export"), {"y": y}, {"y": y})
+        with self.graph_session() as session:
+            v1.saved_model.load(session, ["serve"], str(self.dir / "export"))
+            self.assertAllEqual(session.run("a/y:0"), expected)
 
     @util.parameterized.parameters(
         itertools.product([tf.train.Checkpoint, tce.Checkpoint], [False, True])
@@ -138,6 +192,59 @@ class Keras2Test(util.TestCase):
         model.save(str(self.dir / "m.keras"))
         loaded = keras.models.load_model(str(self.dir / "m.keras"))
         self.assertAllClose(loaded(X, training=False), model(X, training=False))
+
+
+@legacy_only
+class LoopTest(util.TestCase):
+    @util.parameterized.parameters(False, True)
+    def test_a_stateful_rnn_keeps_its_states(self, is_built):
+        old, new, sampler = (keras.layers.LSTM(2, stateful=True) for _ in range(3))
+        old(X), sampler(X[:1]), is_built and new(X)
+        with self.assertSilent():
+            path = tce.Checkpoint(rnn=old).write(self.prefix)
+            status = tce.Checkpoint(rnn=new).read(path, strict=True)
+            tce.Checkpoint(rnn=sampler).read(path, strict=True).assert_consumed()
+            self.assertAllEqual(new(X), old(X))
+        status.assert_consumed()
+        with self.assertWarnsOnce("did not save rnn/_appended"):
+            tce.Checkpoint(rnn=new).read(tf.train.Checkpoint(rnn=old).write(path), strict=True)
+
+    @util.parameterized.parameters("optimizers", "legacy")
+    def test_dropout_an_edited_rate_and_a_late_build(self, module):
+        def start(rate):
+            tf.random.set_seed(0)
+            model = keras.Sequential([keras.layers.Dense(2), keras.layers.Dropout(0.5)])
+            optimizer = getattr(keras.optimizers, module, keras.optimizers).SGD(rate)
+
+            @tce.function
+            def step():
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_sum(model(X, training=True))
+                optimizer.minimize(loss, model.trainable_weights, tape=tape)
+                return loss
+
+            checkpoint = tce.Checkpoint(model=model, optimizer=optimizer)
+            manager = tce.CheckpointManager(checkpoint, self.dir, 1)
+            manager.restore_or_initialize()
+            return manager, lambda: (float(step()), float(tf.random.normal([]))), optimizer
+
+        with self.assertSilent():
+            manager, step, _ = start(0.5)
+            step(), manager.save()
+            expected = [step(), step()]
+            _, step, _ = start(0.5)
+            self.assertEqual([step(), step()], expected)
+            _, step, optimizer = start(0.25)
+            step()
+        self.assertEqual(float(optimizer.learning_rate), 0.25)
+
+    def test_a_trained_variable_out_of_reach_is_named(self):
+        layer, table = keras.layers.Dense(1), tf.Variable([1.0], name="table")
+        layer(X)
+        optimizer = keras.optimizers.Adam()
+        optimizer.build([table, *layer.weights])
+        with self.assertWarnsOnce("optimizer trains variables .*: table\\. Add"):
+            tce.Checkpoint(layer=layer, optimizer=optimizer).write(self.prefix)
 
 
 if __name__ == "__main__":

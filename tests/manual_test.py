@@ -1,8 +1,11 @@
 """The examples, and the code in the README and the docs. tests/clusters.py runs multi_worker.py."""
 
 import doctest
+import itertools
 import os
 import re
+import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -13,6 +16,26 @@ from tests import util
 
 EXAMPLES = util.ROOT / "examples"
 PAGES = [util.ROOT / "README.md", *sorted((util.ROOT / "docs").glob("*.md"))]
+RECORDS_LOOP = """
+import sys, time, keras, tensorflow as tf, tf_ckpt_ext as tce
+records, run = sys.argv[1:]
+rows = tf.data.TFRecordDataset(records, "GZIP").map(lambda r: tf.io.parse_tensor(r, tf.float32))
+tce.save_dataset(rows.map(lambda row: tf.reshape(row, [3])), run + "/rows")
+data = tce.ResumableDataset(tce.load_dataset(run + "/rows").shuffle(20, seed=1).batch(4))
+model, optimizer = keras.layers.Dense(3), keras.optimizers.Adam()
+checkpoint = tce.Checkpoint(model=model, optimizer=optimizer, data=data)
+manager = tce.CheckpointManager(checkpoint, run, 2)
+manager.restore_or_initialize()
+for epoch in range(data.epoch, 3):
+    for x in data:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - x) ** 2)
+        optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+        print(f"step {int(optimizer.iterations)}: {loss:.9f}", flush=True)
+        if optimizer.iterations % 20 == 0:
+            manager.save()
+        time.sleep(0.03)
+"""
 
 
 def code_in(page):
@@ -52,7 +75,7 @@ class ManualTest(util.TestCase):
         text = self.dir / "text"
         text.write_text("It is a text, of sorts. " * 2000)
         done = util.python(EXAMPLES / "demo.py", "--text", text, "--epochs", 3)
-        self.assertRegex(done.stdout, r"(?s)Killed after ckpt-[2-9].*identical, bit for bit")
+        self.assertRegex(done.stdout, r"(?s)Stopped after ckpt-[2-9].*identical, bit for bit")
 
     @util.slow
     def test_fit_classifier(self):
@@ -60,10 +83,52 @@ class ManualTest(util.TestCase):
         output = util.command("rehearse", "--json", "--", *command)
         self.assertEqual(output.json.get("verdict"), "identical", output)
 
+    def text(self):
+        lines = (f"line {n * n} of a text\n" + "\n" * (n % 7 == 0) for n in range(90))
+        (self.dir / "text").write_text("".join(lines))
+        return self.dir / "text"
+
+    def killed_and_resumed(self, command, last_line):
+        """Returns the lines of a whole run, and of a copy of it that was killed and went on."""
+        if util.IS_FAST:
+            self.skipTest("It starts processes.")
+        run, copy = self.dir / "run", self.dir / "copy"
+        arguments = [sys.executable, *map(str, command(run))]
+        with subprocess.Popen(
+            arguments, env=util.environment(), stdout=subprocess.PIPE, text=True
+        ) as process:
+            before = list(itertools.takewhile(lambda x: last_line not in x, process.stdout))
+            process.kill()
+        shutil.copytree(run, copy)
+        return before, [util.python(*command(path)).stdout.splitlines(True) for path in (run, copy)]
+
     def test_graph_saver(self):
-        for _ in range(2):
-            output = util.python(EXAMPLES / "graph_saver.py", self.dir).stdout
-        self.assertRegex(output, r"slope (2\.9|3\.0).* .*model-100")
+        text = self.text()
+        before, (resumed, again) = self.killed_and_resumed(
+            lambda run: [EXAMPLES / "graph_saver.py", text, run, 70], "step 36:"
+        )
+        self.assertRegex(resumed[0], "step 21:")
+        self.assertEqual((resumed[:15], resumed), (before[20:], again))
+        ids, results = np.ones([1, 24]), []
+        with self.graph_session() as session:
+            frozen = (self.dir / "run/frozen.pb").read_bytes()
+            tf.import_graph_def(tf.compat.v1.GraphDef.FromString(frozen), name="")
+            results.append(session.run("logits:0", {"ids:0": ids}))
+        with self.graph_session() as session:
+            tf.compat.v1.saved_model.load(session, ["serve"], str(self.dir / "copy/export"))
+            results.append(session.run("logits:0", {"ids:0": ids}))
+        self.assertAllClose(*results)
+
+    def test_an_eager_loop_over_records_through_a_snapshot(self):
+        with tf.io.TFRecordWriter(str(self.dir / "records"), "GZIP") as writer:
+            for n in range(60):
+                writer.write(tf.io.serialize_tensor(tf.fill([3], n / 60)).numpy())
+        before, (resumed, again) = self.killed_and_resumed(
+            lambda run: ["-c", RECORDS_LOOP, self.dir / "records", run], "step 29:"
+        )
+        self.assertRegex(resumed[0], "step 21:")
+        self.assertEqual((resumed[:8], resumed), (before[20:], again))
+        self.assertRegex(resumed[-1], "step 45:")
 
 
 if __name__ == "__main__":

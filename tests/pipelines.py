@@ -1,13 +1,15 @@
-"""Deterministic pipelines, and Grain's test of resumption: save everywhere, compare the rest.
+"""Pipelines of all kinds, and Grain's test of resumption: save everywhere, compare the rest.
 
 `python -m tests.pipelines` prints the table in docs/data.md.
 """
 
 import functools
+import gzip
 import itertools
 import multiprocessing
 import pathlib
 import tempfile
+import zlib
 
 import numpy as np
 import tensorflow as tf
@@ -26,6 +28,15 @@ def make_files(folder):
                 for n in range(3):
                     writer.write(b"%d-%d" % (part, n))
         (folder / f"{part}.csv").write_text("".join(f"{part},{n}\n" for n in range(3)))
+        # With a header, a footer, quotes and gaps. Each line has 12 bytes.
+        rows = "".join(f'{part}{n};"a,";{"N/A" if n else 7.5}\n' for n in range(3))
+        table = f"id;text;val\n{rows}".encode()
+        for name, data in (
+            ("", table),
+            ("GZIP", gzip.compress(table)),
+            ("ZLIB", zlib.compress(table)),
+        ):
+            (folder / f"{part}.table{name}").write_bytes(data)
     tce.save_dataset(D.range(6), folder / "ours", "GZIP", lambda x: x % 2)
     D.range(6).save(str(folder / "stock"))
 
@@ -46,9 +57,34 @@ def ragged():
     return shuffled().map(lambda x: tf.range(x + 1))
 
 
-def records(folder, compression=""):
+def records(folder, compression="", **options):
     return tf.data.TFRecordDataset(
-        [f"{folder}/{n}.rec{compression}" for n in range(2)], compression
+        [f"{folder}/{n}.rec{compression}" for n in range(2)], compression, **options
+    )
+
+
+def tables(folder, compression=""):
+    return [f"{folder}/{n}.table{compression}" for n in range(2)]
+
+
+def csv(folder, compression="", defaults=(0, "", -1.0), **options):
+    options = {"header": True, "field_delim": ";", "na_value": "N/A", **options}
+    paths = tables(folder, compression)
+    return tf.data.experimental.CsvDataset(paths, list(defaults), compression, **options)
+
+
+def made_csv(folder, **options):
+    options = {"field_delim": ";", "na_value": "N/A", "shuffle_seed": 1, **options}
+    return tf.data.experimental.make_csv_dataset(tables(folder), 2, num_epochs=1, **options)
+
+
+def lines(folder, compression="", **options):
+    return tf.data.TextLineDataset(tables(folder, compression), compression, **options)
+
+
+def fixed(folder, compression="", **options):
+    return tf.data.FixedLengthRecordDataset(
+        tables(folder, compression), 12, 12, 12, compression_type=compression, **options
     )
 
 
@@ -115,6 +151,110 @@ def parallel_augmentation(epoch):
     return noisy.batch(2)
 
 
+def global_shuffle(dataset):
+    from tensorflow.python.data.experimental.ops import global_shuffle_op
+
+    return global_shuffle_op._global_shuffle(dataset)
+
+
+def noise(_=None):
+    return tf.random.uniform([])
+
+
+def unseeded():
+    return D.range(6).shuffle(6)
+
+
+def augmented():
+    def augment(image):
+        image = tf.image.random_flip_left_right(tf.image.random_crop(image, [3, 3, 3]))
+        image = tf.image.random_hue(tf.image.random_brightness(image, 0.2), 0.1)
+        box = tf.image.sample_distorted_bounding_box([9, 9, 3], [[[0.0, 0.0, 1.0, 1.0]]])
+        return tf.reduce_sum(image, [0, 2]), box.size
+
+    images = np.random.default_rng(0).random((5, 4, 4, 3), "float32")
+    return D.from_tensor_slices(images).shuffle(5).map(augment, AUTO).batch(2).prefetch(AUTO)
+
+
+def every_op(x):
+    return (
+        tf.random.truncated_normal([]),
+        tf.random.uniform([], 0, 99, tf.int32),
+        tf.random.categorical([[0.0, 0.0, 0.0]], 4),
+        tf.random.shuffle(tf.range(5)),
+        tf.random.gamma([1], [1.0, 2.0]),
+        tf.random.poisson([2], [9.0]),
+    )
+
+
+def control_flow(x):
+    total = tf.cond(noise() > 0.3, noise, lambda: 0.0)
+    total += tf.switch_case(tf.cast(x % 2, tf.int32), [noise, tf.function(noise)])
+    return tf.while_loop(lambda n, _: n < 2, lambda n, s: (n + 1, s + noise()), (0, total))[1]
+
+
+def keras_augmentation():
+    layers = tf.keras.layers
+    augment = tf.keras.Sequential([layers.RandomRotation(0.2), layers.GaussianNoise(1.0)])
+    images = D.from_tensor_slices(tf.reshape(tf.range(45.0), [5, 3, 3, 1])).batch(2)
+    return images.map(lambda x: augment(x, training=True)[:, 0, 0], AUTO)
+
+
+def any_generator():
+    generator = tf.random.Generator.from_non_deterministic_state()
+    return numbers().map(lambda _: generator.normal([]), AUTO)
+
+
+def captured_without_seed():
+    inner = D.range(3).shuffle(3)
+    return numbers(2).flat_map(lambda _: inner)
+
+
+def shared_without_seed():
+    layer, rows = tf.keras.layers.GaussianNoise(1.0), unseeded().cache().shuffle(6)
+    return lambda epoch: rows.map(lambda x: layer(tf.cast([x], "float32"), training=True), AUTO)
+
+
+def counting_in_a_variable():
+    count = tf.Variable(0, dtype=tf.int64)
+    return shuffled().map(lambda x: x + count.assign_add(10))
+
+
+UNSEEDED = {
+    "no_seed": lambda f: unseeded().batch(2),
+    "no_seed_fixed": lambda f: D.range(6).shuffle(6, reshuffle_each_iteration=False),
+    "no_seed_twice": lambda f: D.zip(*[unseeded()] * 2),
+    "no_seed_endless": lambda f: unseeded().repeat().map(noise, AUTO).batch(4).take(4),
+    "no_seed_records": lambda f: records(f).shuffle(4).repeat().batch(4).take(5),
+    "no_seed_uneven_passes": lambda f: (
+        unseeded().filter(lambda _: noise() < 0.6).repeat().batch(2).take(7)
+    ),
+    "no_seed_repeat_shuffle": lambda f: numbers(3).repeat(2).shuffle(4),
+    "no_seed_list_files": lambda f: D.list_files(f"{f}/*.csv").interleave(
+        tf.data.TextLineDataset, num_parallel_calls=AUTO
+    ),
+    "no_seed_csv": lambda f: made_csv(f, shuffle_seed=None),
+    "no_seed_sample": lambda f: D.sample_from_datasets([unseeded().take(2), numbers(3)]),
+    "no_seed_augmented": lambda f: augmented(),
+    "no_seed_every_op": lambda f: numbers(3).map(every_op, 2),
+    "no_seed_control_flow": lambda f: numbers(4).map(control_flow, AUTO),
+    "no_seed_keras": lambda f: keras_augmentation(),
+    "no_seed_generator": lambda f: any_generator(),
+    "no_seed_cache": lambda f: unseeded().map(noise).cache().shuffle(3).repeat(2).batch(3),
+    "no_seed_scan": lambda f: numbers(4).scan(0.0, lambda s, _: (s + noise(), s)),
+    "no_seed_inner": lambda f: numbers(2).interleave(
+        lambda n: D.range(2 + n).shuffle(3).map(noise).repeat(2)
+    ),
+    "no_seed_captured": lambda f: captured_without_seed(),
+    "no_seed_python": lambda f: unseeded().map(
+        lambda x: (tf.py_function(tf.negative, [x], tf.int64), noise()), AUTO
+    ),
+    "no_seed_global_shuffle": lambda f: numbers().map(noise).apply(global_shuffle),
+    "no_seed_on_a_device": lambda f: unseeded().apply(
+        tf.data.experimental.prefetch_to_device("/cpu:0")
+    ),
+    "no_seed_function": lambda f: shared_without_seed(),
+}
 GROUPS = {
     "Sources and files": {
         "range": lambda f: numbers(),
@@ -131,6 +271,25 @@ GROUPS = {
         "our_snapshot": lambda f: tce.load_dataset(f / "ours").shuffle(3, seed=1),
         "stock_snapshot": lambda f: tce.load_dataset(f / "stock"),
         "empty": lambda f: numbers(0),
+    },
+    "Readers' options, and files longer than their buffers": {
+        "tfrecord_buffer": lambda f: records(f, buffer_size=8),
+        "tfrecord_parallel": lambda f: records(f, "GZIP", buffer_size=8, num_parallel_reads=2),
+        "text_buffer": lambda f: lines(f, buffer_size=5),
+        "text_gzip": lambda f: lines(f, "GZIP", buffer_size=5),
+        "text_zlib_parallel": lambda f: lines(f, "ZLIB", buffer_size=5, num_parallel_reads=2),
+        "fixed_length_buffer": lambda f: fixed(f, buffer_size=5),
+        "fixed_length_gzip": lambda f: fixed(f, "GZIP", buffer_size=5),
+        "fixed_length_zlib_parallel": lambda f: fixed(f, "ZLIB", num_parallel_reads=2),
+        "csv_header": csv,
+        "csv_header_buffer": lambda f: csv(f, buffer_size=16),
+        "csv_header_gzip": lambda f: csv(f, "GZIP", [0], buffer_size=7, select_cols=[0]),
+        "csv_buffer": lambda f: csv(f, "", [""] * 3, header=False, buffer_size=7),
+        "csv_zlib_no_quotes": lambda f: csv(
+            f, "ZLIB", [""], header=False, buffer_size=7, use_quote_delim=False, select_cols=[1]
+        ),
+        "make_csv_dataset": lambda f: made_csv(f, label_name="val"),
+        "make_csv_dataset_parallel": lambda f: made_csv(f, shuffle=False, num_parallel_reads=2),
     },
     "Batching, structure and selection": {
         "batch": lambda f: numbers(7).batch(2, drop_remainder=True),
@@ -212,6 +371,7 @@ GROUPS = {
         "keras_layer": lambda f: with_keras_layer(),
         "keras_layer_then_shuffles": lambda f: keras_layer_then_shuffles(),
         "variable": lambda f: with_variable(),
+        "written_variable": lambda f: counting_in_a_variable(),
         "prefetch_to_device": lambda f: shuffled().apply(
             tf.data.experimental.prefetch_to_device("/cpu:0")
         ),
@@ -230,7 +390,27 @@ GROUPS = {
         "parallel_augmentation": lambda f: parallel_augmentation,
     },
 }
-PIPELINES = {name: make for group in GROUPS.values() for name, make in group.items()}
+SEEDED = {name: make for group in GROUPS.values() for name, make in group.items()}
+DATASETS = {k: v for k, v in SEEDED.items() if k not in GROUPS["A function of the epoch"]}
+GROUPS["No seed"] = UNSEEDED
+PIPELINES = {**SEEDED, **UNSEEDED}
+NOT_FOR_BARE_ITERATORS = {
+    *GROUPS["Python code, stateful ops and devices"],
+    *("csv_header", "csv_header_buffer", "csv_header_gzip", "make_csv_dataset"),
+    *("make_csv_dataset_parallel", "snapshot", "shuffle_batch_repeat", "endless"),
+    *("sample", "resample", "sample_uneven", "choose", "inner_shuffle"),
+}
+FOR_REPRODUCIBLE = {*DATASETS, *UNSEEDED} - {
+    *(NOT_FOR_BARE_ITERATORS - {"shuffle_batch_repeat", "endless", "inner_shuffle"}),
+    *("no_seed_csv", "no_seed_sample", "no_seed_python", "no_seed_global_shuffle"),
+    *("no_seed_on_a_device", "no_seed_function", "file_cache"),
+} | {"seeded_map", "tf_generator", "keras_layer"}
+WITH_RANDOM_FUNCTIONS = {"seeded_map", "tf_generator", "keras_layer", "keras_layer_then_shuffles"}
+# TensorFlow's order depends on how often it has opened a shuffle, which no seed and epoch tell.
+IN_ANOTHER_ORDER = {
+    *WITH_RANDOM_FUNCTIONS,
+    *("endless", "captured_shuffle", "shared_state", "shuffles_in_turn", "generators_in_turn"),
+}
 
 
 def plain(element):
@@ -252,9 +432,10 @@ def epochs(data, count):
 
 def save_everywhere(make, mode, folder):
     """Returns the epochs, and the epoch, position and prefix of each save in the first three."""
-    expected = epochs(make(), EPOCHS)
-    data = tce.ResumableDataset(make(), mode=mode)
+    data, undisturbed = (tce.ResumableDataset(make(), mode=mode) for _ in range(2))
     checkpoint, saves, seen = tce.Checkpoint(data=data), [], []
+    tce.Checkpoint(data=undisturbed).read(checkpoint.write(f"{folder}/seeds"))
+    expected = epochs(undisturbed, EPOCHS)
 
     def save():
         saves.append((data.epoch, data.position, checkpoint.write(f"{folder}/save-{len(saves)}")))
@@ -276,8 +457,10 @@ def assert_resumes(data, expected, epoch, position, prefix):
     assert found == wanted, f"From {position} in epoch {epoch}: {found} is not {wanted}."
 
 
-def check_everywhere(make, mode, folder):
+def check_everywhere(make, mode, folder, *, has_stock_order=False):
     expected, saves = save_everywhere(make, mode, folder)
+    if has_stock_order:
+        assert expected == epochs(make(), EPOCHS), "TensorFlow has another order."
     for save in saves:
         assert_resumes(tce.ResumableDataset(make(), mode=mode), expected, *save)
     for epoch, position, prefix in saves[1::4]:
@@ -285,9 +468,11 @@ def check_everywhere(make, mode, folder):
         data = tce.ResumableDataset(make(), mode=mode)
         checkpoint = tce.Checkpoint(data=data)
         checkpoint.read(prefix)
+        assert data.epoch == epoch
         steps = len(list(itertools.islice(data, 1)))
         again = data.epoch, data.position, checkpoint.write(f"{folder}/again")
-        assert again[:2] == ((epoch, position + 1) if steps else (epoch + 1, 0))
+        is_in_epoch = position + steps < len(expected[epoch])
+        assert again[:2] == ((epoch, position + 1) if is_in_epoch else (epoch + 1, 0))
         list(itertools.islice(data, 2))
         del data, checkpoint
         if again[0] < EPOCHS - 1:

@@ -216,6 +216,20 @@ def a_failed_check_raises_on_all(folder):
     assert all("another checkpoint on worker 1" in text for text in on_workers(2, unshared))
 
 
+def unasked_state_is_each_workers_own(folder):
+    def job(strategy, rank):
+        noise = tce.function(lambda: tf.random.normal([]))
+        manager = manager_of(folder, step=tf.Variable(0))
+        manager.restore_or_initialize() or manager.save()
+        return np.random.rand(), float(noise()), said
+
+    first = on_workers(2, job)
+    assert on_workers(2, job) == first
+    for results in (first, on_workers(3, job)):
+        numbers, noises, warnings = zip(*results, strict=True)
+        assert len({*numbers, *noises}) == 2 * len(results) and not any(warnings), results
+
+
 def own_state_on_another_number(folder):
     def make(rank, **options):
         objects = {"own": tce.State(rank=rank), "same": tce.State(x=np.ones(9))}
@@ -240,7 +254,7 @@ def own_state_on_another_number(folder):
         tf.train.Checkpoint(v=(v := tf.Variable(0))).restore(f"{folder}/ckpt-1").expect_partial()
         return [key.split("/")[2] for key in keys], checkpoint.own.rank, int(v), said
 
-    assert on_workers(0, alone) == [(["own", "v"], 0, 1, [])]
+    assert on_workers(0, alone) == [(["_TF_CKPT_EXT", "own", "v"], 0, 1, [])]
 
     def on_three(strategy, rank):
         text = refusal(tce.errors.MismatchError, make(rank).restore_or_initialize)
@@ -321,6 +335,53 @@ def the_same_global_batches_on_another_number(folder):
     assert sorted(itertools.chain(*_global(on_workers(3, again)))) == list(range(30))
 
 
+def workers_share_the_seed_of_one_stream(folder):
+    """With no seed anywhere. Workers that each read all the rows keep orders of their own."""
+    paths = [str(folder.parent / f"rows-{n}.txt") for n in range(4)]
+    for n, path in enumerate(paths):
+        pathlib.Path(path).write_text("".join(f"{6 * n + row}\n" for row in range(6)))
+
+    def noisy(rows):
+        return rows.map(lambda n: tf.cast(n, tf.float32) + tf.random.uniform([], 0, 0.5), 2)
+
+    def job(strategy, rank):
+        rows = Dataset.range(24).shuffle(24)
+        lines = Dataset.list_files(paths).flat_map(tf.data.TextLineDataset).shuffle(6)
+        data = {
+            "by_data": strategy.experimental_distribute_dataset(noisy(rows.repeat()).batch(4)),
+            "by_file": strategy.experimental_distribute_dataset(
+                noisy(lines.map(tf.strings.to_number).repeat()).batch(4)
+            ),
+            "by_hand": strategy.distribute_datasets_from_function(
+                lambda _: noisy(rows.repeat().shard(2, rank)).batch(2)
+            ),
+            "all_rows": strategy.distribute_datasets_from_function(
+                lambda _: rows.repeat().batch(2)
+            ),
+        }
+        data = {name: tce.ResumableDataset(dataset) for name, dataset in data.items()}
+        manager = manager_of(folder, **data)
+
+        def read(count):
+            return {
+                name: [
+                    x for batch in itertools.islice(stream, count) for x in local(strategy, batch)
+                ]
+                for name, stream in data.items()
+            }
+
+        first = None if manager.restore_or_initialize() else (read(6), read(9), manager.save())[0]
+        return first, read(9), said
+
+    whole, resumed = on_workers(2, job), on_workers(2, job)
+    assert [run[1:] for run in whole] == [run[1:] for run in resumed], (whole, resumed)
+    chief, other = (first for first, _, said in whole if not said)
+    for name in ("by_data", "by_file", "by_hand"):
+        assert sorted(map(int, chief[name] + other[name])) == list(range(24)), name
+    assert chief["all_rows"] != other["all_rows"]
+    assert not {x % 1 for x in chief["by_hand"]} & {x % 1 for x in other["by_hand"]}
+
+
 def a_file_with_only_the_chiefs_state(folder):
     """As release 0.2 wrote it."""
 
@@ -399,7 +460,9 @@ GROUPS = {
     "numbers": [
         a_failed_check_raises_on_all,
         own_state_on_another_number,
+        unasked_state_is_each_workers_own,
         the_same_global_batches_on_another_number,
+        workers_share_the_seed_of_one_stream,
         a_file_with_only_the_chiefs_state,
         the_golden_checkpoints_open,
     ],

@@ -147,6 +147,17 @@ class CheckpointTest(util.TestCase):
         target(X)
         self.assertSameValues(first.weights, second.weights)
 
+    def test_a_saver_of_a_bidirectional_layer(self):
+        layer = layers.Bidirectional(layers.RNN(rnn.DropoutWrapper(layers.LSTMCell(3), 0.5)))
+        x = tf.ones([2, 5, 4])
+        layer(x)
+        saver = tce.Saver(layer.variables)
+        path, expected = saver.save(None, self.prefix), layer(x, training=True)
+        self.assertNotAllEqual(layer(x, training=True), expected)
+        with self.assertSilent():
+            saver.restore(None, path)
+        self.assertAllEqual(layer(x, training=True), expected)
+
     def test_nor_a_savers(self):
         def make(wrap):
             tf.keras.backend.clear_session()

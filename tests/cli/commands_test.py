@@ -23,7 +23,7 @@ class CommandTest(util.TestCase):
         result = command("ls", self.dir)
         self.assertEqual(result.code, 0)
         self.assertRegex(
-            result.out, r"ckpt-9 +9  \d{4}-.* B  ok +loss=0.25\nckpt-10 +10 .*ok, latest"
+            result.out, r"ckpt-9 +9  \d{4}-.* KiB  ok +loss=0.25\nckpt-10 +10 .*ok, latest"
         )
         util.data_file(f"{self.prefix}-10").unlink()
         result = command("ls", self.dir, "--json")

@@ -11,6 +11,7 @@ from unittest import mock
 
 import tensorflow as tf
 
+import tf_ckpt_ext as tce
 from tests import util
 
 TRAINER = """
@@ -19,7 +20,7 @@ import tensorflow as tf
 
 directory, fault = sys.argv[1:]
 assert os.environ.get("CUDA_VISIBLE_DEVICES") != "-1"
-step, total, steady = tf.Variable(0), tf.Variable(0.0), tf.Variable(1.0)
+step, total, steady = tf.Variable(0), tf.Variable(0.0), tf.Variable(tf.random.normal([]))
 iterator = iter(tf.data.Dataset.range(99).shuffle(9, seed=1).prefetch(4))
 checkpoint = tf.train.Checkpoint(step=step, total=total, steady=steady, iterator=iterator)
 manager = tf.train.CheckpointManager(checkpoint, directory + "/inner", 2)
@@ -61,9 +62,9 @@ class RehearsalTest(util.TestCase):
         command = [sys.executable, "-c", TRAINER, "{dir}", "none"]
         done = util.python("-m", "tf_ckpt_ext", "rehearse", "--", *command, TMPDIR=str(self.dir))
         self.assertRegex(
-            done.stdout, r"after inner/ckpt-[5-8] .*\nAll 3 tensors of inner/ckpt-9 are"
+            done.stdout, r"after inner/ckpt-[2-5] .*\nAll 3 tensors of inner/ckpt-9 are"
         )
-        self.assertRegex(done.stderr, r"3\. Started again.*\n +inner/ckpt-[5-9]\n")
+        self.assertRegex(done.stderr, r"2\. Resumed after.*\n +inner/ckpt-[3-9]\n")
         self.assertEmpty(list(self.dir.glob("tf-ckpt-*")))
 
     @util.parameterized.parameters("starts over", "does not resume", "not deterministic")
@@ -73,9 +74,9 @@ class RehearsalTest(util.TestCase):
         output = self.rehearse(*command, options=["--json", "--keep"])
         found = output.json
         self.assertEqual((output.code, found["verdict"]), (1, fault))
-        self.assertTrue(tf.train.latest_checkpoint(found["kept"] + "/killed/inner"))
+        self.assertTrue(tce.latest_checkpoint(found["kept"] + "/resumed/inner"))
         if fault != "starts over":
-            first = int(found["killed_after"][-1]) + 1 if fault == "does not resume" else 1
+            first = int(found["killed_after"][-1]) + 1
             self.assertEqual(found["first_difference"], f"inner/ckpt-{first}")
             self.assertEqual(found["tensors"], ["total"])
 

@@ -15,10 +15,10 @@ import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from tests import pipelines, util
-from tests.data.resumable_test import advanced
+from tests.data.resumable_test import DataCase, advanced
 from tests.pipelines import D, epochs, generated, shuffled
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs, traits
+from tf_ckpt_ext._src.data import bindings, description, graphs
 
 KILLED = """
     import os
@@ -36,12 +36,6 @@ KILLED = """
             if data.position == stop:
                 os._exit(0)
 """
-
-
-class DataCase(util.TestCase):
-    def resume(self, saved, live, **options):
-        tce.Checkpoint(data=live).read(tce.Checkpoint(data=saved).write(self.prefix), **options)
-        return live
 
 
 class EpochsTest(DataCase):
@@ -153,7 +147,7 @@ class EpochsTest(DataCase):
         expected = [[int(x[0]) for x in whole] for _ in range(12)]
         self.addCleanup(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, interrupt))
         self.addCleanup(signal.setitimer, signal.ITIMER_REAL, 0)
-        while data.epoch < len(expected):
+        while data.epoch < len(expected) - 1:  # A new loop at an epoch's end reads the next.
             elements, element = iter(data), None
             signal.setitimer(signal.ITIMER_REAL, 10 ** rng.uniform(-5, -2))
             with contextlib.suppress(KeyboardInterrupt):
@@ -180,12 +174,16 @@ class EpochsTest(DataCase):
             rows.shuffle(9, 1).batch(2, True).prefetch(1).repeat(2).skip(1).take(5).cache(),
             D.zip(rows, rows.shuffle(3, 2, False)).map(lambda a, b: a[0]["a"] * scale, 2),
             rows.map(lambda a, b: b).with_options(tf.data.Options()),
+            rows.filter(lambda a, b: b != "a").shard(2, 0).batch(4, False, 2).rebatch(2).unbatch(),
+            rows.concatenate(rows).interleave(lambda a, b: D.range(2)).flat_map(D.from_tensors),
+            D.zip(D.from_tensors(np.arange(90.0)).repeat(), D.range(3)).map(tf.gather),
         ]:
-            whole = traits.of(dataset)
-            with mock.patch.object(graphs, "_WORTH_LEAVING_OUT", 0):
-                self.assertNotEmpty(graphs.of(dataset).left_out)
-                light = traits.of(dataset)
-            self.assertEqual(light, whole)
+            whole = description.describe(bindings.inspect_eager(dataset)[0])
+            with mock.patch.object(bindings, "_WORTH_LEAVING_OUT", 0):
+                light, _ = bindings.inspect_eager(dataset)
+                self.assertEqual(epochs(tce.ResumableDataset(dataset), 1), epochs(dataset, 1))
+            self.assertNotEmpty(light.left_out)
+            self.assertEqual(description.describe(light), whole)
 
 
 class DiskTest(DataCase):
@@ -243,7 +241,7 @@ class DiskTest(DataCase):
         for name in "ab":
             self.assertCountEqual(map(int, tce.load_dataset(self.dir / name)), range(3))
 
-    @util.parameterized.parameters(None, "GZIP", "SNAPPY")
+    @util.parameterized.parameters(None, "GZIP", "SNAPPY", "ZLIB")
     def test_save_dataset_with_checkpoints_goes_on_where_it_stopped(self, compression):
         limit, reads = [7], []
 

@@ -92,10 +92,12 @@ class ExactnessTest(util.TestCase):
     )
     def test_a_shared_shuffle_whose_passes_cannot_be_counted(self, around):
         base = shuffled()
-        with self.assertWarnsOnce("its epochs share a shuffle"):
-            epochs(tce.ResumableDataset(lambda epoch: around(base)), 2)
         with self.assertSilent():
-            epochs(tce.ResumableDataset(lambda epoch: around(shuffled())), 2)
+            saved, live = (advanced(lambda epoch: around(base), count) for count in (15, 0))
+            tce.Checkpoint(d=live).read(tce.Checkpoint(d=saved).write(self.prefix))
+            expected = epochs(saved, 3)
+        self.assertEqual(epochs(live, 3), expected)
+        self.assertNotEqual(expected[1], expected[2])
 
 
 class SharedStateTest(util.TestCase):
@@ -125,9 +127,9 @@ class SharedStateTest(util.TestCase):
         for datasets, count in [([shuffled()], 2), ([shuffled(), shuffled()], 1)]:
             util.rewrite(path, "d/.ATTRIBUTES/_PLACE", record % count)
             data = tce.ResumableDataset(in_turn(*datasets))
-            tce.Checkpoint(d=data).read(path)
-            with self.assertSilent() if count == 2 else self.assertWarnsOnce("release 0.2 saved"):
-                self.assertEqual(epochs(data, 2)[1], epochs(shuffled(), count + 2)[count * 2 - 1])
+            with self.assertSilent() if count == 2 else self.assertWarnsOnce("as it was given"):
+                tce.Checkpoint(d=data).read(path)
+            self.assertEqual(epochs(data, 2)[1], epochs(shuffled(), count + 2)[count * 2 - 1])
 
     @unittest.skipUnless(os.name == "posix", "It needs file locks.")
     def test_a_stale_cache_lock_on_nfs(self):

@@ -1,11 +1,14 @@
 """Iterators of every kind, through a saveable and through a string."""
 
+import functools
+import gc
 import itertools
+import weakref
 
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
-from tests import util
+from tests import pipelines, util
 
 v1 = tf.compat.v1
 Dataset = tf.data.Dataset
@@ -247,7 +250,7 @@ class IteratorTest(util.TestCase):
     @util.parameterized.parameters("eager", "initializable")
     def test_an_iterator_that_cannot_be_serialized(self, kind):
         run = Run(kind, lambda: Dataset.range(3).map(lambda _: tf.random.uniform([], seed=1)))
-        with self.assertRaisesRegex(tf.errors.FailedPreconditionError, "ResumableDataset"):
+        with self.assertRaisesRegex(tf.errors.FailedPreconditionError, "tce.reproducible"):
             run.save(self.prefix)
         self.assertEqual(self.names(), [])
 
@@ -260,6 +263,126 @@ class IteratorTest(util.TestCase):
             for _ in range(2):
                 next(iterator)
                 saver.save(None, self.prefix)
+
+    @util.parameterized.parameters("eager", "one_shot", "initializable")
+    def test_a_string_is_compared_too(self, kind):
+        def make(cycle):
+            return lambda: Dataset.range(6).interleave(Dataset.range, cycle)
+
+        first, same, other = (Run(kind, make(cycle), string=True) for cycle in (4, 4, 2))
+        first.take(3)
+        with self.assertSilent():
+            first.save(self.prefix), same.restore(self.prefix)
+        self.assertEqual(same.take(), first.take())
+        error = tce.errors.PipelineChangedError if kind == "eager" else tf.errors.OpError
+        with self.assertRaisesRegex(error, "(?s)cycle_length was 4, is 2.*Build the pipeline"):
+            other.restore(self.prefix)
+        self.assertLen(other.take(), 15)
+
+    @util.parameterized.parameters("eager", "initializable")
+    def test_a_string_warns_of_a_lost_shuffle(self, kind):
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        run = Run(
+            kind,
+            lambda: Dataset.range(5).shuffle(5, 1).batch(3).repeat().with_options(options),
+            string=True,
+        )
+        run.take(2)
+        for method in (run.save, run.restore):
+            with self.assertWarnsOnce("dropped the state of a finished shuffle"):
+                method(self.prefix)
+
+    @util.parameterized.parameters(itertools.product(KINDS, [False, True], [False, True]))
+    def test_a_csv_header_is_refused(self, kind, string, embed):
+        def make():
+            rows = Dataset.from_tensors(str(self.dir / "a.csv")).flat_map(
+                lambda path: tf.data.experimental.CsvDataset(path, [tf.int64], header=True)
+            )
+            return rows.map(lambda n: n)
+
+        (self.dir / "a.csv").write_text("n\n1\n2\n")
+        run = Run(kind, make, string=string, embed=embed)
+        with self.assertRaisesRegex(tf.errors.OpError, "CSV file with a header"):
+            run.save(self.prefix)
+        self.assertEqual((run.take(), self.names()), ([1, 2], ["a.csv"]))
+
+    def test_a_state_from_inside_a_csv_file_with_a_header(self):
+        pipelines.make_files(self.dir)
+        for count in (1, 7):
+            saved, live = (iter(pipelines.csv(self.dir)) for _ in "ab")
+            list(itertools.islice(saved, count))
+            read = functools.partial(tce.Checkpoint(it=live).read, self.prefix)
+            tf.train.Checkpoint(it=saved).write(self.prefix)
+            if count == 1:
+                self.assertRaisesRegex(tce.errors.PipelineChangedError, "with a header", read)
+            else:
+                read()
+            self.assertLen(list(live), 6 if count == 1 else 0)
+
+    @util.parameterized.parameters(
+        lambda n: Dataset.range(99).shuffle(10 * n, 1),
+        lambda n: (
+            Dataset.range(9).flat_map(lambda _: Dataset.range(99).window(n)).flat_map(lambda w: w)
+        ),
+        lambda n: Dataset.range(99).window(n + 1).flat_map(lambda window: window),
+        lambda n: Dataset.range(99).skip(0) if n > 1 else Dataset.range(99),
+    )
+    def test_ignore_is_not_for_a_state_that_cannot_load(self, make):
+        saved, live = iter(make(1)), iter(make(5))
+        list(itertools.islice(saved, 25))
+        path = tce.Saver([saved]).save(None, self.prefix)
+        for policy in ("error", "ignore"):
+            with self.assertRaises(tce.errors.PipelineChangedError) as caught:
+                tce.Saver([live]).restore(None, path, on_pipeline_change=policy)
+            self.assertNotIn('"ignore"', str(caught.exception))
+        saved, live = tce.ResumableDataset(make(1)), tce.ResumableDataset(make(5))
+        list(itertools.islice(saved, 25))
+        path = tce.Saver([saved]).save(None, self.prefix)
+        tce.Saver([live]).restore(None, path, on_pipeline_change="ignore")
+        self.assertEqual(list(map(int, live)), list(map(int, make(5)))[25:])
+
+    def test_a_dataset_is_freed(self):
+        dataset = Dataset.range(9).shuffle(9, 1)
+        for embed in (False, True):
+            saveable = tce.IteratorSaveable(iter(dataset), embed_dataset=embed)
+            tce.Saver([saveable]).restore(None, tce.Saver([saveable]).save(None, self.prefix))
+        tce.Checkpoint(data=tce.ResumableDataset(dataset)).write(self.prefix)
+        reference = weakref.ref(dataset)
+        del dataset, saveable
+        gc.collect()
+        self.assertIsNone(reference())
+
+    @util.parameterized.named_parameters(
+        util.table(((name, name) for name in pipelines.DATASETS), fast_step=12)
+    )
+    def test_every_pipeline_is_exact_or_says_so(self, name):
+        pipelines.make_files(self.dir)
+        make = functools.partial(pipelines.DATASETS[name], self.dir)
+        expected = list(map(pipelines.plain, make()))
+
+        def by_saver(saved, live):
+            tce.Saver([live]).restore(None, tce.Saver([saved]).save(None, self.prefix))
+
+        def by_checkpoint(saved, live):
+            tce.Checkpoint(it=live).read(tce.Checkpoint(it=saved).write(self.prefix))
+
+        def by_string(saved, live):
+            tce.deserialize_iterator(live, tce.serialize_iterator(saved))
+
+        ways = itertools.cycle([by_saver, by_checkpoint, by_string])
+        for position, move in zip(range(max(3, len(expected) + 1)), ways, strict=False):
+            saved, live = iter(make()), iter(make())
+            list(itertools.islice(saved, position))
+            with self.warnings() as said:
+                try:
+                    move(saved, live)
+                except tce.errors.CheckpointError as error:
+                    said.append(str(error))
+            if name not in pipelines.NOT_FOR_BARE_ITERATORS:
+                self.assertEqual(said, [])
+            if not said:
+                self.assertEqual(list(map(pipelines.plain, live)), expected[position:])
 
     def test_a_failing_iterator_leaves_the_others_alone(self):
         good, bad, variable = iter(Dataset.range(5)), iter(self.records()), tf.Variable(1.0)

@@ -25,7 +25,10 @@ class PipelineChangeTest(util.TestCase):
     @util.parameterized.product(
         (
             {"change": {"batch": 4}, "pattern": "batch: batch_size was 2, is 4"},
-            {"change": {"files": ("a", "b")}, "pattern": r"was \['a'\], is \['a', 'b'\]"},
+            {
+                "change": {"files": ("a", "b")},
+                "pattern": r"was (\['a'\]|a value with digest \w+), is \['a', 'b'\]",
+            },
             {"change": {"shard": 1}, "pattern": "shard: index was 0, is 1"},
             {"change": {"buffer": 6}, "pattern": "shuffle: buffer_size was 5, is 6"},
             {"change": {"seed": 2}, "pattern": "shuffle: seed2 was 1, is 2"},

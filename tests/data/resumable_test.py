@@ -13,6 +13,7 @@ import tensorflow as tf
 import tf_ckpt_ext as tce
 from tests import pipelines, util
 from tests.pipelines import PIPELINES, D, epochs, shuffled
+from tf_ckpt_ext._src.data import reader
 
 STAGES = [
     lambda d, n: d.shuffle(n + 1, seed=n),
@@ -29,31 +30,37 @@ STAGES = [
     lambda d, n: D.zip(d, shuffled(9, n)).map(tf.add),
     lambda d, n: d.interleave(lambda x: D.range(x, x + 2), n).take(7),
     lambda d, n: d.map(lambda x: x + tf.random.uniform([], 0, 99, tf.int64, seed=n)),
+    lambda d, n: d.map(lambda x: x + tf.random.uniform([], 0, 99, tf.int64), n),
+    lambda d, n: d.shuffle(n + 1),
+    lambda d, n: d.shard(2, 0).repeat(n),
 ]
+
+
+def can_store_state(dataset):
+    try:
+        next(iter(tce.ResumableDataset(dataset, mode="state")), None)
+    except ValueError:
+        return False
+    return True
 
 
 class EverywhereTest(util.TestCase):
     @util.parameterized.named_parameters(
         util.table(
-            ((f"{name}_{mode}", name, mode) for name in PIPELINES for mode in ("auto", "replay")),
+            ((f"{name}_{mode}", name, mode) for name in PIPELINES for mode in ("auto", "state")),
             fast_step=19,
         )
     )
     def test_every_position(self, name, mode):
         pipelines.make_files(self.dir)
-        if mode == "replay":
-            try:
-                tce.ResumableDataset(PIPELINES[name](self.dir), mode="state")
-            except ValueError:
-                self.skipTest('"auto" replays this pipeline already.')
+        make = functools.partial(PIPELINES[name], self.dir)
+        if mode == "state" and not can_store_state(make()):
+            self.skipTest("TensorFlow cannot serialize this pipeline.")
+        keeps_order = name in pipelines.SEEDED and name not in pipelines.IN_ANOTHER_ORDER
         with self.warnings() as warnings:
-            saves = pipelines.check_everywhere(
-                functools.partial(PIPELINES[name], self.dir), mode, self.dir
-            )
+            saves = pipelines.check_everywhere(make, mode, self.dir, has_stock_order=keeps_order)
         self.assertGreaterEqual(saves, 3)
-        self.assertEqual(
-            [text for text in warnings if "replay its data from epoch 0" not in text], []
-        )
+        self.assertEqual([text for text in warnings if "will replay its data from" not in text], [])
 
     @util.parameterized.parameters(util.table(range(16), fast_step=8))
     def test_random_pipelines(self, seed):
@@ -63,7 +70,7 @@ class EverywhereTest(util.TestCase):
         def make():
             return functools.reduce(lambda d, stage: stage[0](d, stage[1]), stages, D.range(5))
 
-        mode = rng.choice(["auto", "auto", "replay"])
+        mode = rng.choice(["auto", "auto", "state"])
         self.assertGreaterEqual(pipelines.check_everywhere(make, mode, self.dir), 3)
 
     @util.slow
@@ -101,12 +108,18 @@ class EverywhereTest(util.TestCase):
             "shuffles_in_turn",
             "generators_in_turn",
             "from_start",
+            "written_variable",
+            "no_seed_cache",
+            "no_seed_keras",
+            "no_seed_uneven_passes",
         ],
-        mode=["auto", "replay"],
+        mode=["auto", "state"],
     )
     @util.slow
     def test_back_and_forth_in_one_object(self, name, mode):
         make = functools.partial(PIPELINES[name], None)
+        if mode == "state" and not can_store_state(make()):
+            self.skipTest("TensorFlow cannot serialize this pipeline.")
         expected, saves = pipelines.save_everywhere(make, mode, self.dir)
         data = tce.ResumableDataset(make(), mode=mode)
         for save in random.Random(0).sample(saves, 8):
@@ -124,11 +137,13 @@ def advanced(dataset, count, **options):
     return data
 
 
-class ResumableTest(util.TestCase):
+class DataCase(util.TestCase):
     def resume(self, saved, live, **options):
         tce.Checkpoint(data=live).read(tce.Checkpoint(data=saved).write(self.prefix), **options)
         return live
 
+
+class ResumableTest(DataCase):
     def test_a_loop_left_by_break_goes_on(self):
         data = advanced(D.range(5), 7)
         self.assertEqual((data.epoch, data.position, list(map(int, data))), (1, 2, [2, 3, 4]))
@@ -166,26 +181,30 @@ class ResumableTest(util.TestCase):
             self.assertIn(len(calls), reads)
 
     def test_an_endless_pipeline_replays_only_from_its_last_whole_state(self):
-        saved = advanced(shuffled(5).batch(2).repeat(), 300)
+        def make():
+            sampled = D.sample_from_datasets([D.range(1), shuffled(5)])
+            return sampled.repeat()
+
+        saved = advanced(make(), 300, mode="state")
         checkpoint = tce.Checkpoint(data=saved)
-        for _ in range(6):
+        for _ in range(30):
             next(iter(saved))
             checkpoint.write(self.prefix)
-        anchor = saved._reader.cursor.last_anchor
-        self.assertTrue(anchor.place.position == 0 or anchor.place.position > 300)
-        live = self.resume(saved, tce.ResumableDataset(shuffled(5).batch(2).repeat()))
+        state = saved._reader.position(for_save=False).state
+        self.assertTrue(state is None or state.place.position > 300)
+        live = self.resume(saved, tce.ResumableDataset(make(), mode="state"))
         self.assertEqual(
             *(list(map(pipelines.plain, itertools.islice(d, 9))) for d in (saved, live))
         )
 
     def test_a_long_replay_reports_progress(self):
-        clock = itertools.count(time.monotonic(), 4)
-        saved, live = advanced(D.range(9), 5, mode="replay"), advanced(D.range(9), 0, mode="replay")
-        with (
-            mock.patch("time.monotonic", lambda: next(clock)),
-            self.assertWarnsOnce("going to 5 of epoch 0"),
-        ):
+        def make():
+            return pipelines.generated(lambda: (time.sleep(0.05) or n for n in range(9)))
+
+        saved, live = advanced(make(), 5), advanced(make(), 0)
+        with mock.patch.object(reader, "_PROGRESS_SECONDS", 0.1), self.warnings() as warnings:
             self.resume(saved, live)
+        self.assertRegex(warnings[0], "up to element 5 of epoch 0")
 
     def test_other_elements_in_a_replay(self):
         def make(start):
@@ -241,7 +260,7 @@ class ResumableTest(util.TestCase):
         self.assertEqual(epochs(self.resume(saved, advanced(make(2), 0)), 2), epochs(saved, 2))
 
     def test_modes_and_the_external_state_policy(self):
-        noisy = D.range(5).map(lambda _: tf.random.uniform([], seed=1))
+        noisy = D.range(5).map(lambda x: tf.numpy_function(abs, [x], tf.int64))
         with self.assertRaisesRegex(ValueError, "cannot serialize"):
             tce.ResumableDataset(noisy, mode="state")
         options = tf.data.Options()
@@ -249,26 +268,20 @@ class ResumableTest(util.TestCase):
         saved, live = (advanced(noisy.with_options(options), n, mode="state") for n in (3, 0))
         self.assertLen(list(self.resume(saved, live)), 2)
         self.assertRaisesRegex(ValueError, "mode must be", tce.ResumableDataset, noisy, mode="x")
-        self.assertRaisesRegex(TypeError, "takes a dataset", tce.ResumableDataset, iter(noisy))
+        self.assertRaisesRegex(TypeError, "Expected a dataset", tce.ResumableDataset, iter(noisy))
         with self.assertRaisesRegex(RuntimeError, "tf.function"):
             tf.function(lambda: iter(live), autograph=False)()
 
     @util.parameterized.parameters(
-        (lambda: D.range(5).shuffle(5), "shuffle .* has no seed: pass seed="),
-        (lambda: D.list_files(__file__), "list_files"),
-        (lambda: D.range(2).flat_map(lambda _: D.range(5).shuffle(5)), "has no seed"),
-        (lambda: D.sample_from_datasets([D.range(2)] * 2), "sample_from_datasets"),
         (
             lambda: D.range(5).map(tf.negative, 2, deterministic=False),
             "map runs with deterministic=False",
         ),
         (
-            lambda: D.range(5).map(lambda _: tf.random.normal([])),
-            "map calls RandomStandardNormal without",
-        ),
-        (
-            lambda: D.range(5).map(lambda _: tf.random.normal([], seed=1), 2),
-            "map draws stateful .* parallel",
+            lambda: D.range(5).map(
+                lambda x: tf.random.uniform_candidate_sampler([[x]], 1, 1, True, 9)[0]
+            ),
+            "randomness of map cannot be saved, since UniformCandidateSampler has no stateless",
         ),
     )
     def test_one_warning_for_what_cannot_be_exact(self, make, pattern):

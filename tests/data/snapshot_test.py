@@ -1,17 +1,22 @@
 """Snapshots are validated at load, never end short in silence, and are replaced atomically."""
 
 import contextlib
+import functools
+import gc
 import itertools
 import os
+import random
 import shutil
 import threading
 import uuid
+from unittest import mock
 
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
-from tests import util
+from tests import pipelines, util
 from tests.pipelines import plain
+from tf_ckpt_ext._src.snapshots import loading
 from tf_ckpt_ext.errors import SnapshotError
 
 D = tf.data.Dataset
@@ -27,6 +32,21 @@ SAVERS = (stock_save, tce.save_dataset)
 
 def numbers(dataset):
     return [int(x) for x in dataset]
+
+
+class Steps:
+    """A step counter that presses Ctrl-C."""
+
+    def __init__(self, stop=None):
+        self.count, self.stop = 0, stop
+
+    def numpy(self):
+        return self.count
+
+    def assign_add(self, delta):
+        self.count += delta
+        if self.count == self.stop:
+            raise KeyboardInterrupt
 
 
 class SnapshotTest(util.TestCase):
@@ -164,6 +184,130 @@ class SnapshotTest(util.TestCase):
         self.assertEqual(
             (numbers(tce.load_dataset(self.path)), self.names(self.path)), ([0, 1, 2], before)
         )
+
+    def checkpoint_args(self, steps, interval=5):
+        arguments = {"directory": str(self.dir / "progress"), "max_to_keep": 1}
+        return {**arguments, "step_counter": steps, "checkpoint_interval": interval}
+
+    def save_until(self, stop, dataset, interval=5, **options):
+        """Returns how many elements it has read."""
+        steps = Steps(stop)
+        arguments = self.checkpoint_args(steps, interval)
+        with contextlib.suppress(KeyboardInterrupt):
+            tce.save_dataset(dataset, self.path, checkpoint_args=arguments, **options)
+        return steps.count
+
+    @util.parameterized.parameters(util.table(pipelines.DATASETS, fast_step=12))
+    def test_every_pipeline(self, name):
+        pipelines.make_files(self.dir)
+        make = functools.partial(pipelines.DATASETS[name], self.dir)
+        expected = list(map(plain, make()))
+        tce.save_dataset(make(), self.path)
+        loaded = tce.load_dataset(self.path)
+        self.assertEqual((len(loaded), list(map(plain, loaded))), (len(expected), expected))
+        if name in pipelines.IN_ANOTHER_ORDER:  # A ResumableDataset has its own draws.
+            expected = list(map(plain, tce.ResumableDataset(make())))
+        with self.assertSilent():
+            self.save_until(2, make(), interval=1)
+            rest = self.save_until(None, make(), interval=99)
+        self.assertEqual(rest, max(0, len(expected) - 1))
+        self.assertEqual(list(map(plain, tce.load_dataset(self.path))), expected)
+
+    def test_a_lost_element_is_found_at_the_save(self):
+        count = loading.count
+
+        def count_and_lose_one(dataset):
+            result = count(dataset)
+            for file in self.path.glob("tf-ckpt-staging-*/*/*.shard/*"):
+                file.write_bytes(file.read_bytes()[:-RECORD_BYTES])
+            return result
+
+        with (
+            mock.patch.object(loading, "count", count_and_lose_one),
+            self.assertRaisesRegex(SnapshotError, "cut short"),
+        ):
+            tce.save_dataset(D.range(9).filter(lambda x: x > 2), self.path)
+
+    @util.parameterized.parameters(range(3))
+    def test_any_number_of_stops(self, seed):
+        rng = random.Random(seed)
+        options = {"compression": [None, "ZLIB", "SNAPPY"][seed], "shard_func": lambda x: x % 3}
+        make = lambda: D.range(70).filter(lambda x: x >= 10)  # noqa: E731
+        saved = 0
+        for stop in (rng.randint(2, 14) for _ in range(4)):
+            self.save_until(stop, make(), **options)
+            saved += 1 + (stop - 2) // 5 * 5
+        self.assertEqual(self.save_until(None, make(), **options), 60 - saved)
+        self.assertCountEqual(numbers(tce.load_dataset(self.path)), range(10, 70))
+        self.assertLen(self.names(self.path), 3)
+
+    def test_a_stopped_save_of_other_data_starts_over(self):
+        self.save_until(8, D.range(20))
+        with self.assertWarnsOnce("starts over.*stop was 20, is 12"):
+            self.assertEqual(self.save_until(None, D.range(12)), 12)
+        self.save_until(1, D.range(12))  # It stops before its first checkpoint.
+        with self.assertWarnsOnce("starts over.*of another save"):
+            self.assertEqual(self.save_until(None, D.range(12)), 12)
+        self.assertEqual(numbers(tce.load_dataset(self.path)), list(range(12)))
+
+    def test_damage_in_a_stopped_save(self):
+        self.save_until(8, D.range(20))
+        util.flip(next(self.path.glob("*-snapshot/*-0")), 14)
+        self.assertRaisesRegex(SnapshotError, "Save .* again", self.save_until, None, D.range(20))
+        self.assertEqual(self.save_until(None, D.range(20)), 20)
+
+    @util.parameterized.parameters(*SAVERS)
+    def test_snappy_pictures(self, save):
+        sides = D.from_tensor_slices([2, 2, 300, 2])
+        pictures = sides.map(lambda n: tf.random.stateless_uniform([n, n, 3], [n, 0]))
+        save(pictures, self.path, compression="SNAPPY")
+        self.assertSameValues(list(tce.load_dataset(self.path)), list(pictures))
+        self.assertTrue(tce.verify(self.path).ok)
+
+    @util.parameterized.parameters(None, "GZIP")
+    def test_what_tensorflow_saved_with_checkpoints(self, compression):
+        options = {"compression": compression, "shard_func": lambda x: x % 3}
+        arguments = self.checkpoint_args(Steps())
+        stock_save(D.range(12), self.path, checkpoint_args=arguments, **options)
+        with self.assertSilent():
+            self.assertEqual(numbers(tce.load_dataset(self.path)), list(range(12)))
+        self.assertTrue(tce.verify(self.path).ok)
+
+    def test_tensorflows_checkpoints_record_no_unknown_length(self):
+        odd = D.range(12).filter(lambda x: x % 2 == 1)
+        stock_save(odd, self.path, checkpoint_args=self.checkpoint_args(Steps()))
+        with self.assertWarnsOnce("records no number of elements"):
+            self.assertEqual(numbers(tce.load_dataset(self.path)), numbers(odd))
+
+    def test_tensorflow_doubles_elements_after_a_stop(self):
+        for steps in (Steps(9), Steps()):
+            with contextlib.suppress(KeyboardInterrupt):
+                stock_save(D.range(20), self.path, checkpoint_args=self.checkpoint_args(steps))
+            gc.collect()  # The stopped writer flushes its file.
+        with self.assertRaisesRegex(SnapshotError, "checkpoint_args, which doubles"):
+            numbers(tce.load_dataset(self.path))
+
+    @util.parameterized.product(wrap=[iter, tce.ResumableDataset], compression=[None, "SNAPPY"])
+    def test_a_position_knows_it_by_its_content(self, wrap, compression):
+        def save(first):
+            tce.save_dataset(D.range(first, 12), self.path, compression, lambda x: x % 2)
+
+        def resume(path):
+            live = wrap(tce.load_dataset(path))
+            tce.Checkpoint(data=live).read(self.prefix)
+            return numbers(live)
+
+        save(0)
+        saved = wrap(tce.load_dataset(self.path))
+        list(itertools.islice(saved, 5))
+        tce.Checkpoint(data=saved).write(self.prefix)
+        moved = self.path.rename(self.dir / "moved")
+        with self.assertSilent():
+            self.assertEqual(resume(moved), list(range(5, 12)))
+            save(0)
+            self.assertEqual(resume(self.path), list(range(5, 12)))
+        save(2)
+        self.assertRaisesRegex(tce.errors.PipelineChangedError, "a snapshot", resume, self.path)
 
     def test_the_service(self):
         source = """

@@ -1,8 +1,8 @@
 """A second call of tce.fit says what it does, and notices what has changed since the first."""
 
 import functools
-import itertools
 import re
+import shutil
 import time
 
 import numpy as np
@@ -72,13 +72,7 @@ class CheckTest(FitCase):
             )
             return {"model": model, "callbacks": [lower]}
 
-        def vocabulary(orders=itertools.permutations([5, 6])):  # noqa: B008
-            lookup = layers.IntegerLookup()
-            lookup.set_vocabulary(next(orders))
-            data = rows().batch(4).map(lambda x, y: (x, lookup(tf.cast(y, tf.int64) + 5)))
-            return {"model": small(), "x": data}
-
-        for make in (closure, attribute, vocabulary):
+        for make in (closure, attribute):
             self.stop_at((1, 3), directory=make.__name__, epochs=2, **make())
             with self.assertWarnsOnce("first at step 7.*usual causes"):
                 self.go_on((1, 0), directory=make.__name__, epochs=2, **make())
@@ -351,14 +345,29 @@ class ChangedDataTest(FitCase):
         self.go_on((1, 0), model, x=np.asfortranarray(x), y=y, batch_size=len(x), epochs=2)
 
     @util.slow
+    def test_another_vocabulary_in_the_data(self):
+        def data(words):
+            lookup = layers.IntegerLookup(vocabulary=words)
+            return rows().batch(4).map(lambda x, y: (x, lookup(tf.cast(y, tf.int64) + 5)))
+
+        self.fit(small(), x=data([5, 6]))
+        with self.assertRaisesRegex(tce.errors.PipelineChangedError, "vocabulary"):
+            self.fit(small(), x=data([6, 5]), epochs=2)
+
+    @util.slow
     def test_a_loader_that_drew_its_seed(self):
         def load():
             return keras.utils.timeseries_dataset_from_array(X[:, 0], X[:, 1], 4, shuffle=True)
 
+        whole, resumed = small(), small()
+        np.random.seed(1)
         self.fit(small(), x=load())
-        with self.assertRaisesRegex(tce.errors.PipelineChangedError, "seed of their own.*seed="):
-            self.fit(model := small(), x=(np.random.seed(2), load())[1], epochs=2)
-        self.assertEqual(int(model.optimizer.iterations), 0)
+        shutil.copytree(self.dir / "run", self.dir / "copy")
+        with self.assertSilent():
+            for seed, model, directory in (1, whole, "run"), (2, resumed, "copy"):
+                np.random.seed(seed)
+                self.go_on((1, 0), model, x=load(), epochs=2, directory=directory)
+        self.assertSameValues(whole.weights, resumed.weights)
 
 
 if __name__ == "__main__":

@@ -337,8 +337,9 @@ class BehaviourTest(FitCase):
     def test_plain_fit_points_here(self):
         data = tce.ResumableDataset(rows().batch(4))
         self.assertRaisesRegex(ValueError, "tce.fit", make_model().fit, data)
+        self.assertRaisesRegex(ValueError, "tce.fit", make_model().fit, iter(data))
         with self.assertWarnsOnce("reads ahead.*tce.fit"):
-            make_model().fit(iter(data), verbose=0)
+            make_model().fit((batch for batch in data), verbose=0)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ class Loop:
         keras.utils.set_random_seed(seed)
         layers = [keras.layers.Dense(5), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
         self.model = keras.Sequential([keras.Input([4])] * built + layers)
-        self.optimizer, self.step, self.edit = keras.optimizers.Adam(0.01), tf.Variable(0), edit
+        self.optimizer = options.pop("optimizer", None) or keras.optimizers.Adam(0.01)
+        self.step, self.edit = tf.Variable(0), edit
         self.update = self.update if jit is None else tf.function(self.update, jit_compile=jit)
         options = {"step_counter": self.step, "checkpoint_interval": 5, **options}
         checkpoint = tce.Checkpoint(model=self.model, optimizer=self.optimizer, step=self.step)
@@ -89,7 +90,7 @@ class ResumeCheckTest(util.TestCase):
             return lambda x: x + x**2 * weight.assign_add(0.05)
 
         def random_op():
-            return lambda x: x + tf.random.normal(x.shape, stddev=0.3)
+            return tf.function(lambda x: x + tf.random.normal(x.shape, stddev=0.3))
 
         for make in (counter, closure, random_op):
             shutil.rmtree(self.dir)
@@ -98,6 +99,29 @@ class ResumeCheckTest(util.TestCase):
             with self.assertWarnsOnce(pattern):
                 self.assertEqual(self.resume(edit=make(), until=12), "")
             self.assertEndsWith(tce.latest_checkpoint(self.dir), "ckpt-11")
+
+    def test_it_says_once_if_every_call_saves(self):
+        with self.assertSilent():
+            Loop(self.dir / "each step", checkpoint_interval=1).run(4)
+        with self.assertWarnsOnce("check_resume can compare nothing"):
+            Loop(self.dir, step_counter=None, checkpoint_interval=None).run(4)
+
+    def test_only_steps_that_move_a_weight_count(self):
+        def loop(**options):
+            accumulating = keras.optimizers.SGD(gradient_accumulation_steps=5)
+            return Loop(self.dir, optimizer=accumulating, checkpoint_interval=20, **options)
+
+        loop().run(12)
+        with self.assertSilent():
+            self.assertEqual(loop().run(12), "The 2 steps that were done again are identical.\n")
+        with self.assertWarnsOnce("first at step 5"):
+            loop(edit=lambda x: x**2).run(12)
+
+    def test_the_restore_of_a_teacher_does_not_end_it(self):
+        Loop(self.dir).run(10)
+        loop, teacher = Loop(self.dir), tce.Checkpoint(weight=tf.Variable(1.0))
+        teacher.read(teacher.write(self.dir / "teacher/weights"))
+        self.assertEqual(loop.run(10), IDENTICAL)
 
     def test_a_difference_in_the_third_step(self):
         Loop(self.dir).run(10)

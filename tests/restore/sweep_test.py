@@ -233,10 +233,6 @@ class LayerTest(util.TestCase):
             *(prepared(make, inputs) for _ in "ab"),
         ]
         step = tf.Variable(1)
-        if LEGACY and name == "StatefulGRU":  # Saved, they would tie a checkpoint to a batch size.
-            with self.assertWarnsOnce("layer has variables .* not saved"):
-                tce.Checkpoint(layer=saved, step=step).write(self.prefix)
-            return
         with self.assertSilent():
             tce.Checkpoint(layer=saved, step=step).write(self.prefix)
             for layer in (built, unbuilt):

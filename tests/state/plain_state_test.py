@@ -216,9 +216,9 @@ class StateTest(util.TestCase):
 
 class OmissionsTest(util.TestCase):
     @util.parameterized.parameters(
-        (lambda: {"step": 3, "rng": random.Random()}, "^x holds nothing.*tce.State"),
-        (lambda: [tf.keras.callbacks.EarlyStopping()], "^x holds nothing.*tce.fit"),
-        (lambda: {"v": tf.Variable(1), "rng": random.Random()}, "^x/rng is a random generator"),
+        (lambda: {"step": 3, "rng": random.Random()}, "^x holds plain values.*tce.State"),
+        (lambda: [tf.keras.callbacks.EarlyStopping()], "^x holds plain values.*tce.fit"),
+        (lambda: {"v": tf.Variable(1), "rng": np.random.PCG64()}, "^x/rng is a random generator"),
     )
     def test_an_argument(self, make, pattern):
         checkpoint = tce.Checkpoint(x=make())
@@ -237,7 +237,7 @@ class OmissionsTest(util.TestCase):
         with self.assertSilent():
             checkpoint.write(self.prefix)
         for name, value in [
-            ("rng", np.random.default_rng()),
+            ("rng", np.random.PCG64()),
             ("hooks", [tf.keras.callbacks.History()]),
         ]:
             setattr(module, name, value)

@@ -1,10 +1,12 @@
 """The classes and functions that the package exports."""
 
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.data.iterator_ops import deserialize_iterator, serialize_iterator
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterator_strings import deserialize_iterator, serialize_iterator
+from tf_ckpt_ext._src.data.reproducible import reproducible
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.fit.api import fit
+from tf_ckpt_ext._src.function import function
 from tf_ckpt_ext._src.manager.evaluation import best_checkpoint, report_metrics, unevaluated
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.saver.builder import SaverBuilder

@@ -11,7 +11,7 @@ from tf_ckpt_ext._src import compat, errors, stock_ops
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
-from tf_ckpt_ext._src.state import children
+from tf_ckpt_ext._src.state import children, generators
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
 from tf_ckpt_ext._src.storage.view import DirectoryView
@@ -33,7 +33,8 @@ class Checkpoint(tf.train.Checkpoint):
     Args:
         root: An object whose attributes are saved at the top level, or None.
         **objects: The objects to save, by name: variables, modules, Keras layers, optimizers and
-            metrics, iterators, a `ResumableDataset`, a `State`, and lists and dicts of those.
+            metrics, iterators, a `ResumableDataset`, a `State`, NumPy's and Python's random
+            generators, and lists and dicts of those.
 
     Raises:
         ValueError: An object is of a kind that cannot be saved.
@@ -45,7 +46,8 @@ class Checkpoint(tf.train.Checkpoint):
                 refusal = children.node_for(obj).refusal  # type: ignore[union-attr]
                 raise errors.CheckpointError(f"{name} {refusal}.")._with_tf_types(ValueError)
         # The base class refuses Keras's metrics and the like. As attributes, we find them.
-        holders = {k: v for k, v in objects.items() if isinstance(v, children.HOLDERS) and not root}
+        kinds = (*children.HOLDERS, *generators.KINDS)
+        holders = {k: v for k, v in objects.items() if isinstance(v, kinds) and not root}
         super().__init__(root, **{k: v for k, v in objects.items() if k not in holders})
         self.__dict__.update(holders)
 

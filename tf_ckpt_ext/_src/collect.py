@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -17,6 +18,8 @@ from tf_ckpt_ext._src.state import (
     plain_state,
     random_state,
     saveables,
+    seeds,
+    untracked,
     variables,
 )
 
@@ -89,14 +92,19 @@ def _special(obj: object, name: str) -> compat.SaveableObject | None:
     if isinstance(obj, ResumableDataset):
         return ResumableSaveable(obj, name)
     if isinstance(obj, _PythonState) and not isinstance(obj, saveables.NotCheckpointable):
-        if not tf.executing_eagerly():
-            raise ValueError(f"A Saver cannot save the Python state {name} in a graph.")
+        if isinstance(obj, untracked.Node):
+            return saveables.UntrackedSaveable(obj, name)
         if isinstance(obj, plain_state.State):
             return plain_state.StateSaveable(obj, name)
         if type(obj) is random_state.GlobalRandomState:
             return random_state.GlobalRandomSaveable(obj, name)
         return saveables.PythonStateSaveable(obj, name)
     return None
+
+
+def is_python_state(saveable: compat.SaveableObject) -> bool:
+    """Whether its value is outside any graph, so that a session must be fed it."""
+    return isinstance(saveable, saveables.PythonStateSaveable | plain_state.StateSaveable)
 
 
 def _from_factory(factory: object, name: str) -> Iterator[compat.SaveableObject]:
@@ -173,7 +181,18 @@ def _with_names(var_list: VarList) -> Iterable[tuple[str, object]]:
             ours.update({id(s): (n, s) for n, s in compat.op_list_to_dict([item]).items()})
         else:
             rest.append(item)
-    return [*ours.values(), *compat.op_list_to_dict(rest).items()]
+    return [*_number_seeds_apart(ours.values()), *compat.op_list_to_dict(rest).items()]
+
+
+def _number_seeds_apart(pairs: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
+    """The seeds of a cell and of its clone, as in a Bidirectional layer, have one name."""
+    uses: collections.Counter[str] = collections.Counter()
+    for name, item in pairs:
+        if uses[name] and seeds.is_seed_key(name):
+            yield f"{name}_{uses[name]}", item
+        else:
+            yield name, item
+        uses[name] += 1
 
 
 def _is_eager_variable(obj: compat.Trackable) -> bool:

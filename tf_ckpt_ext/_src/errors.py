@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -59,6 +61,19 @@ class PipelineChangedError(CheckpointError):
 
 class SnapshotError(CheckpointError, ValueError):
     """A dataset snapshot is missing, unfinished, damaged or not what was asked for."""
+
+
+@contextlib.contextmanager
+def never_as_end_of_data() -> Iterator[None]:
+    """Replaces a save's OutOfRangeError, which loops and sessions take for the end of their data.
+
+    TensorFlow gives "File too large" as one.
+    """
+    try:
+        yield
+    except tf.errors.OutOfRangeError as error:
+        failure = CheckpointError(f"The save has failed: {error.message}")
+        raise failure._with_tf_types(tf.errors.ResourceExhaustedError) from None
 
 
 for _class in (CheckpointError, *CheckpointError.__subclasses__()):

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import iterator_ops
+from tf_ckpt_ext._src.data import iterator_checks, iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.state import object_graph, variables
+from tf_ckpt_ext._src.state import object_graph, untracked, variables
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -76,8 +76,9 @@ def write(
     prefix: str | tf.Tensor,
     options: tf.train.CheckpointOptions | None,
     records: Mapping[str, str | bytes],
+    iterators: Sequence[IteratorSaveable] = (),
 ) -> str | tf.Tensor:
-    with _saver(checkpoint) as saver, iterator_ops.pointing_to_replay("an iterator"):
+    with _saver(checkpoint) as saver, iterator_checks.explaining_failed_save(iterators):
         saver.records = records
         written = saver.save(prefix, options=options)
     _wait()
@@ -110,6 +111,7 @@ def restore(
         return status
     coordinator = compat.coordinator_of(status)
     vars(coordinator)["tf_ckpt_ext_bundle"] = bundle  # It reads later, perhaps through an alias.
+    vars(coordinator)["tf_ckpt_ext_nodes"] = [o for _, o in pairs if isinstance(o, untracked.Node)]
     for number, obj in pairs:
         if number not in coordinator.object_by_proto_id:
             compat.CheckpointPosition(coordinator, number).restore(obj)

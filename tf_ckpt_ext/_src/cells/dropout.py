@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.cells import base, wrappers
-from tf_ckpt_ext._src.state import saveables
-from tf_ckpt_ext._src.state import seeds as seeds_lib
+from tf_ckpt_ext._src.cells import base, mask_seeds, wrappers
 
 
 @base.register
@@ -70,15 +67,10 @@ class DropoutWrapper(wrappers.Wrapper):
         self._state_keep_prob = _probability(state_keep_prob, "state_keep_prob")
         self._variational_recurrent = variational_recurrent
         self._seed = seed
-        self._seeds: _Seeds | None = None
+        self._seeds: mask_seeds.MaskSeeds | None = None
         if any(map(_drops, (self._input_keep_prob, self._output_keep_prob, self._state_keep_prob))):
-            self._seeds = _Seeds(seed, f"{self.name}_seed")
-            # As an attribute, Keras lists it among this layer's variables.
-            self._dropout_seed = (
-                self._seeds.variable
-                if base.LEGACY and not self._seeds.in_session
-                else self._seeds.generator
-            )
+            self._seeds = mask_seeds.create(seed, f"{self.name}_seed")
+            self._dropout_seed = self._seeds.tracked  # So that Keras lists it among the variables.
 
     def _own_children(self) -> wrappers.Children:
         seeds = vars(self).get("_seeds")
@@ -93,8 +85,8 @@ class DropoutWrapper(wrappers.Wrapper):
         super().reset_dropout_mask()
 
     def _next_sequence(self) -> None:
-        if self._variational_recurrent and self._seeds and not self._seeds.in_session:
-            self._seeds.draw(())
+        if self._variational_recurrent and self._seeds:
+            self._seeds.start_sequence()
 
     def call(
         self, inputs: base.Tensors, states: base.Tensors, training: base.Flag = None, **kwargs: Any
@@ -102,7 +94,7 @@ class DropoutWrapper(wrappers.Wrapper):
         is_off = training is not None and not tf.is_tensor(training) and not training
         if is_off or not self._seeds:
             return base.call(self.cell, inputs, states, training, **kwargs)
-        seed = self._seeds.current() if self._variational_recurrent else self._seeds.draw(states)
+        seed = self._seeds.for_sequence() if self._variational_recurrent else self._seeds.for_step()
         drop = functools.partial(self._drop, seed, itertools.count(), training)
         if _drops(self._input_keep_prob):
             inputs = drop(self._input_keep_prob, inputs)
@@ -197,69 +189,3 @@ def _all_but_memory(cell: base.Cell, states: base.Tensors) -> list[bool]:
         for inner, part in itertools.zip_longest(cells, parts)
         for flag in _all_but_memory(inner, part)
     ]
-
-
-class _Seeds:
-    """A seed and a counter in one variable, from which every mask is computed."""
-
-    def __init__(self, seed: int | None, name: str) -> None:
-        self.in_session = not tf.compat.v1.executing_eagerly_outside_functions()
-        self.generator = None
-        self._per_run: tf.Tensor | None = None
-        if seed is None and self.in_session and tf.compat.v1.get_default_graph().seed is not None:
-            seed = hash(tf.compat.v1.random.get_seed(None)) % 2**31
-        self._start = [random.randrange(2**31) if seed is None else int(seed), 0]
-        if not base.LEGACY:
-            self.generator = compat.SeedGenerator(self._start[0], name=name)
-            self.variable = self.generator.state
-        elif not self.in_session:
-            self.variable = tf.Variable(
-                self._start, dtype=tf.int64, trainable=False, name=seeds_lib.NAME
-            )
-        else:
-            # Not a global variable, as stock's wrapper has none: it initializes itself.
-            self.variable = compat.ResourceVariable(
-                self._start,
-                dtype=tf.int64,
-                trainable=False,
-                collections=[],
-                name=seeds_lib.NAME,
-            )
-            tf.compat.v1.add_to_collection(
-                tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS, _SeedSaveable(self)
-            )
-
-    def draw(self, after: base.Tensors) -> tf.Tensor:
-        if self.generator and not self.in_session:
-            return self.generator.next()
-        variable = self.variable.value if self.generator else self.variable
-        # A session runs the steps of a loop in any order that their inputs allow.
-        with tf.control_dependencies(
-            [t for t in tf.nest.flatten(after) if isinstance(t, tf.Tensor)]
-        ):
-            return tf.identity(variable.assign(self.value_of(variable) + [0, 1]))
-
-    def current(self) -> tf.Tensor:
-        if not self.in_session:
-            return tf.convert_to_tensor(self.variable)
-        if self._per_run is None:
-            with tf.init_scope():  # Outside the loop over time.
-                self._per_run = self.draw(())
-        return self._per_run
-
-    def value_of(self, variable: tf.Variable) -> tf.Tensor:
-        if not self.in_session:
-            return variable.read_value()
-        start = functools.partial(tf.constant, self._start, variable.dtype)
-        return tf.cond(variable.is_initialized(), variable.read_value, lambda: start())
-
-
-class _SeedSaveable(saveables.SaveableObject):
-    def __init__(self, seeds: _Seeds) -> None:
-        name, read = seeds.variable.op.name, functools.partial(seeds.value_of, seeds.variable)
-        super().__init__(seeds.variable, [saveables.SaveSpec(read, "", name, tf.int64)], name)
-
-    def restore(
-        self, restored_tensors: Sequence[tf.Tensor], restored_shapes: saveables.Shapes
-    ) -> tf.Operation:
-        return self.op.assign(restored_tensors[0], read_value=False)

@@ -1,17 +1,23 @@
-"""`tf-ckpt rehearse`: compares a run that was killed and started again with one left alone."""
+"""`tf-ckpt rehearse`: copies a run's directory in the middle, resumes the copy, and compares."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import pathlib
+import shutil
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Seen, Stop, Trial
+from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Origin, Seen, Stop, Trial
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout
 
+_COPIES = 3  # One of the last three is from the first third of the run.
+_TOO_SHORT = (
+    "The command reached its last checkpoint before it could be stopped. Give it more steps."
+)
 IDENTICAL = "identical"
 _STARTS_OVER = "starts over"
 _DOES_NOT_RESUME = "does not resume"
@@ -23,18 +29,19 @@ _ADVICE = {
         "  its loop counts from 0, and not from the restored step or epoch.",
     ],
     _DOES_NOT_RESUME: [
-        "The script is deterministic, but does not resume exactly. The usual causes:",
+        "The script resumes in the same way each time, but not exactly. The usual causes:",
         "  a Python counter, schedule or buffer is not saved: keep it in a tce.State;",
         "  the data's position is not saved: use tce.ResumableDataset;",
-        "  a global random generator is not saved: add a tce.GlobalRandomState;",
-        "  a stateful tf.random op cannot be saved: draw from a tf.random.Generator;",
+        "  a seeded random generator starts over: use tce.CheckpointManager and tce.function;",
         "  the optimizer, a metric or a callback is missing from the Checkpoint.",
     ],
     _NOT_DETERMINISTIC: [
-        "Two uninterrupted runs differ too, so the script is not deterministic. The usual causes:",
-        "  no seed is set: call keras.utils.set_random_seed(), and seed your own generators;",
+        "Two resumes differ from each other too, so the script is not deterministic.",
+        "The usual causes:",
+        "  tf.random draws outside tce.function, or the data outside tce.ResumableDataset;",
+        "  a random generator is not saved: use tce.CheckpointManager, and add those of your own;",
         "  ops race: call tf.config.experimental.enable_op_determinism();",
-        "  the time, a path or the order of a set goes into the state.",
+        "  the time or the order of a set goes into the state.",
     ],
 }
 
@@ -70,11 +77,11 @@ class Outcome:
     def _verdict_lines(self) -> list[str]:
         if self.verdict == IDENTICAL:
             return [
-                f"Killed after {self.killed_after} and started again, the script resumes exactly.",
+                f"Stopped after {self.killed_after} and started again, the script resumes exactly.",
                 f"All {self.compared} tensors of {self.last_checkpoint} are identical, "
                 "bit for bit.",
             ]
-        lines = [f"The script was killed after {self.killed_after} and started again."]
+        lines = [f"The script was stopped after {self.killed_after} and started again."]
         if self.first_difference:
             lines.append(f"The runs first differ at {self.first_difference}, in:")
             lines += [f"  {line}" for line in text.some(self.tensors, 20, "\n").split("\n")]
@@ -94,61 +101,101 @@ def rehearse(
             "tf-ckpt rehearse -- python train.py --out {dir}"
         )
     if os.name != "posix":
-        raise CannotRehearse("A rehearsal kills a process group, which Windows does not have.")
+        raise CannotRehearse("A rehearsal stops a process group, which Windows does not have.")
+    runs = _Runs(command, folder, environment, say)
+    whole, copies = runs.leave_alone()
+    loss: dict[str, Any] = {}
+    if signal_name == "SIGKILL":
+        origin = _copy_before(whole, copies, (len(whole.seen) + 1) // 2)
+    else:
+        early = _copy_before(whole, copies, len(whole.seen) // 3)
+        origin, loss = runs.signal(whole, early, signal_name)
+    resumed = runs.resume("resumed", f"Resumed after {origin.seen[-1].name}", origin)
 
-    def run(
-        trial: Trial, title: str, should_kill: Callable[[], bool] = lambda: False, delay: float = 0
-    ) -> bool:
-        def after_checkpoint() -> bool:
-            say(f"    {trial.seen[-1].name}")
-            return should_kill()
-
-        say(title)
-        return trial.run(Stop(signal_name, after_checkpoint, delay))
-
-    whole = Trial(command, folder / "uninterrupted", environment)
-    run(whole, "1. A run that is left alone")
-    if len(whole.seen) < 3 or not (expected := whole.last_checkpoints()):
-        count = f"only {len(whole.seen)}" if len(whole.seen) in (1, 2) else "no"
-        raise whole.failure(
-            f"The command left {count} TensorFlow checkpoint{'s' * (len(whole.seen) == 2)} in "
-            "{dir}. A rehearsal needs it to write at least three."
-        )
-
-    killed, middle = Trial(command, folder / "killed", environment), (len(whole.seen) - 1) // 2
-
-    def is_halfway() -> bool:
-        return max(len(killed.seen) - 1, _position(killed.seen[-1], whole) or 0) >= middle
-
-    first, second = whole.seen[middle : middle + 2]
-    title = f"2. The same run, with {signal_name} in the middle"
-    was_killed = run(killed, title, is_halfway, (second.time - first.time) / 2)
-    if not was_killed or killed.seen[-1].content == whole.seen[-1].content:
-        raise killed.failure(
-            "The command reached its last checkpoint before it could be killed. Give it more steps."
-        )
-    before, signalled_at = list(killed.seen), killed.signalled_at
-    run(killed, "3. Started again, in a new process")
-    after, found = killed.seen[len(before) :], killed.last_checkpoints()
-
+    expected, found = whole.last_checkpoints(), resumed.last_checkpoints()
     compared = sum(len(seen.content) for seen in expected.values())
-    outcome = Outcome(IDENTICAL, before[-1].name, whole.seen[-1].name, compared)
-    if signal_name != "SIGKILL":
-        lost = outcome.lost_seconds = max(0.0, signalled_at - before[-1].time)
-        outcome.signal = signal_name
-        if not lost or (first.step is not None and second.step is not None):
-            steps = (second.step or 0) - (first.step or 0)
-            outcome.lost_steps = round(lost * steps / (second.time - first.time))
-    if not (differences := _differences(expected, found)):
-        if any(_is_earlier(seen, before[-1], whole) for seen in after):
-            outcome.verdict = _STARTS_OVER
-        return outcome
-    outcome.first_difference, outcome.tensors = _first_difference(whole, killed) or differences[0]
-    again = Trial(command, folder / "uninterrupted-again", environment)
-    run(again, "4. The runs differ, so another that is left alone")
-    is_deterministic = not _differences(expected, again.last_checkpoints())
-    outcome.verdict = _DOES_NOT_RESUME if is_deterministic else _NOT_DETERMINISTIC
+    outcome = Outcome(IDENTICAL, origin.seen[-1].name, whole.seen[-1].name, compared, **loss)
+    if any(_is_earlier(seen, origin.seen[-1], whole) for seen in resumed.seen[len(origin.seen) :]):
+        outcome.verdict = _STARTS_OVER
+    elif differences := _differences(expected, found):
+        first = _first_difference(whole, resumed) or differences[0]
+        outcome.first_difference, outcome.tensors = first
+        again = runs.resume("resumed-again", "The runs differ, so resumed once more", origin)
+        is_deterministic = not _differences(found, again.last_checkpoints())
+        outcome.verdict = _DOES_NOT_RESUME if is_deterministic else _NOT_DETERMINISTIC
     return outcome
+
+
+@dataclasses.dataclass
+class _Runs:
+    command: Sequence[str]
+    folder: pathlib.Path
+    environment: Mapping[str, str]
+    say: Callable[[str], None]
+    count: int = 0
+
+    def leave_alone(self) -> tuple[Trial, list[Origin]]:
+        """Its length is not known yet, so it is copied each time that its checkpoints double."""
+        whole = self._start("uninterrupted", "A run that is left alone", None)
+        copies: list[Origin] = []
+
+        def copy_if_doubled() -> bool:
+            if not copies or len(whole.seen) >= 2 * len(copies[-1].seen):
+                copies.append(whole.copy_to(self.folder / f"copy-{len(whole.seen)}"))
+            if len(copies) > _COPIES:
+                shutil.rmtree(copies.pop(0).directory)
+            return False
+
+        self._run(whole, Stop("SIGKILL", copy_if_doubled))
+        if len(whole.seen) < 3 or not whole.last_checkpoints():
+            count = f"only {len(whole.seen)}" if len(whole.seen) in (1, 2) else "no"
+            raise whole.failure(
+                f"The command left {count} TensorFlow checkpoint{'s' * (len(whole.seen) == 2)} in "
+                "{dir}. A rehearsal needs it to write at least three."
+            )
+        return whole, copies
+
+    def resume(self, name: str, title: str, origin: Origin) -> Trial:
+        trial = self._start(name, title, origin)
+        self._run(trial, Stop("SIGKILL", lambda: False))
+        return trial
+
+    def signal(self, whole: Trial, origin: Origin, name: str) -> tuple[Origin, dict[str, Any]]:
+        """Resumes, and sends a signal between two checkpoints. Also returns the work it loses."""
+        trial = self._start("signalled", f"Resumed from a copy, and sent {name}", origin)
+        first, second = whole.seen[min(len(origin.seen), len(whole.seen) - 2) :][:2]
+        interval = second.time - first.time
+        was_stopped = self._run(trial, Stop(name, lambda: True, interval / 2))
+        if not was_stopped or trial.seen[-1].content == whole.seen[-1].content:
+            raise trial.failure(_TOO_SHORT)
+        seconds = max(0.0, trial.signalled_at - trial.seen[-1].time)
+        loss = {"signal": name, "lost_seconds": seconds}
+        if not seconds or (first.step is not None and second.step is not None):
+            loss["lost_steps"] = round(
+                seconds * ((second.step or 0) - (first.step or 0)) / interval
+            )
+        return Origin(trial.directory, trial.seen), loss
+
+    def _start(self, name: str, title: str, origin: Origin | None) -> Trial:
+        self.count += 1
+        self.say(f"{self.count}. {title}")
+        return Trial(self.command, self.environment, self.folder, name, origin)
+
+    def _run(self, trial: Trial, stop: Stop) -> bool:
+        def after_checkpoint() -> bool:
+            self.say(f"    {trial.seen[-1].name}")
+            return stop.is_due()
+
+        return trial.run(stop._replace(is_due=after_checkpoint))
+
+
+def _copy_before(whole: Trial, copies: Sequence[Origin], count: int) -> Origin:
+    """The last copy that has at most `count` checkpoints behind it, or else the first."""
+    unfinished = [copy for copy in copies if copy.seen[-1].content != whole.seen[-1].content]
+    if not unfinished:
+        raise whole.failure(_TOO_SHORT)
+    early = [copy for copy in unfinished if len(copy.seen) <= count]
+    return early[-1] if early else unfinished[0]
 
 
 def _position(seen: Seen, whole: Trial) -> int | None:
@@ -182,9 +229,9 @@ def _differences(
     return [(name, tensors) for name, tensors in named if tensors]
 
 
-def _first_difference(whole: Trial, killed: Trial) -> tuple[str, list[str]] | None:
+def _first_difference(whole: Trial, resumed: Trial) -> tuple[str, list[str]] | None:
     following = 0  # A script may write all its checkpoints under one name.
-    for seen in killed.seen:
+    for seen in resumed.seen:
         if (position := _position(seen, whole)) is not None:
             following = position + 1
         elif counterparts := [other for other in whole.seen[following:] if other.name == seen.name]:

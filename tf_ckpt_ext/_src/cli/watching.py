@@ -6,6 +6,7 @@ import contextlib
 import os
 import pathlib
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.data import pipeline
+from tf_ckpt_ext._src.data import position
 from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout, records
@@ -23,6 +24,7 @@ from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _POLL_SECONDS = 0.005
+_STOP_SECONDS = 0.05  # For every process of a group to come to a stop.
 _GRACE_SECONDS = 60.0
 _OUTPUT_BYTES = 2000
 _STEP_COUNTER = re.compile(r"(^|/)_?(iterations|iter|(global_)?step)(/\.ATTRIBUTES/\w+)?$")
@@ -33,13 +35,20 @@ class Seen(NamedTuple):
     name: str  # The prefix, relative to the run's directory.
     content: Content
     step: int | None = None  # By a variable that counts steps.
-    time: float = 0.0  # When it was found.
+    time: float = 0.0  # When it was found, by a clock that stands still with the command.
 
 
 class Stop(NamedTuple):
     signal_name: str
     is_due: Callable[[], bool]  # Asked after each new checkpoint.
     delay: float = 0.0  # Seconds from then.
+
+
+class Origin(NamedTuple):
+    """A directory as a kill leaves it, with the checkpoints that were written up to then."""
+
+    directory: pathlib.Path
+    seen: list[Seen]
 
 
 class CannotRehearse(errors.CheckpointError):
@@ -54,7 +63,7 @@ def content_of(prefix: str, *, exact: bool) -> Content:
         if is_buffer or key.startswith((records.PREFIX, object_graph.KEY, "save_counter/")):
             continue
         if key.endswith("_PLACE"):  # Of a ResumableDataset. Its other fields say how to get there.
-            record = bundle.record(key, pipeline.RECORD) or {}
+            record = bundle.record(key, position.RECORD) or {}
             content[key] = (record.get("place"), record.get("digests", [])[-1:])
         elif entry.checksum is not None and not exact:
             content[key] = (entry.dtype, entry.shape, entry.checksum)
@@ -75,24 +84,40 @@ def _step_of(prefix: str) -> int | None:
 
 
 class Trial:
-    """A directory, and the runs of the command in it."""
+    """One run of the command.
+
+    All run under one path, since a directory may hold absolute paths. Afterwards it gets `name`.
+    """
 
     def __init__(
-        self, command: Sequence[str], directory: pathlib.Path, environment: Mapping[str, str]
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        folder: pathlib.Path,
+        name: str,
+        origin: Origin | None = None,
     ) -> None:
-        self.directory, self._environment = directory, environment
-        self._command = [word.replace("{dir}", str(directory)) for word in command]
-        self._log = directory.with_suffix(".log")
+        self.directory = folder / "run"
+        self._final_directory = folder / name
+        self._environment = environment
+        self._command = [word.replace("{dir}", str(self.directory)) for word in command]
+        self._log = folder / f"{name}.log"
         self._stamps: dict[pathlib.Path, tuple[int, int]] = {}
+        self._frozen_seconds = 0.0
         self.seen: list[Seen] = []
         self.signalled_at = 0.0
-        directory.mkdir()
+        if origin is None:
+            self.directory.mkdir()
+        else:
+            shutil.copytree(origin.directory, self.directory, symlinks=True)
+            self._look()
+            self.seen = list(origin.seen)
 
     def run(self, stop: Stop) -> bool:
         """Returns whether the command was stopped."""
         with open(self._log, "ab") as log:
             try:
-                process = subprocess.Popen(
+                process = self._process = subprocess.Popen(
                     self._command,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -105,20 +130,34 @@ class Trial:
             try:
                 while (status := process.poll()) is None and not (self._look() and stop.is_due()):
                     time.sleep(_POLL_SECONDS)
-                if status is None and stop.signal_name != "SIGKILL":
+                if status is None:
                     self._watch(process, stop.delay)
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.Signals[stop.signal_name])
+                    self._send(signal.Signals[stop.signal_name])
                     self.signalled_at = time.monotonic()
                     self._watch(process, _GRACE_SECONDS)
             finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                self._send(signal.SIGKILL)
                 process.wait()
         self._look()
+        self.directory = self.directory.rename(self._final_directory)
         if status:
             raise self.failure(f"The command failed with status {status}.")
         return status is None
+
+    def copy_to(self, directory: pathlib.Path) -> Origin:
+        """During `run`. The command stands still meanwhile, so the copy is of one moment."""
+        started = time.monotonic()
+        self._send(signal.SIGSTOP)
+        time.sleep(_STOP_SECONDS)
+        self._look()
+        shutil.copytree(self.directory, directory, symlinks=True)
+        self._send(signal.SIGCONT)
+        self._frozen_seconds += time.monotonic() - started
+        return Origin(directory, list(self.seen))
+
+    def _send(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
 
     def _watch(self, process: subprocess.Popen[bytes], seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -156,7 +195,8 @@ class Trial:
             with contextlib.suppress(errors.CheckpointError, tf.errors.OpError, OSError):
                 content = content_of(str(prefix), exact=False)
                 name = str(prefix.relative_to(self.directory))
-                self.seen.append(Seen(name, content, _step_of(str(prefix)), time.monotonic()))
+                now = time.monotonic() - self._frozen_seconds
+                self.seen.append(Seen(name, content, _step_of(str(prefix)), now))
                 self._stamps[prefix] = stamps[prefix]
         return len(self.seen) > count
 

@@ -6,6 +6,8 @@ import contextlib
 import copy
 import itertools
 import operator
+import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -81,11 +83,19 @@ moving_averages = reader("_averages")
 
 # Graphs and the runtime
 add_control_input = caller("_add_control_input")
+copy_functions = caller("_copy_functions_to_graph_def")
 graph_function = caller("_get_function")
+_control_flow_context = caller("_get_control_flow_context")
+_set_control_flow_context = caller("_set_control_flow_context")
 dataset_strategy = reader("_strategy")
 collective_server = reader("_collective_ops_server_def")
 global_seed = reader("_seed")
-op_seed_generator = reader("_rng")
+_op_seed_generator = reader("_rng")
+update_input = caller("_update_input")
+clone_function = caller("_clone")
+_set_attribute = caller("_set_attr")
+_replica_id = reader("_replica_id_in_sync_group")
+_thread_state = reader("_thread_local_data")
 uses_coordinator = reader("_should_use_with_coordinator")
 
 # Name-based saving
@@ -147,6 +157,93 @@ def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]
     return symbols.execute_op(
         b"_ReadVariablesOp", len(handles), inputs=handles, attrs=attributes, ctx=symbols.context()
     )
+
+
+def op_seed_generator() -> random.Random | None:
+    """After `tf.random.set_seed`, each eager random op takes its seed from this."""
+    context = symbols.context()
+    return None if global_seed(context) is None else _op_seed_generator(context)
+
+
+def mark_op(op: tf.Operation, attribute: str) -> None:
+    _set_attribute(op, attribute, tf.compat.v1.AttrValue(b=True))
+
+
+@contextlib.contextmanager
+def op_callbacks(callbacks: list[Callable[..., object]]) -> Iterator[None]:
+    """Gives this thread a list of its own. `add_op_callback` changes one that replicas share."""
+    state = _thread_state(symbols.context())
+    before = state.op_callbacks
+    state.op_callbacks = callbacks
+    try:
+        yield
+    finally:
+        state.op_callbacks = before
+
+
+def replica_number() -> int:
+    """The replica that this thread runs or traces for. 0 if there is none, or one trace for all."""
+    context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    number = context and _replica_id(context)
+    return number if isinstance(number, int) else 0
+
+
+def device_of_eager_call() -> str:
+    """A replica's thread that was started during a trace has a device that the call has not."""
+    thread = threading.current_thread()
+    is_inside = isinstance(thread, symbols.ReplicaThread) and not thread.in_eager
+    return "" if is_inside else symbols.context().device_name
+
+
+def in_dataset_function() -> bool:
+    """Whether the function of a stage, such as a `map`, is being traced."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        if graph.name.startswith(("Dataset_", "tf_data_")):
+            return True
+        graph = graph.outer_graph
+    return False
+
+
+def hold_function(definition: Any) -> object:
+    """Keeps a function known to the eager runtime for as long as the result lives."""
+    context, name = symbols.context(), definition.signature.name
+    if not context.has_function(name):
+        context.add_function_def(definition)
+    return symbols.AtomicFunction(name, context, None)
+
+
+def second_handle(variable: tf.Variable) -> tf.Tensor:
+    """Returns a handle to a TF1 graph's variable, from an op that freezing does not replace."""
+    op, value = variable.handle.op, tf.compat.v1.AttrValue
+    attributes = {
+        "N": value(i=1),
+        "containers": value(list={"s": [op.get_attr("container")]}),
+        "shared_names": value(list={"s": [op.get_attr("shared_name")]}),
+        "dtypes": value(list={"type": [variable.dtype.as_datatype_enum]}),
+        "shapes": value(list={"shape": [variable.shape.as_proto()]}),
+    }
+    return op.graph.create_op("_VarHandlesOp", [], name="handle", attrs=attributes).outputs[0]
+
+
+def loop_counters() -> list[tf.Tensor]:
+    """Returns the number of the current iteration for each loop that is being built."""
+    graph, counters = tf.compat.v1.get_default_graph(), []
+    context = _control_flow_context(graph)
+    loop = context and context.GetWhileContext()
+    while loop:  # Version 1 of control flow counts nothing, so each loop gets a counter.
+        _set_control_flow_context(graph, loop.outer_context)
+        try:
+            _, next_count = loop.AddForwardLoopCounter(None)
+        finally:
+            _set_control_flow_context(graph, context)
+        counters.append(next_count.op.inputs[0] - 1)
+        loop = loop.outer_context and loop.outer_context.GetWhileContext()
+    while isinstance(graph, symbols.ControlFlowGraph):
+        if isinstance(graph, symbols.LoopBodyGraph):  # Its first argument is its counter.
+            counters.append(graph.get_operations()[0].outputs[0])
+        graph = graph.outer_graph
+    return counters
 
 
 def next_call(iterator: tf.data.Iterator) -> tuple[object, ...]:
@@ -229,20 +326,27 @@ def local_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Data
     return _original_dataset(distributed) if is_sharded else _datasets(distributed)[0]
 
 
+def _worker_datasets_name(distributed: tf.distribute.DistributedDataset) -> str:
+    return "_cloned_datasets" if isinstance(distributed, symbols.ShardedDataset) else "_datasets"
+
+
+def worker_datasets(distributed: tf.distribute.DistributedDataset) -> list[tf.data.Dataset]:
+    """What this process reads, after any rebatching and sharding."""
+    return reader(_worker_datasets_name(distributed))(distributed)
+
+
 def distributed_like(
     distributed: tf.distribute.DistributedDataset, local: tf.data.Dataset
-) -> tf.distribute.DistributedDataset | None:
-    """A copy with another `local_dataset`. None if this worker has several."""
-    is_sharded, other = isinstance(distributed, symbols.ShardedDataset), copy.copy(distributed)
-    if not is_sharded and len(_datasets(distributed)) > 1:
-        return None
-    writer("_built")(other, False)
-    if is_sharded:
-        other.build(local)
-    else:
-        writer("_dataset_fn")(other, lambda context: local)
-        other.build()
+) -> tf.distribute.DistributedDataset:
+    """A copy that has `local` as its one worker dataset."""
+    other = copy.copy(distributed)
+    writer(_worker_datasets_name(distributed))(other, [local])
     return other
+
+
+def without_auto_shard(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    stage = without_v1_adapter(dataset)
+    return dataset_inputs(stage)[0] if isinstance(stage, symbols.AutoShardDataset) else dataset
 
 
 _last_write_end = time.time()

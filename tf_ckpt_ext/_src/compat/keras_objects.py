@@ -14,6 +14,10 @@ from tf_ckpt_ext._src.compat import attributes, symbols
 
 LAYERS = (symbols.KerasLayer, tf.keras.layers.Layer)
 OPTIMIZERS = (symbols.KerasOptimizer, tf.keras.optimizers.Optimizer)
+# With those that legacy Keras keeps from before 2.11.
+KERAS_OPTIMIZERS = (
+    (*OPTIMIZERS, tf.keras.optimizers.legacy.Optimizer) if symbols.LEGACY_KERAS else OPTIMIZERS
+)
 # An optimizer's edges to the weights that it updates, and to its own variables.
 OPTIMIZED_WEIGHTS, OPTIMIZER_VARIABLES = "_trainable_variables", "_variables"
 # A Sequential model's edge to its functional model, and that one's to its layers.
@@ -126,6 +130,13 @@ def after_build_method(layer: object) -> str:
     return name
 
 
+def build_method(layer: object) -> str:
+    """The method that does a layer's build, and that no restore has a hook on."""
+    name = "build" if isinstance(layer, symbols.KerasLayer) else "_maybe_build"
+    attributes.reader(name)(layer)
+    return name
+
+
 def is_default_method(method: Callable[..., object]) -> bool:
     return bool(attributes.marked(method, "_is_default"))
 
@@ -152,6 +163,27 @@ def settle_build(optimizer: object) -> None:
         optimizer.built |= bool(slot_count(optimizer))  # It was cut after the last slot.
     elif "_built" in vars(optimizer) and len(_optimizer_variables(optimizer)) <= 1:
         attributes.writer("_built")(optimizer, False)  # Keras 2's, before the first slot.
+
+
+def is_unused_optimizer(optimizer: Any) -> bool:
+    """Whether it has neither been restored nor taken a step."""
+    if attributes.last_restore(optimizer) >= 0:
+        return False
+    is_wrapper = hasattr(optimizer, "inner_optimizer")
+    counter = attributes.reader("_iterations")(
+        optimizer.inner_optimizer if is_wrapper else optimizer
+    )
+    return counter is None or not int(counter.numpy())
+
+
+def unreached_weights(optimizer: object, reached: Sequence[object]) -> list[str]:
+    """The names of the weights that an optimizer updates, and that are not among `reached`."""
+    places = set(slot_positions(optimizer, reached) or ())
+    if isinstance(optimizer, symbols.KerasOptimizer):
+        names = [getattr(w, "path", w.name) for w in _optimized_weights(optimizer)]
+    else:  # Its keys are the names, each with a number.
+        names = [str(key).rpartition("_")[0] for key in _positions_in_keras_2(optimizer)]
+    return [name.partition(":")[0] for place, name in enumerate(names) if place not in places]
 
 
 def is_tf1_cell(cell: object) -> bool | None:
@@ -193,10 +225,11 @@ def forget_stale_children(optimizer: object) -> None:
         delattr(optimizer, "_coalesced_children")
 
 
-def legacy_rnn_states(layer: object) -> list[object]:
+def legacy_rnn_states(layer: object) -> list[tf.Variable]:
     """A stateful legacy Keras RNN keeps these out of its variables, and out of checkpoints."""
     is_stateful = symbols.LEGACY_KERAS and isinstance(layer, tf.keras.layers.RNN) and layer.stateful
-    return tf.nest.flatten(layer.states) if is_stateful else []  # type: ignore[attr-defined]
+    states = tf.nest.flatten(layer.states) if is_stateful else []  # type: ignore[attr-defined]
+    return [state for state in states if isinstance(state, tf.Variable)]
 
 
 def legacy_random_children(layer: object) -> dict[str, symbols.Trackable]:

@@ -62,11 +62,21 @@ TrackableObjectGraph = _core("protobuf.trackable_object_graph_pb2.TrackableObjec
 CheckpointState = _python("training.checkpoint_state_pb2.CheckpointState")
 
 # The runtime
+ANONYMOUS_NAME = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # A resource so named is never shared.
 colocate_with = _python("framework.ops.colocate_with")
 context = _python("eager.context.context")
 eager_mode = _python("eager.context.eager_mode")
+EagerTensor = _python("framework.ops.EagerTensor")
 execution_mode = _python("eager.context.execution_mode")
 SYNC = _python("eager.context.SYNC")
+ControlFlowGraph = _python("ops.control_flow_v2_func_graphs.ControlFlowFuncGraph")
+LoopBodyGraph = _python("ops.control_flow_v2_func_graphs.WhileBodyFuncGraph")
+AtomicFunction = _python("eager.polymorphic_function.atomic_function.AtomicFunction")
+Function = _python("eager.polymorphic_function.polymorphic_function.Function")
+automatic_seed_counts = _python("framework.random_seed._graph_to_seed_dict")
+ReplicaThread = _python("distribute.mirrored_run._MirroredReplicaThread")
+in_save_context = _python("saved_model.save_context.in_save_context")
+in_xla_context = _python("ops.control_flow_util.GraphOrParentsInXlaContext")
 op_def = _python("framework.op_def_registry.get")
 tensorflow_logging = importlib.import_module("tensorflow.python.platform.tf_logging")
 uid = _python("framework.ops.uid")
@@ -137,7 +147,11 @@ SHUFFLE_DATASETS = (
     _python("data.ops.shuffle_op._ShuffleDataset"),
     _python("data.experimental.ops.global_shuffle_op._GlobalShuffleDataset"),
 )
-RandomDataset = _python("data.ops.random_op._RandomDataset")
+MapDataset = _python("data.ops.map_op._MapDataset")
+PrefetchDataset = _python("data.ops.prefetch_op._PrefetchDataset")
+AutoShardDataset = _python("data.experimental.ops.distribute._AutoShardDataset")
+DATA_FUNCTION = {"_tf_data_function": True}  # Only tf.data optimizes a function with this.
+GRAPH_HINTS = ("_class", "_output_shapes", "_read_only_resource_inputs")
 NumpyIterator = _python("data.ops.dataset_ops.NumpyIterator")
 CopyToDeviceDataset = _python("data.experimental.ops.prefetching_ops._CopyToDeviceDataset")
 ChunkDataset = _python("data.ops.load_op._SnapshotChunkDataset")
@@ -145,6 +159,7 @@ SaveDataset = _python("data.ops.save_op._SaveDataset")
 parse_element_spec = _python("data.ops.load_op._parse_element_spec")
 flat_structure = _python("data.util.structure.get_flat_tensor_specs")
 from_tensor_list = _python("data.util.structure.from_compatible_tensor_list")
+to_tensor_list = _python("data.util.structure.to_tensor_list")
 VariantDataset = _python("data.ops.dataset_ops._VariantDataset")
 DistributedDataset = _python("distribute.input_lib._IterableInput")
 ShardedDataset = _python("distribute.input_lib.DistributedDataset")

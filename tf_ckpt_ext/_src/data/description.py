@@ -7,9 +7,10 @@ from process to process, and tuning such as `num_parallel_calls`.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from absl import logging
 
@@ -18,7 +19,7 @@ from tf_ckpt_ext._src.data import file_sizes, graphs
 from tf_ckpt_ext._src.runtime import digests, text, threads
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Change
-from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.storage import files, records
 
 Description = dict[str, Any]
 RECORD = records.Kind(
@@ -28,6 +29,8 @@ RECORD = records.Kind(
         "cycles": records.Optional([str]),
         **dict.fromkeys(["workers", "replicas"], int | None),
         "file_sizes": str | None,
+        "inner_layout": str | None,
+        "tables": records.Optional([str]),
     }
 )
 
@@ -39,9 +42,19 @@ _IRRELEVANT = {
     *("metadata", "token", "shared_name", "container", "debug_name", "config_proto", "N"),
     *("output_types", "output_shapes"),
 }
+# The arguments that may change under a stored state. Any other may decide its layout, and with
+# another shuffle buffer TensorFlow crashes.
+_SOURCES = ("components", "filenames")
+_FREE_UNDER_A_STATE = {
+    *_SOURCES,
+    *("function", "other_arguments", "seed", "seed2", "start", "stop", "step", "count"),
+    *("batch_size", "drop_remainder", "num_shards", "index", "cardinality"),
+    *("padded_shapes", "padding_values", "cycle_length"),
+}
+_UNDESCRIBED = "tf_ckpt_ext_undescribed"
+_DIGEST_ONLY = re.compile(r"(\w+\[[\d, ]*\] with digest \w+(, )?)+|'a snapshot with digest \w+'")
 _SHOWN = 6  # Longer constants are given by their digest.
-_SEED_OR_FILES = re.compile(r"\w+: seed2? was|from_tensor_slices: components was (string|\[')")
-_REORDERING = re.compile(r"\w+: seed2? was|from_tensor(_slice)?s: components was")
+_PRIVATE = (*_SOURCES, "other_arguments")  # These may be training data.
 
 
 def element_type(spec: object) -> str:
@@ -55,38 +68,122 @@ def element_type(spec: object) -> str:
     return names[0] if len(names) == 1 else f"({', '.join(names)})"
 
 
+def undescribed(value: object, dtype: tf.DType) -> tf.Tensor:
+    """Returns a function's constant that descriptions pass over, as it may differ by process."""
+    return tf.constant(value, dtype, name=_UNDESCRIBED)
+
+
 def describe(graph: graphs.Graph | None) -> Description:
-    """The description's "stages" and "cycles", or nothing for a pipeline without a graph."""
+    """Returns what a graph tells of its pipeline, or nothing for a pipeline without a graph."""
     if graph is None:
         return {}
     functions = _FunctionDigests(graph)
-    stages, cycles = [], []
+    stages = []
+    inner_layout = []
     for node, _ in graph.stages:
-        values: dict[str, list[str]] = {}
-        for argument, reference in _inputs(node):
-            source = graph.source(reference)
-            if source is not None and not graphs.is_stage(source):
-                shown = (
-                    _constant(source, graph)
-                    if source.op == "Const"
-                    else "a variable, table or list"
-                )
-                values.setdefault(argument, []).append(shown)
-        arguments = {name: ", ".join(shown) for name, shown in values.items()}
-        stages.append([graphs.stage_name(node), {**arguments, **functions.attributes(node)}])
-        for inner, scope in [(node, graph), *graph.called_by(node)]:
-            if (
-                "Interleave" in inner.op
-                and (n := scope.constant(inner, "cycle_length")) is not None
-            ):
-                cycles.append(f"automatic on {threads.cores()} cores" if n < 0 else str(n))
-    return {"stages": stages, "cycles": cycles}
+        arguments = {**_arguments(node, graph, graph), **functions.attributes(node)}
+        stages.append([graphs.stage_name(node), arguments])
+        for inner, scope in graph.called_by(node):
+            if graphs.is_stage(inner):
+                layout = _layout(graphs.stage_name(inner), _arguments(inner, scope, graph))
+                inner_layout.append(layout)
+    cycles = []
+    for _, length in interleaves(graph):
+        cycles.append(f"automatic on {threads.cores()} cores" if length < 0 else str(length))
+    return {
+        "stages": stages,
+        "cycles": cycles,
+        "inner_layout": _digest(sorted(inner_layout)),
+        "tables": _table_digests(graph),
+    }
+
+
+def interleaves(graph: graphs.Graph) -> Iterator[tuple[graphs.Node, int]]:
+    """Yields those with a constant cycle length, and that."""
+    for node, scope in graph.all_nodes():
+        length = scope.constant(node, "cycle_length") if "Interleave" in node.op else None
+        if length is not None:
+            yield node, int(length)
+
+
+def _table_digests(graph: graphs.Graph) -> list[str]:
+    """Of the static tables that the pipeline's functions use, as a Keras layer's vocabulary is."""
+    found = []
+    for node in graph.nodes.values():
+        if node.op == "InitializeTableFromTextFileV2":
+            path = graph.constant(node, "filename").item().decode()
+            found.append(digests.short(files.read(path) or b""))
+        elif node.op == "LookupTableImportV2" and graph.source(node.input[0]).op == "HashTableV2":
+            keys, values = graph.constant(node, "keys"), graph.constant(node, "values")
+            order = np.argsort(keys, axis=None)
+            found.append(_digest(digests.of_array(keys[order]), digests.of_array(values[order])))
+    return found
+
+
+def redacted(pipeline: Description) -> Description:
+    """Returns a description with digests in place of its data and its paths."""
+    if "stages" not in pipeline:
+        return pipeline
+    stages = []
+    for stage, arguments in pipeline["stages"]:
+        stages.append([stage, {name: _redacted(name, shown) for name, shown in arguments.items()}])
+    return {**pipeline, "stages": stages}
+
+
+def _redacted(argument: str, shown: str) -> str:
+    is_private = argument in _PRIVATE or "/" in shown or "\\" in shown
+    if not is_private or _DIGEST_ONLY.fullmatch(shown):
+        return shown
+    return f"a value with digest {digests.short(shown)}"
+
+
+def _arguments(node: graphs.Node, scope: graphs.Scope, graph: graphs.Graph) -> dict[str, str]:
+    """Returns a stage's inputs other than datasets, as text."""
+    values: dict[str, list[str]] = {}
+    for argument, reference in _inputs(node):
+        source = scope.source(reference)
+        if source is None or graphs.is_stage(source):
+            continue
+        shown = _constant(source, graph) if source.op == "Const" else "a variable, table or list"
+        values.setdefault(argument, []).append(shown)
+    return {name: ", ".join(shown) for name, shown in values.items()}
+
+
+def _layout(stage: str, arguments: Mapping[str, str]) -> str:
+    """Returns what decides the layout of a stage's state."""
+    free = _FREE_UNDER_A_STATE - {"batch_size"} if stage == "map_and_batch" else _FREE_UNDER_A_STATE
+    return repr([stage, sorted(item for item in arguments.items() if item[0] not in free)])
+
+
+def state_fits(saved: Description, live: Description) -> bool:
+    """Whether TensorFlow can load the state of the `saved` pipeline into the `live` one."""
+    if not saved.get("stages") or not live.get("stages"):
+        return True
+    if saved.get("inner_layout") not in (None, live["inner_layout"]):
+        return False
+    old_layout = [_layout(*stage) for stage in saved["stages"]]
+    return old_layout == [_layout(*stage) for stage in live["stages"]]
+
+
+def sources_differ(saved: Description, live: Description) -> bool:
+    """Whether the in-memory data or the file names of two pipelines differ."""
+
+    def sources(pipeline: Description) -> list[str | None]:
+        stages = pipeline.get("stages") or ()
+        return [arguments.get(name) for _, arguments in stages for name in _SOURCES]
+
+    return sources(saved) != sources(live)
 
 
 def compare(
-    saved: Description, live: Description, paths: Sequence[str], options: RestoreOptions, name: str
+    saved: Description,
+    live: Description,
+    paths: Sequence[str],
+    cache_files: Sequence[str],
+    options: RestoreOptions,
+    name: str,
 ) -> Change | None:
-    """`paths` are the files that the live pipeline names."""
+    """`paths` are the files that the live pipeline reads, and `cache_files` those it caches in."""
     fatal = _differences(saved, live, fatal=True)
     changes = list(dict.fromkeys(fatal + _differences(saved, live, fatal=False)))
     if saved.get("file_sizes") and not changes and options.on_pipeline_change != "ignore":
@@ -99,15 +196,27 @@ def compare(
             )
     if not changes:
         return None
-    if all(map(_REORDERING.match, changes)) and any(map(_SEED_OR_FILES.match, changes)):
-        changes.append(
-            "Only a seed or the order of the files differs. Keras's loaders, such as "
-            "image_dataset_from_directory, draw a seed of their own in each process: pass seed=."
-        )
     stock_types: tuple[type, ...] = (tf.errors.NotFoundError,)  # For a state of another structure.
-    if saved["element_type"] != live["element_type"]:
+    if saved.get("element_type") != live["element_type"]:
         stock_types = (tf.errors.InvalidArgumentError, *stock_types)
-    return Change(changes, not fatal, stock_types)
+    return Change(changes, not fatal, _stale_cache(saved, live, cache_files), stock_types)
+
+
+def _stale_cache(saved: Description, live: Description, cache_files: Sequence[str]) -> str:
+    """Returns advice if a file cache may hold the rows of the old pipeline."""
+    filled = [name for name in cache_files if files.size(f"{name}.index") is not None]
+    if not filled:
+        return ""
+    count = 1 + max(n for n, (stage, _) in enumerate(live["stages"]) if stage == "cache")
+    old_input = {**saved, "stages": (saved.get("stages") or [])[:count]}
+    new_input = {**live, "stages": live["stages"][:count]}
+    is_later_change = _differences(saved, live, fatal=False)
+    if is_later_change and not _differences(old_input, new_input, fatal=False):
+        return ""
+    return (
+        f"The file cache {filled[0]} may hold the rows of the old pipeline. Before the data starts "
+        "afresh, delete its files or give the cache another name."
+    )
 
 
 def _differences(saved: Description, live: Description, *, fatal: bool) -> list[str]:
@@ -125,6 +234,10 @@ def _differences(saved: Description, live: Description, *, fatal: bool) -> list[
             for was, now in zip(*both("cycles"), strict=False)
             if was != now
         ]
+    old_tables, new_tables = both("tables")
+    # A session may not have filled its tables yet.
+    if len(old_tables) == len(new_tables) and sorted(old_tables) != sorted(new_tables):
+        return ["a lookup table, or the vocabulary of a Keras layer, has other contents"]
     old, new = both("stages")
     old_names, new_names = (".".join(name for name, _ in stages) for stages in (old, new))
     if old_names != new_names:
@@ -133,7 +246,7 @@ def _differences(saved: Description, live: Description, *, fatal: bool) -> list[
         f"{stage}: {key} was {was.get(key, 'the default')}, is {now.get(key, 'the default')}"
         for (stage, was), (_, now) in zip(old, new, strict=True)
         for key in sorted({*was, *now} - {"cycle_length"})
-        if was.get(key) != now.get(key)
+        if was.get(key) not in (now.get(key), _redacted(key, now.get(key, "")))
     ]
 
 
@@ -147,6 +260,8 @@ def _digest(*parts: object) -> str:
 
 
 def _constant(node: graphs.Node, graph: graphs.Graph) -> str:
+    if _UNDESCRIBED in node.name:
+        return "any value"
     proto = node.attr["value"].tensor
     if proto.dtype in (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum):
         opaque = [value.SerializeToString(deterministic=True) for value in proto.variant_val]

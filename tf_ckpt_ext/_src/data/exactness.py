@@ -1,4 +1,4 @@
-"""Says why a stage of a pipeline gives another stream each time, if it does or if it may."""
+"""Tells what in a pipeline is random, and what no seed makes repeatable."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import re
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.random import swapping
 
-SEEDED = re.compile(r"Shuffle\w*Dataset|RandomDataset")
-WRITES_VARIABLE = re.compile(r"Assign\w*VariableOp|ResourceScatter|Rng|Stateful(?!Partitioned)")
 WRITES_TABLE = re.compile(r"LookupTable(Insert|Remove|Import)")
 # The stages that give one stream, given the seeds and settings that are checked below. Any other
 # is unknown. The tests compare this with the ops that TensorFlow registers.
@@ -31,59 +30,60 @@ KNOWN_STAGES = frozenset(
 
 def is_stateful_random(node: graphs.Node) -> bool:
     op = compat.op_def(node.op)
-    names = {attr.name for attr in op.attr} if op is not None and op.is_stateful else set()
+    if op is None or not op.is_stateful or swapping.REPLACED in node.attr:
+        return False
+    names = {attr.name for attr in op.attr}
     if "dropout" in names:  # A cuDNN cell draws for nothing else.
-        return "dropout" in node.attr and node.attr["dropout"].f > 0
+        return graphs.attribute(node, "dropout") > 0
     return "seed2" in names
 
 
-def reasons(
-    node: graphs.Node, scope: graphs.Scope, graph: graphs.Graph, stage: str, sloppy: bool
-) -> list[str]:
-    """`node` is the stage named `stage`, or in its function. `sloppy` is the dataset's option."""
-    if graphs.is_stage(node):
-        return _of_stage(node, scope, graph, sloppy)
-    if is_stateful_random(node) and not any(
-        node.attr[key].i for key in ("seed", "seed2") if key in node.attr
-    ):
-        return [f"{stage} calls {node.op} without a seed: pass seed=, or use a stateless op"]
-    if WRITES_TABLE.match(node.op):
-        return [
-            f"{stage} writes to a table, which no restore can wind back: use scan or a variable"
-        ]
-    return []
+def takes_seed(node: graphs.Node) -> bool:
+    """Whether `node` is a shuffle, a random source or another stage with a seed."""
+    return graphs.is_stage(node) and "seed2" in dict(graphs.inputs(node))
 
 
-def _of_stage(
-    node: graphs.Node, scope: graphs.Scope, graph: graphs.Graph, sloppy: bool
-) -> list[str]:
-    name, found = graphs.stage_name(node), []
-    if name == "data_service":
-        return ["the pipeline behind the tf.data service cannot be seen, nor its workers' order"]
-    if name not in KNOWN_STAGES:
-        return [f"{node.op} is a stage that tf_ckpt_ext does not know, so it may not repeat itself"]
-    takes_seed = SEEDED.search(node.op) or name == "sampling"
-    if takes_seed and scope.constant(node, "seed") == scope.constant(node, "seed2") == 0:
-        also = "list_files" if "shuffle" in name else "sample_from_datasets"
-        found.append(f"{name} (which {also} uses too) has no seed: pass seed=")
-    has_threads = any(argument == "num_parallel_calls" for argument, _ in graphs.inputs(node))
-    is_parallel = has_threads and scope.constant(node, "num_parallel_calls") != 1
+def reshuffles(node: graphs.Node) -> bool:
+    """Whether a stage gives another order each time that it is opened."""
+    for attr in getattr(compat.op_def(node.op), "attr", ()):
+        if attr.name.endswith("_each_iteration"):
+            return graphs.attribute(node, attr.name)
+    return False
+
+
+def lacks_seed(node: graphs.Node, scope: graphs.Scope) -> bool:
+    """Whether `node` is a random stage or op that draws its seed in each process."""
+    if takes_seed(node):
+        return scope.constant(node, "seed") == 0 and scope.constant(node, "seed2") == 0
+    if is_stateful_random(node):
+        return not graphs.attribute(node, "seed") and not graphs.attribute(node, "seed2")
+    return False
+
+
+def is_parallel(node: graphs.Node, scope: graphs.Scope) -> bool:
+    has_threads = "num_parallel_calls" in dict(graphs.inputs(node))
+    return has_threads and scope.constant(node, "num_parallel_calls") != 1
+
+
+def may_reorder(node: graphs.Node, scope: graphs.Scope, is_sloppy_by_option: bool) -> bool:
+    """Whether a stage gives out elements as they become ready. The ops spell that in three ways."""
     # With one call at a time, an interleave still takes whichever input has an element ready.
-    if (is_parallel or "ParallelInterleave" in node.op) and _may_reorder(node, scope, sloppy):
-        found.append(f"{name} runs with deterministic=False or sloppy=True: leave the default")
-    if is_parallel and any(
-        is_stateful_random(n) or WRITES_VARIABLE.match(n.op) for n, _ in graph.called_by(node)
-    ):
-        found.append(
-            f"{name} draws stateful random numbers in parallel calls: drop num_parallel_calls, "
-            "or give each element a seed of its own, as under 'Parallel augmentation' in "
-            "docs/data.md"
-        )
-    return found
-
-
-def _may_reorder(node: graphs.Node, scope: graphs.Scope, sloppy: bool) -> bool:
-    """The ops have spelled this in three ways."""
+    if not is_parallel(node, scope) and "ParallelInterleave" not in node.op:
+        return False
+    if scope.constant(node, "sloppy") or ("sloppy" in node.attr and node.attr["sloppy"].b):
+        return True
     choice = node.attr["deterministic"].s if "deterministic" in node.attr else b"default"
-    is_sloppy = node.attr["sloppy"].b if "sloppy" in node.attr else scope.constant(node, "sloppy")
-    return bool(is_sloppy) or choice == b"false" or (sloppy and choice != b"true")
+    return choice == b"false" or (is_sloppy_by_option and choice != b"true")
+
+
+def reason(node: graphs.Node, stage: str) -> str | None:
+    """Says why `node` may not repeat itself. It is the stage named `stage`, or in its function."""
+    if WRITES_TABLE.match(node.op):
+        return f"{stage} writes to a table, which no restore can wind back: use scan or a variable"
+    if not graphs.is_stage(node):
+        return None
+    if graphs.stage_name(node) == "data_service":
+        return "the pipeline behind the tf.data service cannot be seen, nor its workers' order"
+    if graphs.stage_name(node) not in KNOWN_STAGES:
+        return f"{node.op} is a stage that tf_ckpt_ext does not know, so it may not repeat itself"
+    return None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +20,7 @@ Policy: TypeAlias = tf.data.experimental.ExternalStatePolicy
 Node: TypeAlias = tf.compat.v1.NodeDef
 
 MAX_EMBEDDED_BYTES = 1_900_000_000  # A graph is a protocol buffer, and those end at 2 GiB.
-_WORTH_LEAVING_OUT = 16 << 20
+ENDLESS = 1 << 40  # A range so long stands for one without an end.
 
 
 def serialize(variant: tf.Tensor, policy: Policy) -> tf.Tensor:
@@ -55,50 +56,29 @@ def in_memory_bytes(dataset: tf.data.Dataset) -> int:
     return sum(t.shape.num_elements() * t.dtype.size for t in tensors)
 
 
-def of(dataset: tf.data.Dataset, policy: Policy = Policy.IGNORE) -> Graph | None:
-    """The graph of an eager dataset, or None if it has none under `policy`."""
-    size, sources = in_memory_bytes(dataset), list[Sequence[tf.Tensor]]()
-    variant = _without_data(dataset, sources) if size > _WORTH_LEAVING_OUT else None
-    if variant is None and size > MAX_EMBEDDED_BYTES:
-        return None
+def of_variant(variant: tf.Tensor) -> Graph | None:
+    """Returns the graph of an eager dataset, if it has one."""
     try:
-        graph = parse(
-            serialize(compat.variant(dataset) if variant is None else variant, policy).numpy()
-        )
+        return parse(serialize(variant, Policy.IGNORE).numpy())
     except tf.errors.OpError:
         return None
-    if graph and variant is not None:
-        slices = [node for node, _ in graph.stages if node.op == "TensorSliceDataset"]
-        for node, tensors in zip(slices, sources, strict=True):
-            constants = [graph.nodes[reference].name for _, reference in inputs(node)]
-            graph.left_out.update(zip(constants, tensors, strict=True))
-    return graph
-
-
-def _without_data(dataset: tf.data.Dataset, sources: list[Sequence[tf.Tensor]]) -> tf.Tensor | None:
-    """The same pipeline over only the first row of its tensors, which are added to `sources`.
-
-    To serialize in-memory data, TensorFlow takes three times its size in memory.
-    """
-    stage = compat.without_v1_adapter(dataset)
-    if compat.is_tensor_slices(stage):
-        sources.append(compat.in_memory_tensors(stage))
-        first_rows = tuple(tensor[:1] for tensor in sources[-1])
-        return compat.variant(tf.data.Dataset.from_tensor_slices(first_rows))
-    variants = [_without_data(source, sources) for source in compat.dataset_inputs(stage)]
-    takes_datasets = any(
-        captured.dtype == tf.variant
-        for wrapper in compat.dataset_functions(stage)
-        for captured in wrapper.function.captured_inputs
-    )
-    if not variants or takes_datasets or any(variant is None for variant in variants):
-        return None
-    return compat.rebuild_stage(stage, variants)
 
 
 def parse(data: bytes) -> Graph | None:
     proto = tf.compat.v1.GraphDef.FromString(data)
     return Graph(proto) if proto.node else None
+
+
+def ancestors(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    """Yields `ops`, and all from which they take a tensor."""
+    return walk.reachable(ops, lambda op: [tensor.op for tensor in op.inputs])
+
+
+def from_ops(graph: tf.Graph, ops: Iterable[tf.Operation]) -> Graph:
+    """Returns some ops of a TF1 graph as they were built, with all its functions."""
+    proto = tf.compat.v1.GraphDef(node=[op.node_def for op in ops])
+    compat.copy_functions(graph, proto, 0)
+    return Graph(proto)
 
 
 class Scope:
@@ -110,6 +90,59 @@ class Scope:
     def source(self, reference: str) -> Node:
         """The node behind an input. None for a function's argument."""
         return self.nodes.get(reference.split(":")[0])
+
+    def source_names(self, name: str) -> list[str]:
+        """The nodes and arguments that a node waits for, its control inputs first."""
+        references = self.nodes[name].input if name in self.nodes else ()
+        return [name_in(reference) for reference in sorted(references, key=_is_data_input)]
+
+    def output_index(self, reference: str) -> int:
+        """An input is "node:index", and in a function "node:argument:index"."""
+        name, *path = reference.split(":")
+        if len(path) < 2:
+            return int(path[0]) if path else 0
+        node = self.nodes[name]
+        index = int(path[1])
+        for argument in getattr(compat.op_def(node.op), "output_arg", ()):
+            if argument.name == path[0]:
+                break
+            index += _size_of(argument, node)
+        return index
+
+    def dataset_inputs(self, node: Node) -> list[Node]:
+        """The stages that a stage reads from. None stands for a function's argument."""
+        return [self.source(ref) for argument, ref in inputs(node) if is_dataset_argument(argument)]
+
+    def upstream(self, node: Node) -> Iterator[Node]:
+        """Yields a stage, and all stages that lead to it."""
+        for name in walk.reachable([node.name], self.source_names):
+            if name in self.nodes and is_stage(self.nodes[name]):
+                yield self.nodes[name]
+
+    def is_endless(self, node: Node | None) -> bool:
+        """Whether a stage is known to have no end."""
+        if node is None:
+            return False
+        endless: set[str] = set()
+        for name in walk.sources_first([node.name], self.source_names):
+            stage = self.nodes.get(name)
+            if stage is not None and is_stage(stage) and self._has_no_end(stage, endless):
+                endless.add(name)
+        return node.name in endless
+
+    def _has_no_end(self, node: Node, endless: set[str]) -> bool:
+        """`endless` has the names of those of its inputs that have none."""
+        name = stage_name(node)
+        if name in ("take", "take_while"):
+            return False
+        if name == "random" or (self.constant(node, "stop") or 0) >= ENDLESS:
+            return True
+        if "Repeat" in node.op and (self.constant(node, "count") or 0) < 0:
+            return True
+        sources = [s is not None and s.name in endless for s in self.dataset_inputs(node)]
+        if name == "directed_interleave":  # Its first input chooses among the others.
+            return sources[0] and any(sources[1:])
+        return all(sources) if name == "zip" else any(sources)
 
     def constant(self, node: Node, argument: str) -> Any:
         """The value of a node's input, if it has that input and it is a constant."""
@@ -124,16 +157,31 @@ class Graph(Scope):
     def __init__(self, proto: tf.compat.v1.GraphDef) -> None:
         super().__init__(proto.node)
         self.left_out: dict[str, tf.Tensor] = {}  # The true values of constants, by name.
+        returned = [node.input[0] for node in proto.node if node.op == "_Retval"]
+        self.output_name = returned[0] if returned else ""
+        self._calls: dict[str, list[str]] = {}
+        self._scopes: dict[str, Scope] = {}
         self.functions = {function.signature.name: function for function in proto.library.function}
+
+    @property
+    def output(self) -> Node:
+        return self.source(self.output_name)
+
+    def with_constants(self, constants: Mapping[str, tf.Tensor]) -> Graph:
+        """Returns a view of the graph in which some constants have other values."""
+        view = copy.copy(self)
+        view.left_out = {**self.left_out, **constants}
+        return view
 
     @functools.cached_property
     def stages(self) -> list[tuple[Node, tuple[str, ...]]]:
         """The stages, sources first, each with what its elements go through on their way out."""
         found = []
-        output = next(node for node in self.nodes.values() if node.op == "_Retval")
-        todo: list[tuple[Node, tuple[str, ...]]] = [(output, ())]
+        todo: list[tuple[Node, tuple[str, ...]]] = [(self.output, ())]
         while todo:
             node, downstream = todo.pop()
+            if node is None:  # A tensor of the program's own graph.
+                continue
             if is_stage(node) and node.op != "OptionsDataset":
                 found.append((node, downstream))
             for argument, reference in inputs(node):
@@ -148,16 +196,36 @@ class Graph(Scope):
         tensor = self.left_out.get(name) if is_own else None
         return value_of(constant) if tensor is None else np.asarray(compat.numpy_view(tensor))
 
+    def tensor(self, constant: Node) -> tf.Tensor:
+        if constant.name in self.left_out:
+            return self.left_out[constant.name]
+        proto = constant.attr["value"].tensor
+        return tf.io.parse_tensor(proto.SerializeToString(), proto.dtype)
+
+    def all_nodes(self) -> Iterator[tuple[Node, Scope]]:
+        """Yields each stage, and then the nodes of its functions."""
+        for stage, _ in self.stages:
+            yield from self.with_callees(stage)
+
+    def with_callees(self, node: Node, scope: Scope | None = None) -> Iterator[tuple[Node, Scope]]:
+        yield node, scope or self
+        yield from self.called_by(node)
+
     def called_by(self, node: Node) -> Iterator[tuple[Node, Scope]]:
         """Every node in the functions that `node` calls, at any depth."""
 
-        def called(name: str) -> list[str]:
-            return [f for inner in self.functions[name].node_def for f in self.callees(inner)]
-
         # Stored descriptions list an interleave's cycles in this order.
-        for name in walk.reachable(self.callees(node), called, depth_first=True):
-            scope = Scope(self.functions[name].node_def)
+        for name in walk.reachable(self.callees(node), self._called_in, depth_first=True):
+            if name not in self._scopes:
+                self._scopes[name] = Scope(self.functions[name].node_def)
+            scope = self._scopes[name]
             yield from ((inner, scope) for inner in scope.nodes.values())
+
+    def _called_in(self, function: str) -> list[str]:
+        if function not in self._calls:
+            nodes = self.functions[function].node_def
+            self._calls[function] = [name for node in nodes for name in self.callees(node)]
+        return self._calls[function]
 
     def callees(self, node: Node) -> list[str]:
         names = [node.op]  # A TF1 function is called by its name.
@@ -190,17 +258,77 @@ def inputs(node: Node) -> list[tuple[str, str]]:
     references = [reference for reference in node.input if not reference.startswith("^")]
     names: list[str] = []
     for argument in getattr(compat.op_def(node.op), "input_arg", ()):
-        count = 1
-        if argument.number_attr:
-            count = node.attr[argument.number_attr].i
-        elif argument.type_list_attr:
-            count = len(node.attr[argument.type_list_attr].list.type)
-        names += [argument.name] * count
+        names += [argument.name] * _size_of(argument, node)
     return list(zip(names + ["input"] * len(references), references, strict=False))
 
 
+def _size_of(argument: Any, node: Node) -> int:
+    """Returns how many tensors fill one of an op's arguments."""
+    if argument.number_attr:
+        return node.attr[argument.number_attr].i
+    if argument.type_list_attr:
+        return len(node.attr[argument.type_list_attr].list.type)
+    return 1
+
+
+def name_in(reference: str) -> str:
+    return reference.lstrip("^").partition(":")[0]
+
+
+def _is_data_input(reference: str) -> bool:
+    return not reference.startswith("^")
+
+
+def is_dataset_argument(argument: str) -> bool:
+    return argument.endswith(("input_dataset", "input_datasets", "another_dataset"))
+
+
+def captures(node: Node) -> dict[str, list[str]]:
+    """Returns the inputs that each of a stage's functions captures, by the function's name."""
+    op = compat.op_def(node.op)
+    functions = [attr.name for attr in getattr(op, "attr", ()) if attr.type == "func"]
+    arguments = [arg.name for arg in getattr(op, "input_arg", ()) if "other_arg" in arg.name]
+    found = {}
+    for function, argument in zip(functions, arguments, strict=False):
+        references = [reference for name, reference in inputs(node) if name == argument]
+        found[node.attr[function].func.name] = references
+    return found
+
+
+def attribute(node: Node, name: str) -> Any:
+    """Returns an attribute's value or its default. None if the op has no such attribute."""
+    defaults = {attr.name: attr.default_value for attr in compat.op_def(node.op).attr}
+    if name not in defaults:
+        return None
+    value = node.attr[name] if name in node.attr else defaults[name]
+    kind = value.WhichOneof("value")
+    if kind == "list":
+        return list(value.list.f)
+    return getattr(value, kind)
+
+
+def flat_spec(stage: Node) -> tuple[tf.TensorSpec, ...]:
+    """Returns the components of a stage's elements. A reader of files has one string."""
+    key = "Toutput_types" if "Toutput_types" in stage.attr else "output_types"
+    if key not in stage.attr:
+        return (tf.TensorSpec([], tf.string),)
+    pairs = zip(stage.attr["output_shapes"].list.shape, stage.attr[key].list.type, strict=True)
+    return tuple(tf.TensorSpec(tf.TensorShape(shape), dtype) for shape, dtype in pairs)
+
+
+def makes_dataset(node: Node) -> bool:
+    """Some ops that are named like stages, such as `reduce`, give something else."""
+    outputs = getattr(compat.op_def(node.op), "output_arg", ())
+    return is_stage(node) and [output.type for output in outputs] == [tf.variant.as_datatype_enum]
+
+
 def is_stage(node: Node) -> bool:
-    return bool(re.search(r"Dataset(V\d+|Reader)?$", node.op))
+    return is_stage_type(node.op)
+
+
+@functools.cache
+def is_stage_type(op: str) -> bool:
+    return bool(re.search(r"Dataset(V\d+|Reader)?$", op))
 
 
 def stage_name(node: Node) -> str:

@@ -8,99 +8,23 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import description, graphs, traits
-from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.data import graphs, traits
 
 KINDS = (compat.OwnedIterator, tf.compat.v1.data.Iterator, compat.NumpyIterator)
 
-_FORMAT = "tf_ckpt_ext iterator 1"
 _NEEDS_SESSION_STATE = {
     *("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"),
     *("ReadVariableOp", "VariableV2", "Variable"),
 }
 _OWN_INITIALIZER = "tf_ckpt_ext_reopen"
-# For iterators that embed their dataset: a variable with the graph of the one now open.
-_open_graphs: weakref.WeakKeyDictionary[tf.data.Iterator, tf.Variable] = weakref.WeakKeyDictionary()
+# On an iterator that embeds its dataset: a variable with the graph of the one now open.
+_OPEN_GRAPH = "_tf_ckpt_open_graph"
 _watched: weakref.WeakSet[tf.Operation] = weakref.WeakSet()
 
 
-def serialize_iterator(iterator: tf.data.Iterator, *, embed_dataset: bool = False) -> tf.Tensor:
-    """Returns an iterator's position as a scalar string, such as `tf.io.write_file` takes.
-
-    >>> iterator = iter(tf.data.Dataset.range(5))
-    >>> tce.serialize_iterator(iterator).dtype
-    tf.string
-
-    Args:
-        iterator: An eager, one-shot, initializable or `from_structure` iterator.
-        embed_dataset: Whether the string holds the dataset's graph too.
-
-    Returns:
-        A scalar string tensor for `deserialize_iterator`.
-
-    Raises:
-        CheckpointError: TensorFlow cannot serialize the pipeline.
-    """
-    iterator = unwrap(iterator)
-    policy = policy_for(iterator)
-    with pointing_to_replay("this iterator"):
-        parts = [
-            _FORMAT,
-            description.element_type(iterator.element_spec),
-            tf.io.serialize_tensor(state(iterator, policy)),
-            open_graph(iterator, policy) if embed_dataset else "",
-        ]
-    return tf.io.serialize_tensor(tf.stack(parts))
-
-
-def deserialize_iterator(
-    iterator: tf.data.Iterator, state: tf.Tensor | bytes, *, embed_dataset: bool = False
-) -> tf.Operation | None:
-    """Moves an iterator to the position in a string from `serialize_iterator`.
-
-    >>> iterator = iter(tf.data.Dataset.range(5))
-    >>> state, first = tce.serialize_iterator(iterator), next(iterator)
-    >>> tce.deserialize_iterator(iterator, state)
-    >>> int(next(iterator))
-    0
-
-    Args:
-        iterator: The iterator to move.
-        state: The string.
-        embed_dataset: Whether the iterator goes on with the dataset in the string. That is code,
-            so pass this only for a string that you trust.
-
-    Returns:
-        In a graph, the op to run.
-
-    Raises:
-        tf.errors.InvalidArgumentError: The string is from an iterator of another element type.
-    """
-    iterator = unwrap(iterator)
-    live_type = description.element_type(iterator.element_spec)
-    parts = tf.reshape(tf.io.parse_tensor(state, tf.string), [-1])
-    version, saved_type, position, graph = tf.unstack(tf.concat([parts, [""] * 4], 0)[:4], 4)
-    checks = [
-        _require(
-            tf.equal(version, _FORMAT),
-            "This is not a string that this release's serialize_iterator made.",
-        ),
-        _require(
-            tf.equal(saved_type, live_type),
-            tf.strings.join(["The element type was ", saved_type, f", is {live_type}."]),
-        ),
-        _require(
-            tf.not_equal(graph, "") | (not embed_dataset),
-            "The string holds no dataset: it was made without embed_dataset=True.",
-        ),
-    ]
-    with tf.control_dependencies(checks):
-        position = tf.io.parse_tensor(position, tf.variant)
-        return restore(iterator, position, graph if embed_dataset else None)
-
-
-def _require(condition: tf.Tensor, message: str | tf.Tensor) -> tf.Operation | None:
+def require(condition: tf.Tensor, message: str | tf.Tensor) -> tf.Operation | None:
+    """Raises InvalidArgumentError unless `condition` holds: at once, or by the op returned."""
     if tf.executing_eagerly() and not condition:
         raise tf.errors.InvalidArgumentError(
             None, None, tf.compat.as_str(tf.constant(message).numpy())
@@ -124,21 +48,6 @@ def policy_for(iterator: tf.data.Iterator) -> graphs.Policy:
     return graphs.Policy.FAIL if dataset is None else traits.policy_of(dataset)
 
 
-@contextlib.contextmanager
-def pointing_to_replay(name: str) -> Iterator[None]:
-    """Explains TensorFlow's refusal to serialize an iterator."""
-    try:
-        yield
-    except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError) as error:
-        is_ours = "SerializeIterator" in error.message or "DatasetToGraph" in error.message
-        if not is_ours or "not been initialized" in error.message:
-            raise
-        raise errors.CheckpointError(
-            f"TensorFlow cannot serialize {name}. Loop over a ResumableDataset and save that: it "
-            "resumes any pipeline."
-        )._with_tf_types(type(error), phrase=error.message) from None
-
-
 def state(iterator: tf.data.Iterator, policy: graphs.Policy) -> tf.Tensor:
     resource = compat.iterator_resource(iterator)
     with compat.colocate_with(resource):
@@ -152,26 +61,35 @@ def restore(
 ) -> tf.Operation | None:
     """Moves `iterator` to `position`, in the dataset `graph` if there is one."""
     resource = compat.iterator_resource(iterator)
+    dataset = None
     with compat.colocate_with(resource):
         if graph is not None:
             # By way of the variable also because a constant graph fails in constant folding.
-            opened = reopen(iterator, graphs.instantiate(_graph_variable(iterator).assign(graph)))
-        else:
-            # A session may not have run the initializer yet. It needs no feeds, so we can.
-            dataset = graph_dataset(iterator) if compat.iterator_initializer(iterator) else None
-            with tf.control_dependencies([position] if dataset is not None else []):
-                opened = None if dataset is None else reopen(iterator, dataset)
-        with tf.control_dependencies([] if opened is None else [opened]):
-            return tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=position)
+            dataset = graphs.instantiate(_graph_variable(iterator).assign(graph))
+        elif compat.iterator_initializer(iterator):
+            # A session may not have run the initializer yet. If it needs no feeds, we can.
+            dataset = graph_dataset(iterator)
+    return deserialize(resource, position, dataset)
 
 
-def reopen(iterator: tf.data.Iterator, dataset: tf.Tensor) -> tf.Operation | None:
-    resource = compat.iterator_resource(iterator)
+def deserialize(
+    resource: tf.Tensor, position: tf.Tensor, dataset: tf.Tensor | None
+) -> tf.Operation | None:
+    """Moves an iterator's resource to `position`, after opening `dataset` if there is one."""
+    opened = None
+    if dataset is not None:
+        with tf.control_dependencies([position]):
+            opened = reopen(resource, dataset)
+    with compat.colocate_with(resource), tf.control_dependencies([opened] if opened else []):
+        return tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=position)
+
+
+def reopen(resource: tf.Tensor, dataset: tf.Tensor) -> tf.Operation | None:
     with compat.colocate_with(resource):
         return tf.raw_ops.MakeIterator(dataset=dataset, iterator=resource, name=_OWN_INITIALIZER)
 
 
-def _initializers(iterator: tf.data.Iterator) -> list[tf.Operation]:
+def initializers(iterator: tf.data.Iterator) -> list[tf.Operation]:
     if isinstance(iterator, compat.OwnedIterator):
         return []
     users = compat.iterator_resource(iterator).consumers()
@@ -184,32 +102,58 @@ def graph_dataset(iterator: tf.data.Iterator) -> tf.Tensor | None:
     if source.type == "OneShotIterator":
         factory = compat.graph_function(source.graph, source.get_attr("dataset_factory").name)
         return tf.raw_ops.StatefulPartitionedCall(args=[], Tout=[tf.variant], f=factory)[0]
-    initializers = _initializers(iterator)
-    if len(initializers) != 1:
+    found = initializers(iterator)
+    if len(found) != 1:
         return None
-    dataset = initializers[0].inputs[0]
-    ops = walk.reachable([dataset.op], lambda op: [tensor.op for tensor in op.inputs])
+    dataset = found[0].inputs[0]
+    ops = graphs.ancestors([dataset.op])
     return None if any(op.type in _NEEDS_SESSION_STATE for op in ops) else dataset
 
 
+def dataset_nodes(iterator: tf.data.Iterator) -> Iterator[tuple[graphs.Node, graphs.Scope]]:
+    """Yields the nodes of every dataset that a TF1 iterator may read, with no need of a session."""
+    if isinstance(iterator, compat.OwnedIterator):
+        return
+    resource = compat.iterator_resource(iterator)
+    datasets = [initializer.inputs[0].op for initializer in initializers(iterator)]
+    graph = graphs.from_ops(resource.graph, graphs.ancestors([resource.op, *datasets]))
+    for node in graph.nodes.values():
+        yield node, graph
+        yield from graph.called_by(node)
+
+
+def reopened_dataset(resource: tf.Tensor) -> tf.Tensor | None:
+    """Returns the dataset that a restore opens first, for an iterator in an imported graph."""
+    for op in resource.consumers():
+        if op.type == "MakeIterator" and _OWN_INITIALIZER in op.name:
+            dataset = op.inputs[0]
+            return None if dataset.op.type == "DatasetFromGraph" else dataset
+    return None
+
+
+def after_resource(iterator: tf.data.Iterator) -> contextlib.AbstractContextManager:
+    """For ops that may fail. That would cancel a one-shot iterator's opening for good."""
+    return tf.control_dependencies([compat.iterator_resource(iterator)])
+
+
 def has_embedded_dataset(iterator: tf.data.Iterator) -> bool:
-    return iterator in _open_graphs
+    return _OPEN_GRAPH in vars(iterator)
 
 
 def _graph_variable(iterator: tf.data.Iterator) -> tf.Variable:
     """Uninitialized until a restore, or an initializer that we watch, opens a dataset."""
-    if iterator not in _open_graphs:
+    if not has_embedded_dataset(iterator):
         with tf.init_scope():
-            _open_graphs[iterator] = compat.ResourceVariable(
+            vars(iterator)[_OPEN_GRAPH] = compat.ResourceVariable(
                 "", trainable=False, collections=[], name="open_dataset"
             )
-    return _open_graphs[iterator]
+    return vars(iterator)[_OPEN_GRAPH]
 
 
 def open_graph(iterator: tf.data.Iterator, policy: graphs.Policy) -> tf.Tensor:
     """The graph of the dataset that `iterator` is reading, which may be a restored one."""
     variable = _graph_variable(iterator)
-    for initializer in _initializers(iterator):
+    for initializer in initializers(iterator):
         if initializer not in _watched:  # No op tells which of them ran last, so each records it.
             _watched.add(initializer)
             graph = graphs.serialize(initializer.inputs[0], graphs.Policy.IGNORE)
@@ -223,5 +167,5 @@ def open_graph(iterator: tf.data.Iterator, policy: graphs.Policy) -> tf.Tensor:
     own = "" if dataset is None else graphs.serialize(dataset, policy)
     graph = tf.where(tf.equal(recorded, ""), own, recorded)
     unknown = "Cannot embed the dataset, because it is not known which one the iterator reads."
-    with tf.control_dependencies([_require(tf.not_equal(graph, ""), unknown)]):
+    with tf.control_dependencies([require(tf.not_equal(graph, ""), unknown)]):
         return tf.identity(graph)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
-from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, graphs, iterator_ops, traits
-from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.data import (
+    description,
+    graphs,
+    initializers,
+    iterator_checks,
+    iterator_ops,
+    traits,
+)
+from tf_ckpt_ext._src.state import object_graph, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Action, Change, Move
 
-_SNAPSHOT_WRITER = b"SnapshotWriter"  # In the keys of an iterator's state.
-_known_traits: weakref.WeakKeyDictionary[object, traits.Traits] = weakref.WeakKeyDictionary()
-_graph_ops: weakref.WeakKeyDictionary[object, tuple[tf.Tensor | None, tf.Operation | None]] = (
-    weakref.WeakKeyDictionary()
-)
+_GRAPH_OPS = "_tf_ckpt_graph_ops"  # Kept on the iterator, so that they are freed with its graph.
 
 
 class IteratorSaveable(saveables.CheckedSaveable):
@@ -67,12 +69,21 @@ class IteratorSaveable(saveables.CheckedSaveable):
                 saveables.SaveSpec(self._graph, "", name + "_DATASET", tf.string, resource.device)
             )
         super().__init__(resource, specs, name)
+        self._checks = iterator_checks.IteratorChecks(
+            self._iterator, name, self._policy, embed_dataset
+        )
+        # A Checkpoint makes its saveables once the session has run, too late to add to an op.
+        is_too_late = object_graph.ATTRIBUTES in name
+        self._watch = None if is_too_late else initializers.watch(self._iterator)
 
     def _state(self) -> tf.Tensor:
-        with iterator_ops.pointing_to_replay(self.name):
+        with (
+            tf.control_dependencies(self._checks.guard_of_save()),
+            iterator_checks.explaining_failed_save(self.name),
+        ):
             state = iterator_ops.state(self._iterator, self._policy)
         if tf.executing_eagerly():
-            self._warn_of_lost_state(state)
+            self._checks.warn_of_lost_state(self._traits(), functools.partial(_as_bytes, state))
         return state
 
     def _graph(self) -> tf.Tensor:
@@ -96,45 +107,32 @@ class IteratorSaveable(saveables.CheckedSaveable):
         """For a session: the pipeline's graph, and the op that starts it afresh."""
         if self._is_eager or self._embeds:
             return None, None
-        if self._iterator not in _graph_ops:
-            _graph_ops[self._iterator] = None, None
-            if self.op.op.type == "OneShotIterator" or compat.iterator_initializer(self._iterator):
-                with self.op.graph.as_default():
-                    if (dataset := iterator_ops.graph_dataset(self._iterator)) is not None:
-                        graph = graphs.serialize(dataset, graphs.Policy.IGNORE)
-                        _graph_ops[self._iterator] = (
-                            graph,
-                            iterator_ops.reopen(self._iterator, dataset),
-                        )
-        return _graph_ops[self._iterator]
+        attributes = vars(self._iterator)
+        if _GRAPH_OPS not in attributes:
+            attributes[_GRAPH_OPS] = self._build_graph_ops()
+        return attributes[_GRAPH_OPS]
+
+    def _build_graph_ops(self) -> tuple[tf.Tensor | None, tf.Operation | None]:
+        if self.op.op.type != "OneShotIterator" and not compat.iterator_initializer(self._iterator):
+            return None, None
+        with self.op.graph.as_default():
+            dataset = iterator_ops.graph_dataset(self._iterator)
+            if dataset is None:
+                return None, None
+            graph = graphs.serialize(dataset, graphs.Policy.IGNORE)
+            return graph, iterator_ops.reopen(self.op, dataset)
 
     def _traits(self, session: tf.compat.v1.Session | None = None) -> traits.Traits:
-        if self._embeds or iterator_ops.has_embedded_dataset(self._iterator):
-            return traits.Traits()
-        dataset = compat.iterator_dataset(self._iterator)
-        key = self._iterator if dataset is None else dataset  # Each epoch has a new iterator.
-        if key not in _known_traits:
-            found = traits.Traits() if dataset is None else traits.of(dataset)
-            if session and (serialized := self._graph_ops()[0]) is not None:
-                with contextlib.suppress(tf.errors.OpError):
-                    if graph := graphs.parse(session.run(serialized)):
-                        found = traits.of_graph(graph, False, self._policy)
-            _known_traits[key] = found
-            traits.warn_if_inexact(found, self.name, bare=True)
-            if found.has_snapshot:
-                logging.warning(
-                    "%s has a snapshot stage, and cannot be resumed from a position at which that "
-                    "is still being written. Loop over a ResumableDataset, which can.",
-                    self.name,
-                )
-        return _known_traits[key]
-
-    def _description(self, session: tf.compat.v1.Session | None = None) -> description.Description:
-        element_type = description.element_type(self._iterator.element_spec)
-        return {**self._traits(session).description, "element_type": element_type}
+        graph = self._graph_ops()[0] if session else None
+        if session is None or graph is None:
+            return self._checks.inspect()
+        return self._checks.inspect(functools.partial(session.run, graph))
 
     def _records(self, session: tf.compat.v1.Session | None = None) -> dict[str, str]:
-        return {self._record_key: description.RECORD.encode(**self._description(session))}
+        found = self._traits(session)
+        if found.has_csv_header:
+            raise self._checks.csv_refusal()
+        return {self._record_key: description.RECORD.encode(**self._checks.describe(found))}
 
     @property
     def _record_key(self) -> str:
@@ -143,12 +141,13 @@ class IteratorSaveable(saveables.CheckedSaveable):
     def _change(
         self,
         read_record: saveables.RecordReader,
+        read_state: Callable[[], tf.Tensor],
         options: RestoreOptions,
         session: tf.compat.v1.Session | None = None,
     ) -> Change | None:
         saved = read_record(self._record_key, description.RECORD)
-        live, paths = self._description(session), self._traits(session).files
-        return description.compare(saved, live, paths, options, self.name) if saved else None
+        found = self._traits(session)
+        return self._checks.find_change(found, saved, lambda: _as_bytes(read_state()), options)
 
     def _prepare(
         self,
@@ -156,28 +155,23 @@ class IteratorSaveable(saveables.CheckedSaveable):
         read_record: saveables.RecordReader,
         options: RestoreOptions,
     ) -> Move:
+        state = tensors[0]
+
         def seek() -> Change | None:
-            self._warn_of_lost_state(tensors[0])
+            self._checks.warn_of_lost_state(self._traits(), functools.partial(_as_bytes, state))
             try:
                 self.restore(tensors, None)
             except tf.errors.OpError as error:
-                return misfit(error)
+                return iterator_checks.misfit(error)
             return None
 
-        change = self._change(read_record, options)
-        if (
-            self._traits().has_snapshot
-            and _SNAPSHOT_WRITER in tf.io.serialize_tensor(tensors[0]).numpy()
-        ):
-            reason = "it was saved while it wrote a snapshot, which going on would damage"
-            change = change or Change([])
-            change = change._replace(reasons=[*change.reasons, reason], can_ignore=False)
+        change = self._change(read_record, lambda: state, options)
         return Move(seek, change, self._restart, self._undo_from_here).checked(self.name, options)
 
     def _restart(self) -> None:
         dataset = compat.iterator_dataset(self._iterator)
-        fresh = traits.rewound(dataset, self._traits())
-        iterator_ops.reopen(self._iterator, compat.variant(dataset if fresh is None else fresh))
+        fresh = traits.rewound(dataset) if self._traits().reshuffles else dataset
+        iterator_ops.reopen(self.op, compat.variant(dataset if fresh is None else fresh))
 
     def _undo_from_here(self) -> Action:
         try:
@@ -191,26 +185,10 @@ class IteratorSaveable(saveables.CheckedSaveable):
 
         return put_back
 
-    def _warn_of_lost_state(self, state: tf.Tensor) -> None:
-        found = self._traits()
-        if not found.loss_matters_in_one_pass or found.markers_recur:
-            return
-        if not found.is_whole(tf.io.serialize_tensor(state), fresh=False):
-            logging.warning(
-                "%s is at a position where TensorFlow has dropped the state of a finished shuffle "
-                "or sampled input. Resumed from here, later passes may come in another order, and "
-                "a sampler may never end. ResumableDataset has neither fault.",
-                self.name,
-            )
 
-
-def misfit(error: tf.errors.OpError) -> Change:
-    """For a state that TensorFlow would not deserialize."""
-    reason = "the saved state does not fit this iterator, or a file that it reads is gone"
-    # A loop would take an OutOfRangeError for the end of its data.
-    is_cut_short = type(error) is tf.errors.OutOfRangeError
-    stock_type = tf.errors.DataLossError if is_cut_short else type(error)
-    return Change([reason], False, (stock_type,), error.message)
+def _as_bytes(state: tf.Tensor) -> bytes:
+    with compat.eager_mode():
+        return tf.io.serialize_tensor(state).numpy()
 
 
 def _as_policy(policy: str | graphs.Policy | None) -> graphs.Policy | None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import global_batches, pipeline, readers
-from tf_ckpt_ext._src.data.cursor import END, Element
-from tf_ckpt_ext._src.runtime import warn
+from tf_ckpt_ext._src.data import position, restoring, workers
+from tf_ckpt_ext._src.data.epoch_iterator import EpochIterator, Loop, require_eager
+from tf_ckpt_ext._src.data.reader import Reader
 from tf_ckpt_ext._src.state import object_graph, saveables, shares
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Move
@@ -25,25 +25,25 @@ _FIELDS = ("_PLACE", "_ANCHOR")
 class ResumableDataset(compat.Trackable):
     """Stands in for a dataset in an eager loop, and resumes it exactly.
 
+    Its shuffles and random ops follow from a seed that is saved, so they need none of their own.
     Each `for` gives one epoch, or the rest of one that was restored or left by `break`.
 
-    >>> def make(epoch):
-    ...     return tf.data.Dataset.range(10 * epoch, 10 * epoch + 3)
-    >>> data, resumed = tce.ResumableDataset(make), tce.ResumableDataset(make)
-    >>> [int(x) for x in data], int(next(iter(data)))
-    ([0, 1, 2], 10)
+    >>> def make():
+    ...     return tce.ResumableDataset(tf.data.Dataset.range(100).shuffle(100))
+    >>> data, resumed = make(), make()
+    >>> len(list(data)), next(iter(data)).dtype
+    (100, tf.int64)
     >>> _ = tce.Checkpoint(data=resumed).read(tce.Checkpoint(data=data).write("runs/data"))
-    >>> resumed.epoch, resumed.position, [int(x) for x in resumed]
-    (1, 1, [11, 12])
+    >>> resumed.epoch, resumed.position, list(resumed) == list(data)
+    (1, 1, True)
 
     Args:
         dataset: A `tf.data.Dataset` or a distributed dataset, which is read once for each epoch.
-            Or a function `make(epoch)` that returns that epoch's dataset: a restore then never
-            reads an earlier epoch. Or `make(epoch, start)`, which returns the epoch from its
-            element `start` on: a restore then takes constant time.
-        mode: "state" saves the iterator's state, buffers included. "replay" saves a few numbers,
-            and a restore reads forward to them. "auto" takes "state" wherever TensorFlow can
-            serialize the pipeline.
+            Or a function `make(epoch)` that returns that epoch's dataset. Or `make(epoch, start)`,
+            which returns the epoch from its element `start` on.
+        mode: "auto" and "replay" save a few numbers and no data, and a restore reads the current
+            pass up to its place. "state" saves the iterator's state, with the rows in its
+            buffers, and a restore reads only that.
 
     Raises:
         TypeError: `dataset` is neither a dataset nor such a function.
@@ -56,43 +56,50 @@ class ResumableDataset(compat.Trackable):
     ) -> None:
         if mode not in _MODES:
             raise ValueError(f"mode must be one of {_MODES}, not {mode!r}.")
-        _require_eager()
-        kind = readers.DatasetPerEpoch if callable(dataset) else readers.OneDataset
-        self._reader: readers.Reader = kind(dataset, mode)
+        require_eager("made")
+        self._reader = Reader(dataset, mode)
+        self._loop = Loop(self._reader)
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next element belongs to, from 0."""
-        return self._reader.place.epoch
+        """The epoch that the next `for` gives, or gives the rest of, from 0."""
+        return self._loop.tell().epoch
 
     @property
     def position(self) -> int:
         """How many elements of this epoch have been given out."""
+        self._loop.settle()
         return self._reader.place.position
+
+    @property
+    def element_spec(self) -> object:
+        """That of the dataset."""
+        with tf.init_scope():
+            return self._reader.source.dataset.element_spec
+
+    def cardinality(self) -> tf.Tensor:
+        """Returns the number of elements in the whole epoch, as `Dataset.cardinality` does."""
+        return self._reader.source.cardinality()
+
+    def __len__(self) -> int:
+        return len(self._reader.source.dataset)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         """Keras shows this when `model.fit` refuses one."""
+        epoch, position = self._reader.place
         return (
-            f"<ResumableDataset at position {self.position} of epoch {self.epoch}; train on it "
-            "with tce.fit(model, data, directory=...)>"
+            f"<ResumableDataset at position {position} of epoch {epoch}; train on it with "
+            "tce.fit(model, data, directory=...)>"
         )
 
-    def __iter__(self) -> Iterator[Element]:
-        _require_eager()
-        return self._epoch()
-
-    def _epoch(self) -> Iterator[Element]:
-        first_thread = threading.get_ident()
-        while (element := self._reader.next()) is not END:
-            yield element
-            # Keras looks at a generator's first elements, and leaves the rest to tf.data's threads.
-            if threading.get_ident() != first_thread and threading.current_thread().daemon:
-                warn.once(
-                    self,
-                    "A background thread has taken over this ResumableDataset, as in model.fit. "
-                    "That reads ahead of training, so a position that is saved meanwhile is too "
-                    "far on. Use tce.fit(model, data, directory=...), which resumes exactly.",
-                )
+    def __iter__(self) -> EpochIterator:
+        require_eager("looped over")
+        iterator = EpochIterator(self, self._loop)
+        self._loop.begin(weakref.ref(iterator))
+        return iterator
 
     # With these, tf.train.Checkpoint and its Saver take a ResumableDataset too.
 
@@ -107,15 +114,15 @@ class ResumableDataset(compat.Trackable):
             on_failure.pop_all()
 
 
-def reader_of(data: ResumableDataset) -> readers.Reader:
+def reader_of(data: ResumableDataset) -> Reader:
     return data._reader
 
 
 class ResumableSaveable(saveables.CheckedSaveable):
     def __init__(self, data: ResumableDataset, name: str) -> None:
-        _require_eager()
+        require_eager("saved")
         self._reader = data._reader
-        saved = functools.cache(functools.partial(_save, data._reader))  # Both from one moment.
+        saved = functools.cache(functools.partial(_save, data._loop))  # Both from one moment.
         here = tf.constant("").device  # Else TensorFlow would trace, as for several tasks.
         specs = [
             saveables.SaveSpec(lambda: saved()[0], "", name + _FIELDS[0], tf.string, here),
@@ -129,40 +136,31 @@ class ResumableSaveable(saveables.CheckedSaveable):
         read_record: saveables.RecordReader,
         options: RestoreOptions,
     ) -> Move:
-        reader, name = self._reader, object_graph.path_of(self.name) or "a ResumableDataset"
-        saved = pipeline.RECORD.decode(tensors[0].numpy(), name)
-        workers = read_record(shares.KEY, shares.RECORD)
-        saved["is_own"] = shares.are_own(workers)
+        name = object_graph.path_of(self.name) or "a ResumableDataset"
+        saved = position.RECORD.decode(tensors[0].numpy(), name)
+        saved_on = read_record(shares.KEY, shares.RECORD)
+        saved["is_own"] = shares.are_own(saved_on)
         if not saved["is_own"] and saved.get("rows") is not None:
-            saved["rows"] = workers and self._rows_of_all(saved, workers["workers"], read_record)
-        return reader.prepare(saved, tensors[1], options, name).checked(name, options)
+            saved["rows"] = saved_on and self._rows_of_all(saved, saved_on["workers"], read_record)
+        move = restoring.prepare(self._reader, saved, tensors[1], options, name)
+        return move.checked(name, options)
 
     def _rows_of_all(
         self, chiefs: records.Record, count: int, read_record: saveables.RecordReader
     ) -> list[int]:
         keys = (shares.key_for(rank, self.specs[0].name) for rank in range(1, count))
-        others = [read_record(key, pipeline.RECORD) or chiefs for key in keys]
-        return global_batches.added_up([record["rows"] for record in [chiefs, *others]])
+        others = [read_record(key, position.RECORD) or chiefs for key in keys]
+        return workers.added_up([record["rows"] for record in [chiefs, *others]])
 
     def _bound_to_worker(self, keys: list[str], read_record: saveables.RecordReader) -> list[str]:
-        """An anchor differs by what was read ahead, and distributed data has a check of its own."""
+        """A state differs by what was read ahead, and distributed data has a check of its own."""
         key = self.specs[0].name
-        saved = read_record(key, pipeline.RECORD) or {}
+        saved = read_record(key, position.RECORD) or {}
         return [key] if key in keys and saved.get("rows") is None else []
 
 
-def _save(reader: readers.Reader) -> list[tf.Tensor]:
-    _require_eager()
-    record, anchor = reader.save()
-    return [
-        tf.constant(pipeline.RECORD.encode(**record)),
-        anchor.state if anchor else tf.constant(""),
-    ]
-
-
-def _require_eager() -> None:
-    if not tf.executing_eagerly():
-        raise RuntimeError(
-            "ResumableDataset counts in Python, so it cannot be made, looped over or saved in a "
-            "graph or a tf.function. Keep the loop outside, or save an iterator."
-        )
+def _save(loop: Loop) -> list[tf.Tensor]:
+    require_eager("saved")
+    loop.settle()
+    record, state = restoring.save(loop.reader)
+    return [tf.constant(record), state]

@@ -13,7 +13,6 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import readers, shuffles
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, reader_of
 from tf_ckpt_ext._src.fit import arrays, batches, py_dataset
@@ -24,8 +23,6 @@ from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.positions import Action, Change, Move
 
 LEGACY_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
-# The shuffles that calls in this process have moved on, each with the directory of the last.
-_moved_by: weakref.WeakKeyDictionary[tf.data.Dataset, str] = weakref.WeakKeyDictionary()
 _read_by: weakref.WeakKeyDictionary[Iterator[object], str] = weakref.WeakKeyDictionary()
 
 
@@ -59,16 +56,12 @@ class _Dataset(Source):
 
     def __init__(self, data: Any, reading: Reading) -> None:
         super().__init__(reading.class_weight)
-        self._directory, self._is_ours = reading.directory, not isinstance(data, ResumableDataset)
-        for shuffle, directory in list(_moved_by.items()):
-            if directory == self._directory:  # A restore counts from a shuffle's first order.
-                shuffles.rewind(shuffle)
-                del _moved_by[shuffle]
+        self._is_ours = not isinstance(data, ResumableDataset)
         self._data = ResumableDataset(data) if self._is_ours else data
         self._reader = reader_of(self._data)
         self._restarts = self._reader.restarts
-        self._undo_draws = self._reader.undo_of_draws()
         if self._reader.place == (0, 0):
+            self._reader.takes_one_stream = True
             self.start_at(reading.initial_epoch)
         self._dataset = data if isinstance(data, tf.data.Dataset) else None
         if self._dataset is not None and (count := int(self._dataset.cardinality())) > 0:
@@ -83,15 +76,12 @@ class _Dataset(Source):
         self.has_restarted = self._reader.restarts > self._restarts
 
     def start_at(self, epoch: int) -> None:
-        if isinstance(self._reader, readers.DatasetPerEpoch):
-            self._reader.start_at(epoch)
+        self._reader.start_at(epoch)
 
     def undo_from_here(self) -> Action:
-        return self._undo_draws if self._is_ours else self._reader.undo_from_here()
-
-    def close(self) -> None:
-        if self._is_ours:
-            _moved_by.update(dict.fromkeys(self._reader.shuffles, self._directory))
+        if self._is_ours:  # The next call has a ResumableDataset of its own.
+            return functools.partial(self._reader.epochs.reset_variables, with_generators=True)
+        return self._reader.undo_from_here()
 
     def next(self) -> Batch:
         batch = self._reader.next()

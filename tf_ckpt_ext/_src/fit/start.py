@@ -159,9 +159,7 @@ class Start:
         edits = [change.description for change in self._changes if change.is_hyperparameter]
         others = [change.description for change in self._changes if not change.is_hyperparameter]
         if edits and not self._call.is_over(self.progress):
-            self._call.say(
-                f"Edited since the last start, and now in effect: {changes.listed(edits)}."
-            )
+            self._call.say(changes.in_effect(edits))
         for change in self._changes:
             if change.key.name == "gradient_accumulation_steps" and self._is_in_window(change):
                 others.append(f"{change.description}, so one update mixes two windows")

@@ -29,6 +29,10 @@ from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 _LOSSES = "_tf_ckpt_losses"
 
 
+class _Manager(CheckpointManager):
+    _saves_unasked = False
+
+
 class Store:
     def __init__(
         self,
@@ -53,7 +57,7 @@ class Store:
             del options["best_metric"], options["best_mode"]
         self._is_evaluated_elsewhere = bool(options.get("keep_unevaluated"))
         is_checked = options.pop("check_resume", True)
-        self.manager = CheckpointManager(self.checkpoint, directory, **options)
+        self.manager = _Manager(self.checkpoint, directory, **options)
         self.check = ResumeCheck(self.checkpoint, directory, say) if is_checked else None
         self.tolerates_nan = False
 

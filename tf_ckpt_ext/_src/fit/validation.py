@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Container, Iterator
 from typing import Any
@@ -10,7 +11,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import traits
+from tf_ckpt_ext._src.data import opener, traits
+from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.fit import arrays, overriding, py_dataset, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.runtime import cluster, digests
@@ -30,7 +32,7 @@ class Validation:
                 f"validation_freq must be a number of epochs or a list, not {frequency!r}."
             )
         self._steps, self._frequency = steps, frequency
-        self._traits = traits.Traits()
+        self._source: Source | None = None
         self._data: Any = None
         self._identity, self._is_traced = "none", False
         if data is None:
@@ -41,8 +43,8 @@ class Validation:
             self._identity = f"{rows.count:,} rows with digest {rows.digest()}"
             x = compat.ArrayAdapter(x, y, weights, batch_size, steps).get_tf_dataset()
         elif isinstance(x, tf.data.Dataset):
-            self._traits = traits.of(x)
-            self._identity = _identify(x, self._traits)
+            self._source = Source(x)
+            self._identity = _identify(x, self._source.traits)
         else:
             self._identity = f"a {type(x).__name__}"
         self._data = x
@@ -61,14 +63,27 @@ class Validation:
         return found if cluster.is_chief() else {}
 
     def _why_inexact(self) -> str | None:
-        data, found = self._data, self._traits
+        data = self._data
         if isinstance(data, Iterator):
             return "is a generator, which a new process starts over"
         if py_dataset.is_py_dataset(data):
             return "changes between epochs" if py_dataset.has_hooks(data) else None
-        if found.inexact or found.random_variables:
+        if self._source is None:
+            return None
+        is_as_given = self._source.plan is None or cluster.workers() > 1
+        is_random = self._source.traits.random_stages or self._source.bindings.generators
+        if self._source.inexact_reasons(False) or (is_as_given and is_random):
             return "is random"
-        return "is reshuffled" if found.reshuffles and found.read_variables else None
+        return None
+
+    @functools.cached_property
+    def _repeatable_data(self) -> Any:
+        """One order and one noise each time: the order of a sum shows in its last digits."""
+        if self._source is None:
+            return self._data
+        if self._source.plan is None or cluster.workers() > 1:  # Keras must see the files to shard.
+            return self._data
+        return opener.with_fixed_seeds(self._source)
 
     def is_skipped(self, epoch: int) -> bool:
         """Whether there is data, and `validation_freq` leaves this epoch out."""
@@ -87,11 +102,9 @@ class Validation:
     ) -> dict[str, object]:
         if self._data is None or self.is_skipped(epoch):
             return {}
-        data = self._data
-        if self._traits.reshuffles and not self._why_inexact():
-            # One order each time: the order of a sum shows in its last digits.
-            first_order = traits.rewound(data, self._traits)
-            data = data if first_order is None else first_order
+        data = self._repeatable_data
+        if data is self._data and self._source and self._source.traits.reshuffles:
+            data = traits.rewound(data) or data
         logs = overriding.evaluate(model, data, self._steps, callbacks)
         if not self._is_traced:
             self._is_traced = True

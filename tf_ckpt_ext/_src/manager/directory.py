@@ -98,9 +98,12 @@ class CheckpointDirectory:
     def rank_by(self, ranking: Ranking) -> None:
         self._retention = dataclasses.replace(self._retention, ranking=ranking)
 
+    def is_own(self, prefix: str) -> bool:
+        return bool(files.inside([prefix], self.path))
+
     def after_restore(self, bundle: Bundle) -> None:
         """A run that restores another writer's checkpoint has taken that writer's run over."""
-        if files.inside([bundle.prefix], self.path):
+        if self.is_own(bundle.prefix):
             restored = Saved(self._own(bundle.prefix), digest=bundle.digest)
             if layout.parse(bundle.prefix).series == self.series and self._is_foreign(restored):
                 self.load()
@@ -241,7 +244,7 @@ class CheckpointDirectory:
                 logging.warning("Moved the damaged %s to %s.", prefix, aside)
 
     def require_own(self, prefix: str) -> None:
-        if not files.inside([prefix], self.path):
+        if not self.is_own(prefix):
             raise ValueError(
                 f"{prefix} is not in this manager's directory, {self.path}. To go on from "
                 "another run's checkpoint, restore it and then save."

@@ -9,23 +9,26 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Number
 from typing import SupportsFloat
 
+import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.manager import policies
+from tf_ckpt_ext._src.manager import global_generators, optimizer_edits, policies
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import objects
+from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
-from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.state import changes, object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, incremental, locate, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -56,8 +59,28 @@ def _resolve_mode(metric: str, mode: str, recorded: str | None) -> str:
     return str(mode)
 
 
+def _require_moving(step_counter: object) -> None:
+    """In a graph a tensor is evaluated anew each time. An eager one has its value for good."""
+    if isinstance(step_counter, compat.EagerTensor | Number | np.ndarray):
+        raise ValueError(
+            f"step_counter must be a variable, and this is the constant {step_counter}, so no save "
+            "would ever be due. With gradient_accumulation_steps, optimizer.iterations is such a "
+            "constant. Put a tf.Variable(0) in the Checkpoint, add 1 to it in each step, and pass "
+            "that."
+        )
+
+
+def _say(line: str) -> None:
+    if cluster.is_chief():
+        print(line, flush=True)
+
+
 class CheckpointManager(tf.train.CheckpointManager):
     """Keeps a directory of checkpoints as `tf.train.CheckpointManager` does, and resumes safely.
+
+    Beside the Checkpoint's objects it saves the global random generators, and how the script has
+    set up its optimizers. A restore from its directory sets the former, and takes up an edited
+    learning rate.
 
     >>> step = tf.Variable(0)
     >>> manager = tce.CheckpointManager(tce.Checkpoint(step=step), "runs/manager", max_to_keep=2)
@@ -98,8 +121,10 @@ class CheckpointManager(tf.train.CheckpointManager):
             has not been called for. `best_metric` may then be one that only the reports have.
 
     Raises:
-        ValueError: An argument is out of range.
+        ValueError: An argument is out of range, or `step_counter` is a constant.
     """
+
+    _saves_unasked = True  # `fit` keeps the generators and the settings in its own way.
 
     def __init__(
         self,
@@ -136,6 +161,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         every = keep_every_n_steps
         if every is not None and (every < 1 or every % 1):
             raise ValueError(f"keep_every_n_steps must be a positive integer, not {every}.")
+        _require_moving(step_counter)
         # The base class checks the rest. It gets no directory: a damaged state file would stop it.
         super().__init__(
             checkpoint,
@@ -174,8 +200,10 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._is_eager = tf.executing_eagerly()
         if check_resume and not self._is_eager:
             raise ValueError("check_resume needs eager execution, to read the weights.")
-        say = functools.partial(print, flush=True)
-        self._check = ResumeCheck(self._objects, self._directory, say) if check_resume else None
+        self._check = ResumeCheck(self._objects, self._directory, _say) if check_resume else None
+        self._is_rolling_back = False
+        self._edits: list[str] = []  # That the last restore has taken up.
+        self._note_setups()
         objects.listeners.add(self)
 
     @property
@@ -254,6 +282,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             ValueError: There are `metrics`, and `best_metric` is not among them.
             SystemExit: The job is to end: see `save_on_preemption`. The save is on disk.
         """
+        save.refuse_in_function("CheckpointManager.save")
         numbers = policies.as_numbers(metrics or {})
         job, is_alone = save.in_flight(self._objects), cluster.workers() == 1
         # Several workers would see a save end at different calls, so they wait for the next save.
@@ -281,6 +310,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             async_save=self._async_save,
             update=functools.partial(directory.plan_save, new),
             records=records,
+            own_records=self._unasked_records,
             write=self._write_values,
             require_finite=self._require_finite,
             last_good=directory.latest,
@@ -289,12 +319,35 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._last_checkpoint_step, self._last_saved = step, new
         self._last_save_time = time.monotonic()
         if self._check:
+            self._check.warn_if_never_asked(self._counted_step())
             self._check.after_save(prefix, self._counted_step())
         if preempted:
             self.sync()
             logging.warning("Preempted: saved %s, and exiting.", prefix)
             self._preemption.exit()
         return prefix
+
+    def _unasked_records(self, nodes: Sequence[object_graph.Node]) -> dict[str, str]:
+        if not self._saves_unasked:
+            return {}
+        return {**global_generators.records_for(nodes), **optimizer_edits.records_for(nodes)}
+
+    def _note_setups(self) -> None:
+        if self._saves_unasked and tf.executing_eagerly():
+            optimizer_edits.note_setups(object_graph.View.of(self._objects))
+
+    def _restore_unasked(self, bundle: Bundle) -> None:
+        try:
+            nodes = object_graph.View.of(self._objects).nodes()
+            values = PendingValues(bundle, RestoreOptions())
+            self._edits = optimizer_edits.take_up(values, nodes, is_rollback=self._is_rolling_back)
+            if self._edits:
+                _say(changes.in_effect(self._edits))
+            global_generators.restore(values, nodes)
+        except (errors.CheckpointError, tf.errors.OpError, ValueError) as error:
+            logging.warning(
+                "%s was restored without its global random generators: %s", bundle.prefix, error
+            )
 
     def _step(self) -> int | None:
         return None if self._schedule.steps is None else self._counted_step()
@@ -385,6 +438,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         options = RestoreOptions(strict, on_pipeline_change, memory_limit, is_whole_run=True)
         prepare = functools.partial(objects.Restore, self._objects, options)
         directory, restore = self._run_directory, None
+        self._note_setups()
         with cluster.Decision("restore") as choice:
             if choice.is_ours:
                 newest = locate.newest(directory.path, series=directory.series, use=prepare)
@@ -394,7 +448,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             self._assign(lambda: restore or locate.read(prefix, prepare))
             if self._check:
                 cause = f'on_pipeline_change="{on_pipeline_change}", if the data has changed'
-                causes = [] if on_pipeline_change == "error" else [cause]
+                causes = self._edits if on_pipeline_change == "error" else [*self._edits, cause]
                 self._check.after_restore(choice.result, self._counted_step(), causes)
         elif self._init_fn is not None:
             self._init_fn()
@@ -422,7 +476,11 @@ class CheckpointManager(tf.train.CheckpointManager):
         prepare = functools.partial(
             objects.Restore, self._objects, RestoreOptions(self._strict, is_whole_run=True)
         )
-        self._assign(lambda: locate.read(prefix, prepare))
+        self._is_rolling_back = True
+        try:
+            self._assign(lambda: locate.read(prefix, prepare))
+        finally:
+            self._is_rolling_back = False
         if self._check:
             self._check.forget()
         cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
@@ -447,8 +505,10 @@ class CheckpointManager(tf.train.CheckpointManager):
         """If some restore has taken the step back, the interval starts again from there."""
         if checkpoint is self._objects:
             self._run_directory.after_restore(bundle)
+            if self._saves_unasked and self._run_directory.is_own(bundle.prefix):
+                self._restore_unasked(bundle)
         if self._check:
-            self._check.pause()
+            self._check.pause_if_restored()
         last = self._last_checkpoint_step
         if last is not None and self._is_eager and tf.executing_eagerly():
             self._last_checkpoint_step = last if (step := self._step()) is None else min(last, step)

@@ -20,7 +20,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.runtime import cluster, digests, text
+from tf_ckpt_ext._src.runtime import cluster, digests, text, warn
 from tf_ckpt_ext._src.state import object_graph, samples, variables
 from tf_ckpt_ext._src.storage import files, locate, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
@@ -41,8 +41,9 @@ _SLOW_WRITE_SECONDS, _PATIENCE_SECONDS = 0.003, 0.1
 _FAILURES = (errors.CheckpointError, tf.errors.OpError, OSError, ValueError)
 _USUAL_CAUSES = (
     "The usual causes are an edit to the program, or state that no checkpoint has: a Python "
-    "counter, a variable in a closure, an attribute that a callback sets, a stateful tf.random op, "
-    "or a table inside dataset.map. Keep such state in a tce.State or a saved variable."
+    "counter, a variable in a closure, an attribute that a callback sets, a tf.random op outside "
+    "tce.function, or a table inside dataset.map. Keep such state in a tce.State or a saved "
+    "variable."
 )
 
 
@@ -66,6 +67,8 @@ class ResumeCheck:
         self._trails: dict[str, _Trail] = {}  # By the checkpoint's name, oldest first.
         self._first_step: int | None = None
         self._comparison: _Comparison | None = None
+        self._last_uid = 0  # A restore with a higher number has come after the trail's start.
+        self._has_seen_step = False
 
     def after_save(self, prefix: str, step: int | None) -> None:
         self._conclude()
@@ -86,17 +89,43 @@ class ResumeCheck:
         else:
             self.after_save(prefix, step)  # This run may be stopped before it saves.
 
-    def pause(self) -> None:
+    def warn_if_never_asked(self, step: int | None) -> None:
+        """Before a save. One that follows each step leaves nothing to be done again."""
+        trail = next(reversed(self._trails.values()), None)
+        if self._has_seen_step or trail is None:
+            return
+        if step is not None and self._first_step is not None and step - self._first_step <= 1:
+            return
+        if not self._weights or not np.array_equal(self._sample(), trail.samples[0]):
+            warn.once(
+                self,
+                "check_resume can compare nothing, since every call of save has saved. Give the "
+                "manager a checkpoint_interval or save_every_seconds, and call save after each "
+                "step.",
+            )
+
+    def pause_if_restored(self) -> None:
+        """A restore of other variables, such as a teacher's, says nothing about this run."""
+        nodes = self._view.nodes() if self._trails else []
+        if any(
+            compat.last_restore(n.obj) > self._last_uid
+            for n in nodes
+            if variables.is_trainable(n.obj)
+        ):
+            self._pause()
+
+    def _pause(self) -> None:
         """Notes nothing until the next save, since the steps no longer follow from the last."""
         self._trails, self._comparison = {}, None
 
     def forget(self) -> None:
         """For a run that leaves its branch on purpose."""
-        self.pause()
+        self._pause()
         if cluster.is_chief() and files.size(self._file.path):
             self._file.write({})
 
     def after_step(self, step: int | None) -> None:
+        self._has_seen_step = True
         trail = next(reversed(self._trails.values()), None)
         if trail is None or len(trail.samples) > _STEPS or not trail.paths:
             return
@@ -105,7 +134,11 @@ class ResumeCheck:
         if offset <= last or not (self._weights or self._find(trail.paths)):
             return
         now = self._sample()
-        if step is None and np.array_equal(now, trail.samples[last]):
+        # A step that moves no weight, as under accumulation, proves nothing, unless it did before.
+        was_noted = (
+            step is not None and self._comparison and offset in self._comparison.noted.samples
+        )
+        if np.array_equal(now, trail.samples[last]) and not was_noted:
             return
         trail.samples[offset] = now
         self._file.write(self._trails)
@@ -115,6 +148,7 @@ class ResumeCheck:
     def _begin(self, prefix: str, step: int | None, trail: _Trail) -> None:
         """The trail before stays, since a save in the background may not become a checkpoint."""
         name, self._first_step = files.split(prefix)[1], step
+        self._last_uid = compat.uid()
         earlier = [pair for pair in self._trails.items() if pair[0] != name]
         self._trails = dict([*earlier[-1:], (name, trail)])
 

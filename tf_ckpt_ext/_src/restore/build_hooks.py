@@ -1,10 +1,16 @@
-"""Hears of the end of a Keras layer's or optimizer's build, through a hook that removes itself.
+"""Hears of a Keras layer's or optimizer's build, through a hook that removes itself.
 
 TensorFlow's deferral misses the lists, seeds and unnamed weights that a build makes. It also
 assigns a variable as soon as it is made, and the build may then overwrite it.
 """
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state.positions import Action
@@ -27,6 +33,26 @@ def until_built(obj: compat.Trackable, name: str, value: object) -> None:
     """Sets an attribute for as long as the hook on `obj` lasts."""
     _hook_on(obj).displaced.setdefault(name, getattr(obj, name))
     setattr(obj, name, value)
+
+
+def around_build(layer: compat.Trackable, context: Callable[[], AbstractContextManager]) -> None:
+    """Has a layer's next build run inside `context()`."""
+    if compat.is_default_method(layer.build):  # It makes nothing, and may never be called.
+        return
+    method = compat.build_method(layer)
+    build = getattr(layer, method)
+    displaced = {method: build} if method in vars(layer) else {}
+
+    @tf.autograph.experimental.do_not_convert
+    @functools.wraps(build)
+    def hook(*args: object, **kwargs: object) -> object:
+        with context():
+            result = build(*args, **kwargs)
+        vars(layer).pop(method, None)
+        vars(layer).update(displaced)
+        return result
+
+    vars(layer)[method] = hook
 
 
 def _hook_on(obj: compat.Trackable) -> _Hook:

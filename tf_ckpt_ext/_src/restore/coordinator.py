@@ -12,7 +12,7 @@ from tf_ckpt_ext._src.restore.match_objects import Live, Match
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, identity, object_graph, shares, variables
+from tf_ckpt_ext._src.state import children, identity, object_graph, shares, untracked, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
@@ -53,6 +53,7 @@ class Coordinator(compat.RestoreCoordinator):
         self.checked_optimizers: set[int] = set()  # By node: those whose slots have been checked.
         self.replaced: set[int] = set()  # The nodes whose values a later restore has made obsolete.
         self.waits: dict[int, Wait] = {}  # By the owner's id.
+        self._held: list[untracked.Node] = []  # The base class refers to objects weakly.
         self._valued: set[int] = set()  # The nodes with values, once they are asked for.
 
     @property
@@ -96,6 +97,8 @@ class Coordinator(compat.RestoreCoordinator):
         for number, obj in found.bindings:
             self.object_by_proto_id.setdefault(number, obj)
             self.matched_proto_ids.add(number)
+            if isinstance(obj, untracked.Node):
+                self._held.append(obj)
             if compat.last_restore(obj) < self.restore_uid:
                 compat.set_last_restore(obj, self.restore_uid)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import re
 from collections.abc import Iterable, Sequence
 
 from tf_ckpt_ext._src.restore import plan as plan_lib
@@ -9,6 +11,8 @@ from tf_ckpt_ext._src.restore import saved_graph
 from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
 from tf_ckpt_ext._src.state import children, object_graph, seeds
 from tf_ckpt_ext._src.storage.bundle import Bundle
+
+_SUFFIX = re.compile(r"_\d+(?=/|$)")  # With which a graph makes a name unique.
 
 
 def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> Plan:
@@ -41,6 +45,25 @@ def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> P
                 message = f"{key} has no variable to go into. Build the model or optimizer first."
                 plan.problems.append(Problem(message, (ValueError,)))
     return plan
+
+
+def doubled_model(plan: Plan, bundle: Bundle) -> list[Problem]:
+    """Names the cause if the variables that the file lacks are twins of all that it has."""
+    found: collections.Counter[tuple[str, str]] = collections.Counter()
+    lacking = found.copy()
+    if all(request.key in bundle.entries for request in plan.requests):
+        return []
+    for request in plan.requests:
+        if request.dtype is not None and request.dtype.is_floating:
+            counter = found if request.key in bundle.entries else lacking
+            counter[_SUFFIX.sub("", request.key), str(request.shape)] += 1
+    if not found or found.keys() != lacking.keys() or found - lacking:
+        return []
+    message = (
+        "Each missing variable has a twin, so the model seems to be built twice in one graph, as "
+        "when a notebook's cell is run again. Call tf.compat.v1.reset_default_graph() first."
+    )
+    return [Problem(message)]
 
 
 def _keys_by_variable_name(names: set[str], bundle: Bundle, plan: Plan) -> dict[str, str]:

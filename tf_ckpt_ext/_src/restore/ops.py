@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat, errors, stock_ops
-from tf_ckpt_ext._src.data import iterator_saveable
+from tf_ckpt_ext._src.data import iterator_checks
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import checks, match_names
 from tf_ckpt_ext._src.restore import plan as plan_lib
@@ -68,9 +68,11 @@ def _applies(
     options: RestoreOptions,
     session: tf.compat.v1.Session | None,
 ) -> bool:
-    return positions.applies(
-        iterator._change(bundle.record, options, session), iterator.name, options
-    )
+    def read_state() -> tf.Tensor:
+        return bundle.read([TensorRequest(iterator.specs[0].name)])[0]
+
+    change = iterator._change(bundle.record, read_state, options, session)
+    return positions.applies(change, iterator.name, options)
 
 
 def _restart_ops(iterators: Iterable[IteratorSaveable]) -> list[tf.Operation]:
@@ -118,6 +120,7 @@ class SaverOps:
         absent = self._items.keys() - keys.keys()
         # A seed can be skipped only if an op of its own reads it.
         plan.items += [self._items[tensor] for tensor in absent if len(tensor.op.outputs) > 1]
+        plan.problems[:0] = match_names.doubled_model(plan, bundle)
         plan_lib.check(plan, bundle.entries, bundle.prefix)
         restarting = [s for s in self._iterators if not _applies(s, bundle, options, session)]
         restarted = {spec.name for saveable in restarting for spec in saveable.specs}
@@ -141,6 +144,9 @@ class SaverOps:
             if restarts := _restart_ops(restarting):
                 session.run(restarts)
             session.run([op for op in todo if op.type != "DeserializeIterator"], feeds)
+        if absent:
+            _initialize_seeds(session, self.graph, self._sources.keys() - todo)
+        _note_restore(session, [s for s in self._iterators if s not in restarting])
         return bundle.prefix
 
     def restore_iterators(self, session: tf.compat.v1.Session, bundle: Bundle) -> None:
@@ -148,6 +154,7 @@ class SaverOps:
         moves = [op for op in self._sources if op.type == "DeserializeIterator"]
         with bundle.explaining():
             self._restore_positions(session, bundle, moves, {self._filename: bundle.kernel_prefix})
+        _note_restore(session, self._iterators)
 
     def _restore_positions(
         self,
@@ -163,11 +170,30 @@ class SaverOps:
                 raise
             name = error.op.inputs[0].op.name
             if "not been initialized" not in error.message:
-                raise positions.refusal(iterator_saveable.misfit(error), name) from None
+                raise positions.refusal(iterator_checks.misfit(error), name) from None
             raise errors.CheckpointError(
                 f"The iterator {name} must be initialized before {bundle.prefix} is restored, "
                 "because its dataset is fed or chosen at run time. Run its initializer first."
             )._with_tf_types(type(error), phrase=error.message) from None
+
+
+def _note_restore(session: tf.compat.v1.Session, iterators: Iterable[IteratorSaveable]) -> None:
+    for iterator in iterators:
+        if iterator._watch:
+            iterator._watch.note_restore(session)
+
+
+def _initialize_seeds(
+    session: tf.compat.v1.Session, graph: tf.Graph, skipped: Iterable[tf.Operation]
+) -> None:
+    """Gives the seeds that a checkpoint lacks their first values, unless they have a value."""
+    names = {tensor.op.name for op in skipped for tensor in op.inputs}
+    for variable in graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
+        if variable.name.partition(":")[0] in names:
+            try:
+                session.run(variable)
+            except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+                session.run(variable.initializer)
 
 
 def _constant(tensor: tf.Tensor) -> np.ndarray | None:

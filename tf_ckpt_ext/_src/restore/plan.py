@@ -134,7 +134,7 @@ def check(
     seeds.warn_of_absent(plan.absent_seeds, prefix)
     if plan.never_saved:
         logging.warning(
-            "%s was written by tf.train or by a release before 0.3, which did not save %s. That "
+            "%s was written by tf.train or by an earlier release, which did not save %s. That "
             "starts afresh, so training will differ from the run that was saved.",
             prefix,
             text.some(plan.never_saved),

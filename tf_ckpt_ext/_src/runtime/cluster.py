@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -149,6 +150,16 @@ class Decision:
                 results.append(_result_of(outcome))
             self.result = conclude(results)
         return self.result
+
+
+def common_seed() -> int:
+    """Returns a random number. On several workers it is one for the job, and nobody waits."""
+    seed = secrets.randbits(60)
+    if workers() == 1:
+        return seed
+    with contextlib.suppress(tf.errors.AlreadyExistsError):
+        _put("tf_ckpt_ext/common seed", {"seed": seed})
+    return _get("tf_ckpt_ext/common seed")["seed"]
 
 
 def gather(topic: str, work: Callable[[], _Result]) -> list[_Result]:

@@ -29,6 +29,24 @@ def reachable(
             todo += neighbors(node)
 
 
+def sources_first(
+    roots: Iterable[_Node], sources: Callable[[_Node], Iterable[_Node]]
+) -> Iterator[_Node]:
+    """Each node once, after its sources. Not by recursion: a graph can be thousands deep."""
+    seen: set[_Node] = set()
+    stack: list[tuple[Any, Iterator[_Node]]] = [(None, iter(roots))]
+    while stack:
+        node, remaining = stack[-1]
+        source = next((candidate for candidate in remaining if candidate not in seen), None)
+        if source is not None:
+            seen.add(source)
+            stack.append((source, iter(sources(source))))
+            continue
+        stack.pop()
+        if stack:
+            yield node
+
+
 def members(container: Iterable[object]) -> Iterable[object]:
     return container.values() if isinstance(container, Mapping) else container
 

@@ -86,6 +86,8 @@ def of_nodes(
                     (variables.name_of(node.obj), node.path, value.tensor) for value in captured
                 ]
     tensors, names = capture.read_variables(live), list(map(variables.name_of, live))
+    own_records = capture.strings(extras.own_records(nodes))
+    exchange.add([], own_records)
     if cluster.workers() > 1:
         keys = (node.path + object_graph.VARIABLE_SUFFIX for node in plain)
         exchange.own.update(zip(keys, tensors, strict=True))
@@ -99,7 +101,7 @@ def of_nodes(
             node.attributes = [(object_graph.VARIABLE_VALUE, key, name)]
         graph = {object_graph.KEY: object_graph.serialize(nodes)}
         records = capture.strings({**extras.records, **recorded.records(), **graph})
-        return [*capture.variable_values(keys, tensors), *values, *records]
+        return [*capture.variable_values(keys, tensors), *values, *records, *own_records]
 
     device = options.experimental_io_device
     if callback := options.experimental_sharding_callback:

@@ -90,6 +90,15 @@ def evaluate(value: int | tf.Tensor | tf.Variable) -> Any:
     return value.numpy() if hasattr(value, "numpy") else value
 
 
+def refuse_in_function(method: str) -> None:
+    """Raises if a save that is Python code is being traced."""
+    if tf.inside_function():
+        raise RuntimeError(
+            f"{method} cannot be called from a function that tf.function traces: it would run "
+            "once, while tracing. Call it from the Python loop around that function."
+        )
+
+
 def count_save(checkpoint: tf.train.Checkpoint, amount: int = 1) -> int:
     """Advances `save_counter`, and returns its new value."""
     if tf.executing_eagerly():
@@ -113,12 +122,12 @@ def _by_stock_ops(
     for carrier in carriers:
         carrier.warn_of_dropped(is_carrying=False)
     session = None if tf.executing_eagerly() else session_or_raise()
-    iterators = [
-        stock_ops.iterator_saveable(n.obj, n.path + object_graph.ATTRIBUTES) for n in nodes
-    ]
+    found = (stock_ops.iterator_saveable(n.obj, n.path + object_graph.ATTRIBUTES) for n in nodes)
+    iterators = [saveable for saveable in found if saveable is not None]
     numbered = object_graph.View.of(checkpoint).breadth_first_traversal()[0]  # In its own order.
     records = {
         **extras.records,
+        **extras.own_records(nodes),
         **capture.pipeline_records(iterators, session),
         **identity.of(numbered).records(),
     }
@@ -132,6 +141,6 @@ def _by_stock_ops(
         ]
 
     def write(staged: str) -> None:
-        stock_ops.write(checkpoint, staged, options, records)
+        stock_ops.write(checkpoint, staged, options, records, iterators)
 
     return Captured(write, weights)

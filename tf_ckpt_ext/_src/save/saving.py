@@ -25,6 +25,8 @@ class Extras:
     async_save: bool = False  # Holds where the call has no CheckpointOptions.
     update: Callable[[str, DirectoryView], commit.Update] | None = None
     records: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)  # By key.
+    # Gives the records that depend on the objects. Each worker gets its own back.
+    own_records: Callable[[Sequence[object_graph.Node]], Mapping[str, str]] = lambda nodes: {}
     write: Callable[[str, Sequence[writing.Value], str | None], None] = writing.write_values
     require_finite: bool = False
     last_good: str | None = None  # For the error, if a weight is not finite.

@@ -29,6 +29,8 @@ class Evaluated(saveables_lib.SaveableObject):
     def __init__(
         self, inner: compat.SaveableObject, *, evaluate: bool = True, reshape: bool = False
     ) -> None:
+        if collect.is_python_state(inner) and not tf.executing_eagerly():
+            raise ValueError(f"In a graph, only tce.Saver can save the Python state {inner.name}.")
         specs = []
         for spec in inner.specs:
             lazy = saveables_lib.is_lazy(spec)

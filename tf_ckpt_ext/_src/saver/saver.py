@@ -13,17 +13,17 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
-from tf_ckpt_ext._src.data import iterator_ops
+from tf_ckpt_ext._src.data import iterator_checks
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import match_names, ops
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.runtime import garbage
-from tf_ckpt_ext._src.save import eager, saving
+from tf_ckpt_ext._src.save import eager, objects, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.saver import builder as builder_lib
-from tf_ckpt_ext._src.saver import layers, meta_graphs, retention
+from tf_ckpt_ext._src.saver import imports, layers, meta_graphs, python_state, retention, unsaved
 from tf_ckpt_ext._src.state import capture, layer_state, object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
@@ -97,9 +97,11 @@ class Saver(tf.compat.v1.train.Saver):
     ) -> None:
         self._adopt_existing = adopt_existing
         self._adopted: set[str] = set()
-        self._iterators: list[IteratorSaveable] = []  # These three are for a graph.
+        self._iterators: list[IteratorSaveable] = []  # These four are for a graph.
+        self._python_states: collect.Saveables = []
         self._record_feeds: dict[str, tf.Tensor] = {}
         self._restore_ops: ops.SaverOps | None = None
+        self._whole_graph: list[object] | None = None  # Without a var_list, until the first save.
         self._collector = collect.Collector()
         self._restored: tuple[weakref.ref[tf.compat.v1.Session], str] | None = None  # Until a save.
         self._is_in_managed_session = False
@@ -147,14 +149,18 @@ class Saver(tf.compat.v1.train.Saver):
             return super().build()
         var_list = self._var_list
         if var_list is None:
-            collections = _v1.GraphKeys.GLOBAL_VARIABLES, _v1.GraphKeys.SAVEABLE_OBJECTS
-            var_list = [item for key in collections for item in _v1.get_collection(key)]
+            var_list = self._whole_graph = unsaved.saveables_of(_v1.get_default_graph())
         saveables = collect.of_var_list(var_list) if var_list else []
         self._iterators = [s for s in saveables if isinstance(s, IteratorSaveable)]
+        self._python_states = [s for s in saveables if collect.is_python_state(s)]
+        saveables = [s for s in saveables if not collect.is_python_state(s)]
+        fed_keys = [state.name for state in self._python_states]
         for iterator in self._iterators:
             iterator._graph_ops()  # Now: the graph may be finalized later.
-            feed = self._record_feeds[iterator._record_key] = _v1.placeholder_with_default("", ())
-            saveables.append(builder_lib.RecordSaveable(feed, iterator._record_key))
+            fed_keys.append(iterator._record_key)
+        for key in fed_keys:
+            self._record_feeds[key] = _v1.placeholder_with_default("", ())
+            saveables.append(builder_lib.RecordSaveable(self._record_feeds[key], key))
         self._var_list = saveables
         try:
             super().build()
@@ -199,6 +205,7 @@ class Saver(tf.compat.v1.train.Saver):
         self._require_valid_call(sess, save_path if global_step is None else None, state_name)
         prefix = self._numbered(sess, save_path, global_step)
         self._put_back_iterators(sess, None if global_step is None else prefix)
+        self._warn_of_unsaved(sess)
         update = functools.partial(self._retain, state_name, meta_graph_suffix)
         extras = Extras(
             update=update if write_state else None,
@@ -224,7 +231,7 @@ class Saver(tf.compat.v1.train.Saver):
             prefix, captured._replace(write=write), extras, compat.SAVER_LABEL, started
         )
         try:
-            with iterator_ops.pointing_to_replay("an iterator of this Saver"):
+            with iterator_checks.explaining_failed_save(self._iterators):
                 prefix = finish()
         except (
             tf.errors.FailedPreconditionError,
@@ -242,6 +249,7 @@ class Saver(tf.compat.v1.train.Saver):
 
     def _require_valid_call(self, sess: object, plain_path: str | None, state_name: str) -> None:
         """`plain_path` is the checkpoint's prefix, if no step is appended to it."""
+        objects.refuse_in_function("Saver.save")
         if not tf.executing_eagerly() and not self._is_built:
             raise RuntimeError("`build()` should be called before save if defer_build==True")
         if os.path.dirname(state_name):
@@ -270,8 +278,22 @@ class Saver(tf.compat.v1.train.Saver):
         if is_fresh and self._is_in_managed_session and self._iterators:
             locate.read(prefix or "", functools.partial(self._ops(sess).restore_iterators, sess))
 
+    def _warn_of_unsaved(self, sess: tf.compat.v1.Session | None) -> None:
+        if self._whole_graph is not None and not self._is_empty:
+            graph = getattr(sess, "graph", None) or _v1.get_default_graph()
+            unsaved.warn_of_unsaved(graph, self._whole_graph)
+            self._whole_graph = None
+        for iterator in self._iterators:
+            if iterator._watch and iterator._watch.take_drop(sess):
+                logging.warning(
+                    "The initializer of %s ran right after its position was restored, so its data "
+                    "has started over. Run it before the restore, and then at each epoch's end.",
+                    iterator.name,
+                )
+
     def _in_session(self, sess: tf.compat.v1.Session) -> Captured:
         records = capture.pipeline_records(self._iterators, sess)
+        records.update({state.name: state.op.serialize() for state in self._python_states})
         feeds = {self._record_feeds[key]: record for key, record in records.items()}
 
         def write(prefix: str) -> str:
@@ -405,14 +427,26 @@ class Saver(tf.compat.v1.train.Saver):
                 prepare = functools.partial(self._prepare, saveables, options, wholes)
                 locate.read(save_path, prepare).run()
             else:
-                prefix = locate.read(
-                    save_path, lambda b: self._ops(sess).run(sess, b, options, wholes)
-                )
+                restore = functools.partial(self._restore_in_session, sess, options, wholes)
+                prefix = locate.read(save_path, restore)
                 self._restored = weakref.ref(sess), prefix
         except errors.CheckpointNotFoundError as error:
             phrase = f"The passed save_path is not a valid checkpoint: {os.fsdecode(save_path)}"
             raise error._with_tf_types(phrase=phrase) from None
         compat.record_read(compat.SAVER_LABEL, started)
+
+    def _restore_in_session(
+        self,
+        sess: tf.compat.v1.Session | None,
+        options: RestoreOptions,
+        wholes: layers.Wholes,
+        bundle: Bundle,
+    ) -> str:
+        """Python's state is checked first and assigned last, so that all is restored or nothing."""
+        assign = python_state.prepare(self._python_states, bundle, options)
+        prefix = self._ops(sess).run(sess, bundle, options, wholes)
+        assign()
+        return prefix
 
     def _prepare(
         self,
@@ -504,11 +538,12 @@ def import_meta_graph(
         A `Saver` for the graph's variables, or None if it has none.
 
     Raises:
-        CheckpointError: The file is missing or damaged, or uses ops that this TensorFlow lacks.
+        CheckpointError: The file is missing or damaged, uses ops that this TensorFlow lacks, or
+            has variables whose names the graph has already.
         RuntimeError: Eager execution is on.
     """
     if tf.executing_eagerly():  # It raises.
         _v1.train.import_meta_graph(meta_graph_or_file)
     meta_graph = meta_graphs.read(meta_graph_or_file)
-    stock = _v1.train.import_meta_graph(meta_graph, clear_devices, import_scope, **kwargs)
-    return stock and Saver(saver_def=stock.saver_def)
+    saver_def = imports.import_into_default_graph(meta_graph, clear_devices, import_scope, kwargs)
+    return saver_def and Saver(saver_def=saver_def)

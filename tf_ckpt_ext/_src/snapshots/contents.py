@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 
 import tensorflow as tf
@@ -17,7 +18,9 @@ from tf_ckpt_ext._src.storage import files, index, layout, records
 METADATA = layout.SNAPSHOT_METADATA
 SPEC = "dataset_spec.pb"
 MANIFEST = layout.SNAPSHOT_MANIFEST
-MANIFEST_RECORD = records.Kind({"element_spec": str, "sizes": {str: int}})
+MANIFEST_RECORD = records.Kind({"element_spec": str, "sizes": {str: int}, "digest": str | None})
+FIRST_FILE = "00000000.snapshot"
+_SHARD_FILE = re.compile(r"\d+\.snapshot")
 _CHUNK = re.compile(r"chunk_(\d+)_(\d+)_(\d+)")
 _ONE_FOR_ONE = {"map", "prefetch", "shuffle", "cache", "assert_cardinality"}
 
@@ -32,15 +35,21 @@ class Snapshot:
     element_spec: object  # None if the files do not say.
     dtypes: list[tf.DType] | None
     compression: str  # Empty for none.
-    elements: int
+    elements: int | None  # None if the files do not say.
     parts: list[str]  # Shard folders, or for a distributed snapshot chunk files.
+    files_by_part: list[list[str]]
     distributed: bool = False
+    digest: str | None = None  # Of its content, if its manifest has one.
 
     @property
     def data_files(self) -> list[str]:
-        if self.distributed:
-            return self.parts
-        return [files.join(part, name) for part in self.parts for name in files.listing(part)]
+        return list(itertools.chain.from_iterable(self.files_by_part))
+
+    @property
+    def is_split(self) -> bool:
+        """Whether `Dataset.save` started new files at its checkpoints."""
+        names = {files.split(file)[1] for file in self.data_files}
+        return not self.distributed and not names <= {FIRST_FILE}
 
 
 def is_snapshot(path: str) -> bool:
@@ -83,32 +92,43 @@ def _element_spec(path: str, encoded: bytes | None) -> object:
 
 
 def _local(path: str, record: compat.SnapshotMetadataRecord) -> Snapshot:
-    if not record.run_id.isdigit() or record.version != 2 or record.num_elements < 0:
+    elements = record.num_elements
+    if elements == tf.data.UNKNOWN_CARDINALITY:  # What Dataset.save writes with checkpoint_args.
+        elements = None
+    if not record.run_id.isdigit() or record.version != 2 or (elements or 0) < 0:
         raise failure(path, f"{METADATA} is damaged, or not from Dataset.save.")
     if not record.finalized:
         raise Unfinished("The save job has not finished: it runs, failed or was killed.")
     run = files.join(path, record.run_id)
-    spec = _check_manifest(path, run) or files.read(files.join(path, SPEC))
+    spec, digest = _check_manifest(path, run)
     shards = [files.join(run, name) for name in files.listing(run) if name.endswith(".shard")]
-    if record.num_elements and not shards:
-        raise failure(path, f"All shards of its {record.num_elements:,} elements are missing.")
-    firsts = [files.join(shard, "00000000.snapshot") for shard in shards]
-    _require_content(path, firsts)
+    if elements and not shards:
+        raise failure(path, f"All shards of its {elements:,} elements are missing.")
+    files_by_shard = [_files_of_shard(path, shard) for shard in shards]
     return Snapshot(
         path,
-        _element_spec(path, spec),
+        _element_spec(path, spec or files.read(files.join(path, SPEC))),
         [tf.as_dtype(dtype) for dtype in record.dtype],
-        _compression(firsts[0]) if shards else "",
-        record.num_elements,
+        _compression(files_by_shard[0][0]) if shards else "",
+        elements,
         shards,
+        files_by_shard,
+        digest=digest,
     )
 
 
-def _check_manifest(path: str, run: str) -> bytes | None:
-    """If `save_dataset` wrote this run: checks its files' sizes, and returns its element spec."""
+def _files_of_shard(path: str, shard: str) -> list[str]:
+    names = [name for name in files.listing(shard) if _SHARD_FILE.fullmatch(name)]
+    paths = [files.join(shard, name) for name in names or [FIRST_FILE]]
+    _require_content(path, paths)
+    return paths
+
+
+def _check_manifest(path: str, run: str) -> tuple[bytes | None, str | None]:
+    """If `save_dataset` wrote this run: checks its files' sizes, and returns spec and digest."""
     manifest = files.join(run, MANIFEST)
     if (data := files.read(manifest)) is None:
-        return None
+        return None, None
     try:
         fields = MANIFEST_RECORD.decode(data, "It")
         spec = bytes.fromhex(fields["element_spec"])
@@ -119,7 +139,7 @@ def _check_manifest(path: str, run: str) -> bytes | None:
         if (found := files.size(file)) != size:
             now = "is missing" if found is None else f"has {found:,}"
             raise failure(path, f"{file} had {size:,} bytes and {now}.")
-    return spec
+    return spec, fields.get("digest")
 
 
 def _compression(path: str) -> str:
@@ -153,7 +173,8 @@ def _distributed(path: str, recorded: bytes, names: list[str]) -> Snapshot:
     parts = [files.join(path, "chunks", chunks[key]) for key in sorted(chunks) if key[2]]
     spec = _element_spec(path, proto.element_spec)
     _require_content(path, parts)
-    return Snapshot(path, spec, None, proto.compression, elements, parts, distributed=True)
+    by_part = [[part] for part in parts]
+    return Snapshot(path, spec, None, proto.compression, elements, parts, by_part, distributed=True)
 
 
 def _source_size(path: str) -> int | None:
@@ -163,7 +184,7 @@ def _source_size(path: str) -> int | None:
         length, start = index.varint(data, 1)  # The graph is the message's first field.
         graph = graphs.parse(data[start : start + length])
         (source, _), *rest = graph.stages if graph else []
-    except (IndexError, ValueError, StopIteration, DecodeError):
+    except (IndexError, ValueError, DecodeError):
         return None
     if graph is None or not _ONE_FOR_ONE.issuperset(graphs.stage_name(node) for node, _ in rest):
         return None

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.snapshots import contents
 from tf_ckpt_ext._src.snapshots.contents import SPEC, Snapshot
+from tf_ckpt_ext._src.snapshots.reading import Reader
 from tf_ckpt_ext._src.storage import files
 
-_MAX_OPEN_PARTS = 64  # Not the number of cores, as in TensorFlow: that would decide the order.
 _POLL_SECONDS = 0.5
 
 
@@ -59,10 +60,17 @@ def load_dataset(
             f"User specified compression {compression}, but the actual compression is "
             f"{snapshot.compression or None}.",
         )
-    if reader_func is None:
-        return _checked(snapshot, spec)
-    read_through(snapshot, spec)  # A reader may drop elements, so its own count proves nothing.
-    return reader_func(_names(snapshot).map(_opener(snapshot, spec)))
+    if snapshot.elements is None:
+        logging.warning(
+            "%s records no number of elements, since Dataset.save wrote it with checkpoint_args. "
+            "A lost or a doubled element cannot be found. tce.save_dataset counts them.",
+            snapshot.path,
+        )
+    if reader_func is not None:
+        read_through(snapshot, spec)  # A reader may drop elements, so its count proves nothing.
+        return reader_func(Reader(snapshot, spec).parts())
+    elements = Reader(snapshot, spec).elements()
+    return _Loaded(elements, snapshot) if tf.executing_eagerly() else elements
 
 
 def inspect(path: str, wait: bool = False, timeout: float | None = None) -> Snapshot:
@@ -93,7 +101,7 @@ def _agreed_spec(snapshot: Snapshot, given: object) -> object:
         raise contents.failure(snapshot.path, f"{SPEC} is missing: pass element_spec.")
     spec = stored if given is None else given
     dtypes = [part.dtype for part in compat.flat_structure(spec)]
-    if snapshot.elements and snapshot.dtypes not in (None, dtypes):
+    if snapshot.parts and snapshot.dtypes not in (None, dtypes):
         stored = stored if given is not None and stored is not None else snapshot.dtypes
     elif given is None or stored is None or given == stored:
         return spec
@@ -103,63 +111,29 @@ def _agreed_spec(snapshot: Snapshot, given: object) -> object:
     )
 
 
-def _names(snapshot: Snapshot) -> tf.data.Dataset:
-    return tf.data.Dataset.from_tensor_slices(tf.constant(snapshot.parts, tf.string))
-
-
-def _opener(snapshot: Snapshot, spec: object) -> Callable[[tf.Tensor], tf.data.Dataset]:
-    """Opens a part by its literal path. TensorFlow globs, and finds nothing in `run[1]`."""
-
-    @tf.autograph.experimental.do_not_convert
-    def open_part(part: tf.Tensor) -> tf.data.Dataset:
-        if snapshot.distributed:
-            return compat.ChunkDataset(part, spec, snapshot.compression)
-        flat = compat.flat_structure(spec)
-        variant = tf.raw_ops.SnapshotDatasetReader(
-            shard_dir=part,
-            start_index=0,
-            output_types=[component.dtype for component in flat],
-            output_shapes=[component.shape for component in flat],
-            version=2,
-            compression=snapshot.compression,
-        )
-        return compat.VariantDataset(variant, spec)
-
-    return open_part
-
-
-def _checked(snapshot: Snapshot, spec: object) -> tf.data.Dataset:
-    elements = _names(snapshot).interleave(
-        _opener(snapshot, spec),
-        cycle_length=max(1, min(len(snapshot.parts), _MAX_OPEN_PARTS)),
-        num_parallel_calls=tf.data.AUTOTUNE,
-        deterministic=True,
-    )
-    counted = elements.apply(tf.data.experimental.assert_cardinality(snapshot.elements))
-    return _Loaded(counted, snapshot) if tf.executing_eagerly() else counted
-
-
 class _Loaded(compat.VariantDataset):
     """Names the snapshot when it is looped over directly. Later stages see TensorFlow's error."""
 
     def __init__(self, dataset: tf.data.Dataset, snapshot: Snapshot) -> None:
         super().__init__(compat.variant(dataset), dataset.element_spec)
-        self._snapshot_path = snapshot.path
+        self._snapshot = snapshot
 
     def __iter__(self) -> tf.data.Iterator:
-        return _LoadedIterator(self) if tf.executing_eagerly() else super().__iter__()
+        if tf.executing_eagerly():
+            return _LoadedIterator(self, self._snapshot)
+        return super().__iter__()
 
 
 class _LoadedIterator(compat.OwnedIterator):
-    def __init__(self, dataset: _Loaded) -> None:
+    def __init__(self, dataset: _Loaded, snapshot: Snapshot) -> None:
         super().__init__(dataset)
-        self._snapshot_path = dataset._snapshot_path
+        self._snapshot = snapshot
 
     def _next_internal(self) -> object:
         try:
             return super()._next_internal()
         except _DAMAGE as error:
-            raise _damage(self._snapshot_path, error) from None
+            raise _damage(self._snapshot, error) from None
 
 
 _DAMAGE = (
@@ -170,22 +144,30 @@ _DAMAGE = (
 )
 
 
-def _damage(path: str, error: tf.errors.OpError) -> errors.SnapshotError:
+def _damage(snapshot: Snapshot, error: tf.errors.OpError) -> errors.SnapshotError:
     cause = "A shard is missing, cut short or damaged."
-    return contents.failure(path, cause)._with_tf_types(type(error), phrase=error.message)
+    if snapshot.is_split:
+        cause = (
+            "It does not hold the elements that it records. Dataset.save wrote it with "
+            "checkpoint_args, which doubles or cuts some after a stop. Use tce.save_dataset."
+        )
+    failure = contents.failure(snapshot.path, cause)
+    return failure._with_tf_types(type(error), phrase=error.message)
 
 
 def read_through(snapshot: Snapshot, spec: object) -> None:
     """Reads every record, which checks their checksums and their number."""
     try:
         with compat.eager_mode():
-            drain(_checked(snapshot, spec))
+            count(Reader(snapshot, spec).elements())
     except _DAMAGE as error:
-        raise _damage(snapshot.path, error) from None
+        raise _damage(snapshot, error) from None
 
 
-def drain(dataset: tf.data.Dataset) -> None:
-    dataset.reduce(0, tf.autograph.experimental.do_not_convert(lambda count, _: count))
+def count(dataset: tf.data.Dataset) -> int:
+    """Reads a dataset to its end, and returns the number of its elements."""
+    add_one = tf.autograph.experimental.do_not_convert(lambda total, _: total + 1)
+    return int(dataset.reduce(tf.constant(0, tf.int64), add_one))
 
 
 def verify(path: str) -> list[str]:

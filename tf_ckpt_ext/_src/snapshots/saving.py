@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import json
+import hashlib
 import os
-import shutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 from google.protobuf.message import DecodeError
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import traits
-from tf_ckpt_ext._src.snapshots import loading
+from tf_ckpt_ext._src.runtime import digests, threads
+from tf_ckpt_ext._src.snapshots import loading, spool
 from tf_ckpt_ext._src.snapshots.contents import MANIFEST, MANIFEST_RECORD, METADATA, SPEC
-from tf_ckpt_ext._src.storage import deletion, files, journal, layout, records, staging
+from tf_ckpt_ext._src.storage import deletion, files, journal, layout, staging
 
 _COMPRESSIONS = ("", "GZIP", "SNAPPY", "ZLIB")
-_PIPELINE_FILE = "tf-ckpt-pipeline.json"
-_PIPELINE_RECORD = records.Kind({"pipeline": str})
+_BYTES_PER_READ = 8 << 20
 
 
 def save_dataset(
@@ -53,7 +50,7 @@ def save_dataset(
 
     Raises:
         SnapshotError: The dataset is infinite, or has elements that could not be loaded again.
-        ValueError: `checkpoint_args` has `checkpoint`, or comes with "ZLIB".
+        ValueError: `checkpoint_args` has `checkpoint`.
     """
     compression = loading.compression_name(compression)
     _require_loadable(dataset, compression)
@@ -63,85 +60,55 @@ def save_dataset(
         return None if tf.inside_function() else operation
     if checkpoint_args and "checkpoint" in checkpoint_args:
         raise ValueError("`checkpoint_args` are not allowed to include 'checkpoint'.")
-    if checkpoint_args and compression == "ZLIB":  # Its streams cannot be joined.
-        raise ValueError('With `checkpoint_args`, compression must be None, "GZIP" or "SNAPPY".')
     directory = os.fsdecode(path)
-
-    def writer(folder: str) -> tf.data.Dataset:
-        return compat.SaveDataset(dataset, folder, shard_func, compression)
-
+    spool_folder = files.join(directory, layout.UNFINISHED_SNAPSHOT)
     with staging.writing_in(directory) as folder:
         try:
             if checkpoint_args:
-                pipeline = json.dumps([compression, traits.of(dataset).description], sort_keys=True)
-                _save_with_checkpoints(writer, folder, directory, pipeline, checkpoint_args)
+                spooled = spool.spool(dataset, spool_folder, compression, checkpoint_args)
+                _write_spooled(spooled, spool_folder, folder, compression, shard_func)
             else:
-                loading.drain(writer(folder))
-                _install(folder, directory)
+                _write(dataset, folder, compression, shard_func)
+            _install(folder, directory)
         finally:
             journal.discard(folder)
+        deletion.delete(spool_folder)
     return None
 
 
-def _save_with_checkpoints(
-    writer: Callable[[str], tf.data.Dataset],
-    staged: str,
-    directory: str,
-    pipeline: str,
-    checkpoint_args: Mapping[str, Any],
+def _write(
+    dataset: tf.data.Dataset,
+    folder: str,
+    compression: str,
+    shard_func: Callable[..., tf.Tensor] | None,
 ) -> None:
-    folder = files.join(directory, layout.UNFINISHED_SNAPSHOT)
-    record = _PIPELINE_RECORD.encode(pipeline=pipeline).encode()
-    if files.read(files.join(folder, _PIPELINE_FILE)) == record:
-        try:
-            _write_from(writer(folder), folder, checkpoint_args, resume=True)
-            _install(_joined(folder, staged), directory)
-            return deletion.delete(folder)
-        except (errors.SnapshotError, tf.errors.OpError) as error:
-            logging.warning("The stopped save to %s starts over: %s", directory, error)
-    deletion.delete(folder)
-    files.make_directory(folder)
-    files.write(files.join(folder, _PIPELINE_FILE), record)
-    _write_from(writer(folder), folder, checkpoint_args, resume=False)
-    _install(_joined(folder, staged), directory)
-    deletion.delete(folder)
+    """Writes a snapshot, with the number of elements that went in. The op records only a guess."""
+    count = loading.count(compat.SaveDataset(dataset, folder, shard_func, compression))
+    metadata = _metadata(folder)
+    metadata.num_elements = count
+    deletion.delete(files.join(folder, METADATA))  # In TensorFlow 2.18, ram:// would append.
+    files.write(files.join(folder, METADATA), metadata.SerializeToString())
 
 
-def _joined(source: str, target: str) -> str:
-    """Copies a snapshot with each shard in one file, as TensorFlow cannot read on into a second."""
-    run = _run_of(source)
-    for shard in files.listing(files.join(source, run)):
-        old, new = (files.join(folder, run, shard) for folder in (source, target))
-        names = sorted(files.listing(old))
-        files.make_directory(new)
-        with tf.io.gfile.GFile(files.join(new, f"{0:08}.snapshot"), "wb") as whole:
-            for name in names:
-                with tf.io.gfile.GFile(files.join(old, name), "rb") as part:
-                    shutil.copyfileobj(part, whole)
-    for name in (METADATA, SPEC):
-        files.write(files.join(target, name), files.read(files.join(source, name)) or b"")
-    return target
-
-
-def _write_from(
-    writer: tf.data.Dataset, folder: str, checkpoint_args: Mapping[str, Any], *, resume: bool
+def _write_spooled(
+    spooled: tf.data.Dataset,
+    spool_folder: str,
+    folder: str,
+    compression: str,
+    shard_func: Callable[..., tf.Tensor] | None,
 ) -> None:
-    iterator = iter(writer)
-    checkpoint = tf.train.Checkpoint(iterator=iterator)
-    manager = tf.train.CheckpointManager(checkpoint, **checkpoint_args)
-    if resume:
-        checkpoint.restore(manager.latest_checkpoint)
-        # Each checkpoint starts a new file in every shard. TensorFlow would append to those that
-        # were written after the last one.
-        run = files.join(folder, _run_of(folder))
-        for shard in (files.join(run, name) for name in files.listing(run)):
-            for name in files.listing(shard):
-                if name.endswith(".snapshot") and int(name[:8]) >= int(checkpoint.save_counter):
-                    deletion.delete(files.join(shard, name))
-    for _ in iterator:
-        if checkpoint_args.get("step_counter") is not None:
-            checkpoint_args["step_counter"].assign_add(1)
-        manager.save()
+    try:
+        _write(spooled, folder, compression, shard_func)
+    except (
+        tf.errors.DataLossError,
+        tf.errors.FailedPreconditionError,
+        tf.errors.NotFoundError,
+    ) as error:
+        deletion.delete(spool_folder)
+        raise errors.SnapshotError(
+            f"What the stopped save had left in {spool_folder} was damaged, and is deleted. Save "
+            "the dataset again."
+        )._with_tf_types(type(error), phrase=error.message) from None
 
 
 def _require_loadable(dataset: tf.data.Dataset, compression: str) -> None:
@@ -166,13 +133,15 @@ def _install(source: str, directory: str) -> None:
     staged = loading.inspect(source)
     loading.read_through(staged, staged.element_spec)  # The writer does not report every failure.
     recorded, spec = (files.read(files.join(source, name)) or b"" for name in (METADATA, SPEC))
-    run, previous = _run_of(source), _run_of(directory)
+    run = _metadata(source).run_id
+    previous = _metadata(directory).run_id
     folder = files.join(directory, run)
     sizes = {
         "/".join([files.split(files.split(file)[0])[1], files.split(file)[1]]): files.size(file)
         for file in staged.data_files
     }
-    manifest = MANIFEST_RECORD.encode(element_spec=spec.hex(), sizes=sizes)
+    digest = digests.short(b"".join(threads.each(_digest, staged.data_files, threads.cores())))
+    manifest = MANIFEST_RECORD.encode(element_spec=spec.hex(), sizes=sizes, digest=digest)
     files.make_directory(folder)
     files.write(files.join(folder, MANIFEST), manifest.encode())
     for name, file in zip(sizes, staged.data_files, strict=True):
@@ -191,9 +160,17 @@ def _install(source: str, directory: str) -> None:
             deletion.delete(files.join(directory, name))
 
 
-def _run_of(path: str) -> str:
+def _digest(path: str) -> bytes:
+    digest = hashlib.sha256()
+    for offset in range(0, files.size(path) or 0, _BYTES_PER_READ):
+        digest.update(files.read(path, offset, _BYTES_PER_READ) or b"")
+    return digest.digest()
+
+
+def _metadata(path: str) -> compat.SnapshotMetadataRecord:
+    """Returns a snapshot's metadata, which is blank if it cannot be read."""
     recorded = files.read(files.join(path, METADATA)) or b""
     try:
-        return compat.SnapshotMetadataRecord.FromString(recorded).run_id
+        return compat.SnapshotMetadataRecord.FromString(recorded)
     except DecodeError:
-        return ""
+        return compat.SnapshotMetadataRecord()

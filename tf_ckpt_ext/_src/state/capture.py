@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.state import saveables as saveables_lib
 from tf_ckpt_ext._src.storage.writing import Value
 
@@ -96,7 +96,8 @@ def _on_host(tensor: tf.Tensor) -> tf.Tensor:
 
 def evaluate(spec: compat.SaveSpec) -> tf.Tensor | None:
     """Calls a spec's callable, if it has one."""
-    value = spec.tensor
+    with errors.never_as_end_of_data():
+        value = spec.tensor
     if value is None:
         return None
     dtype = tf.as_dtype(spec.dtype).base_dtype

@@ -33,7 +33,7 @@ def encode(settings: Settings) -> str:
     return _RECORD.encode(owners=owners)
 
 
-def decode(record: str, what: str) -> Settings:
+def decode(record: str | bytes, what: str) -> Settings:
     """Empty for a run that release 0.2 began."""
     owners = _RECORD.decode(record, what)["owners"] if record else []
     return {
@@ -73,3 +73,7 @@ def _describe(key: Key, old: Settings, new: Settings) -> str:
 
 def listed(changes: Sequence[str]) -> str:
     return text.some(changes, 8, "; ")
+
+
+def in_effect(descriptions: Sequence[str]) -> str:
+    return f"Edited since the last start, and now in effect: {listed(descriptions)}."

@@ -15,17 +15,26 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text, walk
-from tf_ckpt_ext._src.state import moving_averages
+from tf_ckpt_ext._src.state import generators, moving_averages, untracked
 
 _KERAS = (compat.KerasLayer, compat.KerasOptimizer, compat.KerasMetric)
 HOLDERS = (compat.KerasMetric, compat.SeedGenerator, tf.train.ExponentialMovingAverage)
 DISTRIBUTED = (compat.DistributedIterator, compat.DistributedDataset)
 # TensorFlow wraps a plain list, tuple or dict itself, unless its owner has opted out.
-_OVERLOOKED = (set, frozenset, collections.deque, collections.defaultdict, *HOLDERS, *DISTRIBUTED)
+_OVERLOOKED = (
+    set,
+    frozenset,
+    collections.deque,
+    collections.defaultdict,
+    *HOLDERS,
+    *DISTRIBUTED,
+    *generators.KINDS,
+)
 _STATELESS = {int, float, str, bytes, bool, type(None)}
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
 UNNAMED_VARIABLES, UNNAMED_LAYERS = "_unnamed_variables", "_unnamed_layers"
-# The edge to what an optimizer has put in a list after assigning it. Release 0.2 did not follow it.
+# The edge to state that earlier releases did not save: what an optimizer has put in a list after
+# assigning it, and a legacy RNN's states.
 APPENDED = "_appended"
 _REGISTERS = {
     UNNAMED_VARIABLES: compat.VARIABLE_REGISTERS,
@@ -93,6 +102,8 @@ def children(obj: compat.Trackable) -> Children:
         _complete(vars(obj).items(), found, _OVERLOOKED)
         if isinstance(obj, compat.LAYERS):
             found.update(compat.legacy_random_children(obj))
+            if compat.legacy_rnn_states(obj) and tf.executing_eagerly():
+                found[APPENDED] = untracked.RnnStates.of(obj)
     return found
 
 
@@ -155,7 +166,7 @@ def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
 
 
 def is_appended(path: str) -> bool:
-    """Whether a path or key is of state that the files of `tf.train`, 0.1 and 0.2 can lack."""
+    """Whether a path or key is of state that files of `tf.train` or earlier releases can lack."""
     if compat.LEGACY_KERAS and compat.LEGACY_LATE_CHILDREN.search(path):
         return True
     return APPENDED in path and APPENDED in path.split("/")
@@ -180,6 +191,8 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | No
         return StandIn({}, value, refusal)
     if isinstance(value, compat.DistributedDataset):
         return StandIn({}, value)
+    if untracked.Generator.can_hold(value):
+        return StandIn({untracked.SEED_NAME: untracked.Generator.of(value)}, value)
     if isinstance(value, tf.train.ExponentialMovingAverage):
         return moving_averages.node_for(value)
     if isinstance(value, walk.CONTAINERS) and _STATELESS.issuperset(map(type, walk.members(value))):

@@ -14,24 +14,50 @@ BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 GeneratorState = tuple | dict  # Python's, or NumPy's.
 
 
+# What a Generator spawns its children from. Releases up to 0.3 did not save it.
+_SPAWNING = "seed_sequence"
+_NOT_SAVED = np.random.SeedSequence(0)
+
+
 def state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False)
+    if not isinstance(generator, np.random.Generator):
+        is_pythons = hasattr(generator, "getstate")
+        return generator.getstate() if is_pythons else generator.get_state(False)
+    state = dict(generator.bit_generator.state)
+    if sequence := _sequence_of(generator):
+        fields = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
+        state[_SPAWNING] = {name: getattr(sequence, name) for name in fields}
+        state[_SPAWNING]["entropy"] = np.asarray(sequence.entropy, object).tolist()
+    return state
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
+    if not isinstance(generator, np.random.Generator):
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+        return
+    generator.bit_generator.state = state
+    if _SPAWNING in state and (sequence := _sequence_of(generator)):
+        sequence.__init__(**state[_SPAWNING])  # type: ignore[misc]  # Its fields are read-only.
+
+
+def _sequence_of(generator: np.random.Generator) -> np.random.SeedSequence | None:
+    sequence = generator.bit_generator.seed_seq
+    is_known = type(sequence) is np.random.SeedSequence and sequence is not _NOT_SAVED
+    return sequence if is_known else None  # type: ignore[return-value]
+
+
+def algorithm_of(generator: Any) -> str:
+    return (
+        "Python" if isinstance(generator, random.Random) else state_of(generator)["bit_generator"]
+    )
 
 
 def from_state(state: GeneratorState, numpy_class: type = np.random.RandomState) -> Any:
     """A new generator. It raises for a state that none can have."""
     if isinstance(state, dict):
         classes = {name: getattr(np.random, name) for name in BIT_GENERATORS}
-        generator = numpy_class(classes[state["bit_generator"]](0))
+        seed = 0 if _SPAWNING in state else _NOT_SAVED
+        generator = numpy_class(classes[state["bit_generator"]](seed))
     else:
         generator = random.Random(0)
     set_state(generator, state)

@@ -135,7 +135,7 @@ def _fits(saved: Any, live: Any) -> bool:
         is_alike = (saved.shape, saved.dtype) == (live.shape, live.dtype)
         return is_alike and live.flags.writeable and not _is_part_of_an_array(live)
     if isinstance(live, np.random.Generator | np.random.RandomState):
-        return len({generators.state_of(each)["bit_generator"] for each in (saved, live)}) == 1
+        return generators.algorithm_of(saved) == generators.algorithm_of(live)
     return True
 
 

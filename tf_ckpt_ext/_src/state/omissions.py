@@ -11,7 +11,7 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text, walk, warn
-from tf_ckpt_ext._src.state import children, generators, object_graph, variables
+from tf_ckpt_ext._src.state import children, generators, object_graph, untracked, variables
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 
 _GENERATORS = (*generators.KINDS, np.random.BitGenerator)
@@ -19,7 +19,12 @@ _CALLBACKS = (compat.KerasCallback, tf.keras.callbacks.Callback)
 _STATEFUL = (compat.Trackable, *children.HOLDERS, *children.DISTRIBUTED)
 _LOSSES = (compat.KerasLoss, tf.keras.losses.Loss)
 _LISTS_VARIABLES = (*compat.LAYERS, *compat.OPTIMIZERS)
-_USE_STATE = "Keep it in a tce.State, as in tce.State(step=0, rng=rng)"
+_OWNERS = (tf.Module, tf.train.Checkpoint, *compat.LAYERS)
+_VALUES = (tf.Tensor, np.ndarray, np.generic, int, float)
+_USE_STATE = "Keep it in a tce.State, as in tce.State(step=0)"
+_USE_PLAIN_GENERATOR = (
+    "Use np.random.default_rng() or random.Random(), and save outside tf.function"
+)
 _USE_FIT = "tce.fit saves callbacks. In a loop of your own, keep what they count in a tce.State"
 
 
@@ -38,6 +43,8 @@ def report(nodes: Sequence[object_graph.Node]) -> None:
                 path = "/".join(filter(None, [node.path, name])) or "The root"
                 logging.warning("%s %s.", path, omission)
     _report_unreached_variables(nodes)
+    _report_replaced_variables(nodes)
+    _report_unreached_weights(nodes)
 
 
 def _report_unreached_variables(nodes: Sequence[object_graph.Node]) -> None:
@@ -68,13 +75,73 @@ def _report_unreached_variables(nodes: Sequence[object_graph.Node]) -> None:
             )
 
 
+def _report_replaced_variables(nodes: Sequence[object_graph.Node]) -> None:
+    """After `x = x + 1`, TensorFlow goes on tracking the variable that `x` was."""
+    for node in nodes:
+        if not node.children or not isinstance(node.obj, _OWNERS):
+            continue
+        if isinstance(node.obj, tf.keras.layers.Normalization):  # Legacy Keras's does so itself.
+            continue
+        attributes = vars(node.obj)
+        for name, node_id in node.children:
+            is_value = isinstance(attributes.get(name), _VALUES)
+            was_variable = is_value and variables.is_variable(nodes[node_id].obj)
+            if was_variable and warn.is_new(node.obj, ("replaced", name)):
+                logging.warning(
+                    "%s was a variable, and an assignment has replaced it by a plain value, which "
+                    "is not saved. Update it with its assign method.",
+                    f"{node.path}/{name}".lstrip("/"),
+                )
+
+
+def _report_unreached_weights(nodes: Sequence[object_graph.Node]) -> None:
+    """Through its optimizer alone, a weight gets its value only after the first step's gradient."""
+    composites = [node for node in nodes if type(node.obj) not in object_graph.LEAVES]
+    optimizers = [node for node in composites if isinstance(node.obj, compat.OPTIMIZERS)]
+    topic = "weights", len(nodes), *(compat.slot_count(node.obj) for node in optimizers)
+    if not optimizers or not warn.is_new(nodes[0].obj, topic):
+        return
+    reached = _reached_without(optimizers, nodes)
+    has_model = any(_is_model(obj) for obj in reached)
+    for node in optimizers:
+        names = compat.unreached_weights(node.obj, reached)
+        # An optimizer that is saved without any model has its weights in another file.
+        is_apart = not has_model and len(names) == compat.slot_count(node.obj)
+        if names and not is_apart and warn.is_new(node.obj, tuple(names)):
+            logging.warning(
+                "%s trains variables that the checkpoint does not reach, so they will not resume: "
+                "%s. Add what holds them to the checkpoint.",
+                node.path,
+                text.some(names, 6),
+            )
+
+
+def _reached_without(
+    optimizers: Sequence[object_graph.Node], nodes: Sequence[object_graph.Node]
+) -> list[object]:
+    """Returns the objects that not only an optimizer leads to, in each form that it may hold."""
+    borrowed = tuple(f"{node.path}/{object_graph.BORROWED}".lstrip("/") for node in optimizers)
+    reached = []
+    for node in nodes:
+        if not node.path.startswith(borrowed):
+            reached += [node.obj, variables.unwrapped(node.obj)]
+        if isinstance(node.obj, compat.ShardedVariable):
+            reached += node.obj.variables
+    return reached
+
+
+def _is_model(obj: object) -> bool:
+    return isinstance(obj, (tf.Module, *compat.LAYERS)) and not isinstance(obj, compat.OPTIMIZERS)
+
+
 def _listed_variables(owner: object) -> list[compat.Trackable]:
     """Its own, and those of the losses that it holds, which are no part of the object graph."""
     attributes = [item for _, item in _own_attributes(owner)]
     losses = [loss for _, loss in walk.find(attributes, _LOSSES, "")]
     listed = [getattr(obj, "variables", None) for obj in (owner, *losses)]
     listed += [list(vars(loss).values()) for loss in losses]
-    listed += compat.legacy_rnn_states(owner)
+    if not tf.executing_eagerly():
+        listed += compat.legacy_rnn_states(owner)
     return [variable for _, variable in walk.find(listed, variables.KINDS, "")]
 
 
@@ -89,17 +156,27 @@ def _omissions(node: object_graph.Node, obj: object) -> Iterator[tuple[str, str]
         yield "", "has averages that are not saved, because their variables are not. Add those"
     elif isinstance(obj, tf.train.Checkpoint):
         for name, value in _own_attributes(obj):
-            is_container = isinstance(value, walk.CONTAINERS) and not isinstance(value, tf.Module)
-            if is_container and value and not any(walk.find(value, _STATEFUL, name)):
+            if _holds_only_plain_values(value):
                 is_callbacks = any(walk.find(value, _CALLBACKS, name))
                 advice = _USE_FIT if is_callbacks else _USE_STATE
-                yield name, f"holds nothing that a checkpoint can save. {advice}"
+                yield name, f"holds plain values, which a checkpoint does not save. {advice}"
             else:
                 yield from _unsaved(name, value)
     elif isinstance(obj, (tf.Module, *compat.LAYERS)):
         for name, value in _own_attributes(obj):
             if name != "history":  # Keras leaves its History there.
                 yield from _unsaved(name, value)
+
+
+def _holds_only_plain_values(value: object) -> bool:
+    """Generators are saved, and do not make up for the values beside them."""
+    if not isinstance(value, walk.CONTAINERS) or isinstance(value, tf.Module):
+        return False
+    if not value or any(walk.find(value, _STATEFUL, "")):
+        return False
+    if not any(walk.find(value, _GENERATORS, "")):
+        return True
+    return not all(isinstance(leaf, _GENERATORS) for leaf in tf.nest.flatten(value))
 
 
 def _own_attributes(obj: object) -> list[tuple[str, object]]:
@@ -117,7 +194,7 @@ def _may_matter(cls: type) -> bool:
 
 def _unsaved(name: str, value: object) -> Iterator[tuple[str, str]]:
     for path, found in walk.find(value, (*_GENERATORS, *_CALLBACKS), name):
-        if isinstance(found, _GENERATORS):
-            yield path, f"is a random generator, whose state is not saved. {_USE_STATE}"
-        else:
+        if isinstance(found, _CALLBACKS):
             yield path, f"is a callback, whose state is not saved. {_USE_FIT}"
+        elif not untracked.Generator.can_hold(found):
+            yield path, f"is a random generator, whose state is not saved. {_USE_PLAIN_GENERATOR}"

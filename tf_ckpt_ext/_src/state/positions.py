@@ -21,8 +21,10 @@ class Change(NamedTuple):
 
     reasons: Sequence[str]
     can_ignore: bool = False  # Whether the position still means something.
+    restart_obstacle: str = ""  # What must be done before the data can start afresh.
     stock_types: tuple[type, ...] = ()  # Of the error that TensorFlow raises in this case.
     stock_phrase: str = ""
+    advises_ignore: bool = True  # False where ignoring is allowed, but likely to fail.
 
 
 class Move(NamedTuple):
@@ -55,6 +57,8 @@ def applies(change: Change | None, name: str, options: RestoreOptions) -> bool:
         return True
     if not options.on_pipeline_change.startswith("restart"):
         raise refusal(change, name) from None
+    if change.restart_obstacle:
+        raise refusal(change, name, change.restart_obstacle) from None
     what = "it" if options.on_pipeline_change == "restart" else "its epoch"
     logging.warning(
         "The pipeline of %s changed, so %s starts afresh: %s", name, what, change.reasons[0]
@@ -62,13 +66,23 @@ def applies(change: Change | None, name: str, options: RestoreOptions) -> bool:
     return False
 
 
-def refusal(change: Change, name: str) -> errors.PipelineChangedError:
-    ignore = ', or "ignore" to load the position anyway' if change.can_ignore else ""
+def refusal(change: Change, name: str, advice: str = "") -> errors.PipelineChangedError:
+    """Returns the error for a change. Its advice is by default on `on_pipeline_change`."""
+    ignore = ""
+    if change.can_ignore and change.advises_ignore:
+        ignore = ', or "ignore" to load the position anyway'
+    advice = (
+        advice
+        or (
+            'Pass on_pipeline_change="restart" to restore the rest and start the data afresh, '
+            f'"restart_epoch" to read only the current epoch again{ignore}. '
+            f"{change.restart_obstacle}"
+        ).rstrip()
+    )
     lines = [
         f"The pipeline of {name} is not the one that was saved. Nothing was restored.",
         *(f"  {text.printable(reason)}" for reason in change.reasons),
-        'Pass on_pipeline_change="restart" to restore the rest and start the data afresh, '
-        f'"restart_epoch" to read only the current epoch again{ignore}.',
+        advice,
     ]
     error = errors.PipelineChangedError("\n".join(lines))
     phrase = change.stock_phrase

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.random.noise import noise
 from tf_ckpt_ext._src.state import generators, plain_values, saveables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.state.positions import Action
@@ -25,15 +26,16 @@ _RECORD = records.Kind(
         "op_seeds": records.Optional(_PYTHON_FORM),
         "tensorflow": records.Optional((int, [int])),
         "keras": records.Optional((int, int)),
+        "noise": records.Optional((int, {str: int})),
     }
 )
 
 
 class GlobalRandomState(tf.train.experimental.PythonState):
-    """The global generators of Python, NumPy, TensorFlow and Keras. Put one in a Checkpoint.
+    """The global generators of Python, NumPy, TensorFlow, Keras and `tce.function`.
 
-    The counters inside stateful ops, such as `tf.random.normal` in a `tf.function`, are out of
-    anyone's reach: draw from a `tf.random.Generator` or a Keras layer there.
+    A `CheckpointManager` saves them unasked. Without one, put this in a Checkpoint or a Saver.
+    In a session it holds those of Python and NumPy.
 
     >>> checkpoint = tce.Checkpoint(random=tce.GlobalRandomState())
     >>> path, expected = checkpoint.write("runs/random"), np.random.rand()
@@ -44,16 +46,10 @@ class GlobalRandomState(tf.train.experimental.PythonState):
 
     def serialize(self) -> str:
         """Returns the generators' states as one string. A Checkpoint calls this to save."""
-        # Generators that do not exist yet stay so: making Keras's draws from Python's.
-        generator = compat.existing_global_generator()
-        keras = compat.keras_global(_KERAS_GENERATOR)
-        op_seeds = _op_seeds()
         return _RECORD.encode(
             python=generators.state_of(random),
             numpy=_plain(generators.state_of(np.random)),
-            op_seeds=op_seeds and generators.state_of(op_seeds),
-            tensorflow=generator and [int(generator.algorithm), _plain(generator.state)],
-            keras=keras and _plain(keras.state),
+            **(_eager_states() if tf.executing_eagerly() else {}),
         )
 
     def deserialize(self, string_value: str | bytes) -> None:
@@ -78,6 +74,19 @@ class GlobalRandomSaveable(saveables.CheckedSaveable, saveables.PythonStateSavea
         return functools.partial(_assign, _decode(tensors[0].numpy()))
 
 
+def _eager_states() -> records.Record:
+    """Generators that do not exist yet stay so: making Keras's draws from Python's."""
+    generator = compat.existing_global_generator()
+    keras = compat.keras_global(_KERAS_GENERATOR)
+    op_seeds = compat.op_seed_generator()
+    return {
+        "op_seeds": op_seeds and generators.state_of(op_seeds),
+        "tensorflow": generator and [int(generator.algorithm), _plain(generator.state)],
+        "keras": keras and _plain(keras.state),
+        "noise": noise.state(),
+    }
+
+
 def _decode(data: str | bytes) -> records.Record:
     """Tries each state on a generator of its own, so that a bad one changes none in use."""
     what = "The saved GlobalRandomState"
@@ -90,10 +99,20 @@ def _decode(data: str | bytes) -> records.Record:
         if saved.get("tensorflow"):
             algorithm, state = saved["tensorflow"]
             saved["tensorflow"] = tf.random.Generator.from_state(state, algorithm), state
+        if saved.get("noise"):
+            key, counts = saved["noise"]
+            np.array([key, *counts.values()], np.int64)
     return saved
 
 
 def _assign(saved: records.Record) -> None:
+    if saved.keys() > {"python", "numpy"} and tf.executing_eagerly():  # A session saves no more.
+        _assign_eager_states(saved)
+    generators.set_state(np.random, saved["numpy"])
+    generators.set_state(random, saved["python"])
+
+
+def _assign_eager_states(saved: records.Record) -> None:
     if saved.get("tensorflow"):
         (new, state), live = saved["tensorflow"], compat.existing_global_generator()
         if live and int(live.algorithm) == int(new.algorithm):
@@ -105,18 +124,28 @@ def _assign(saved: records.Record) -> None:
         keras = compat.keras_global(_KERAS_GENERATOR) or compat.SeedGenerator(0)
         keras.state.assign(saved["keras"])
     compat.set_keras_global(_KERAS_GENERATOR, keras)
-    if saved.get("op_seeds") and _op_seeds():
+    if saved.get("noise"):
+        noise.set_state(*saved["noise"])
+    if saved.get("op_seeds"):
+        _rewind_op_seeds(saved["op_seeds"])
+
+
+def _rewind_op_seeds(state: generators.GeneratorState) -> None:
+    if op_seeds := compat.op_seed_generator():
         # Kernels are cached by their seed, and one that has run would not repeat itself.
-        tf.random.set_seed(compat.global_seed(compat.context()))
-        generators.set_state(_op_seeds(), saved["op_seeds"])
-    generators.set_state(np.random, saved["numpy"])
-    generators.set_state(random, saved["python"])
+        compat.context().clear_kernel_cache()
+        generators.set_state(op_seeds, state)
 
 
-def _op_seeds() -> random.Random | None:
-    """After `tf.random.set_seed`, each eager random op takes its seed from this."""
-    context = compat.context()
-    return None if compat.global_seed(context) is None else compat.op_seed_generator(context)
+@contextlib.contextmanager
+def undoing_draws() -> Iterator[None]:
+    """Puts back the global generators that a layer's build draws from."""
+    op_seeds = compat.op_seed_generator()
+    before = op_seeds and op_seeds.getstate()
+    with preserving(generators.GLOBAL):
+        yield
+    if op_seeds and before and op_seeds.getstate() != before:
+        _rewind_op_seeds(before)
 
 
 def _plain(value: object) -> object:

@@ -118,7 +118,7 @@ class UninitializedSaveable(SaveableObject):
 
 
 class PythonStateSaveable(SaveableObject):
-    """A `tf.train.experimental.PythonState`, in eager mode."""
+    """A `tf.train.experimental.PythonState`."""
 
     def __init__(self, state: tf.train.experimental.PythonState, name: str) -> None:
         def read() -> tf.Tensor:
@@ -154,6 +154,15 @@ class CheckedSaveable(SaveableObject):
         prepared = self._prepare(restored_tensors, lambda key, kind: None, RestoreOptions())
         (prepared.seek if isinstance(prepared, Move) else prepared)()
         return None
+
+
+class UntrackedSaveable(CheckedSaveable, PythonStateSaveable):
+    """An `untracked.Node`."""
+
+    def _prepare(
+        self, tensors: Sequence[tf.Tensor], read_record: RecordReader, options: RestoreOptions
+    ) -> Action:
+        return self.op.prepare(tensors[0].numpy(), self.name.partition("/.ATTRIBUTES")[0])
 
 
 def pipeline_record_key(key: str) -> str:

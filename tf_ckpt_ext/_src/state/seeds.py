@@ -10,20 +10,21 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import object_graph, variables
+from tf_ckpt_ext._src.state import object_graph, untracked, variables
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
 
-NAME = "seed_generator_state"  # What Keras and our RNN wrappers call the variable.
+NAME = untracked.SEED_NAME
 _KEY = re.compile(
-    rf"(^|/){NAME}(_\d+)?$|(seed_generator/state|dropout_seed_\d+)/\.ATTRIBUTES/VARIABLE_VALUE$"
+    rf"(^|/){NAME}(_\d+|/\.ATTRIBUTES/py_state)?$"
+    r"|(seed_generator/state|dropout_seed_\d+)/\.ATTRIBUTES/VARIABLE_VALUE$"
 )
 
 
 def is_seed(obj: object, parent: object = None) -> bool:
-    """Whether `obj` is the global generators, or the variable of a generator."""
+    """Whether `obj` is the global generators, or the state of a generator."""
     if variables.is_variable(obj):
         return isinstance(parent, tf.random.Generator) or is_seed_key(variables.name_of(obj))
-    return isinstance(obj, GlobalRandomState)
+    return isinstance(obj, GlobalRandomState | untracked.Generator)
 
 
 def is_seed_key(key: str) -> bool:
@@ -52,4 +53,5 @@ class SeedlessView(object_graph.View):
             name: child
             for name, child in found.items()
             if not (is_seed(child) and hasattr(child, "assign"))
+            and not isinstance(child, untracked.Node)
         }

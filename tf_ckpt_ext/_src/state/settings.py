@@ -68,20 +68,24 @@ def of_model(model: tf.keras.Model) -> Settings:
     }
     found: Settings = {}
     for path, layer in layers.items():
-        found.update(_of(LAYER, path, _of_layer(layer), automatic))
+        found.update(keyed(LAYER, path, _of_layer(layer), automatic))
     for path, optimizer in optimizers.items():
-        values = {"class": type(optimizer).__name__, **_without_left_out(_config(optimizer))}
-        found.update(_of(OPTIMIZER, path, values))
+        found.update(keyed(OPTIMIZER, path, of_optimizer(optimizer)))
     given = compat.compile_arguments(model)
     loss = tf.nest.map_structure(_loss, given.get("loss"))
     found.update(
-        _of(LOSS, "", {"loss": loss, "loss_weights": given.get("loss_weights")}, automatic)
+        keyed(LOSS, "", {"loss": loss, "loss_weights": given.get("loss_weights")}, automatic)
     )
     for name, value in vars(model).items():  # A model with its own train step holds its own.
         is_own = name != "loss" and not compat.is_bookkeeping(name)
         if is_own and isinstance(value, tf.keras.losses.Loss):
             found[Key(LOSS, "", name)] = _loss(value)
     return found
+
+
+def of_optimizer(optimizer: object) -> dict[str, Scalar]:
+    values = {"class": type(optimizer).__name__, **_without_left_out(_config(optimizer))}
+    return {name: _plain(value) for name, value in values.items()}
 
 
 def of_callbacks(callbacks: Mapping[str, tf.keras.callbacks.Callback]) -> Settings:
@@ -95,13 +99,17 @@ def of_callbacks(callbacks: Mapping[str, tf.keras.callbacks.Callback]) -> Settin
         }
         if isinstance(callback, tf.keras.callbacks.LambdaCallback):
             values["hooks"] = sorted(hook for hook in vars(callback) if hook.startswith("on_"))
-        found.update(_of(CALLBACK, name, values))
+        found.update(keyed(CALLBACK, name, values))
     return found
 
 
 def assign(model: tf.keras.Model, values: Settings) -> None:
+    if values:
+        assign_to(parts_of(model)[1], values)
+
+
+def assign_to(optimizers: Mapping[str, object], values: Settings) -> None:
     """Sets optimizers' numbers again, for those that are variables and have been overwritten."""
-    optimizers = parts_of(model)[1] if values else {}
     for (kind, path, name), value in values.items():
         is_number = kind == OPTIMIZER and isinstance(value, float)
         holder: Any = getattr(optimizers.get(path), name, None) if is_number else None
@@ -109,7 +117,7 @@ def assign(model: tf.keras.Model, values: Settings) -> None:
             holder.assign(value)
 
 
-def _of(
+def keyed(
     kind: str, owner: str, values: Mapping[str, object], names: Collection[str] = ()
 ) -> Settings:
     return {Key(kind, owner, str(name)): _plain(value, names) for name, value in values.items()}

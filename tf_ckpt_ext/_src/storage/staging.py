@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 from absl import logging
 
+from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import threads
 from tf_ckpt_ext._src.storage import deletion, files, journal, layout, locks
 from tf_ckpt_ext._src.storage.bundle import is_intact
@@ -24,7 +25,7 @@ _left_by_this_process: set[str] = set()
 def writing_in(directory: str) -> Iterator[str]:
     """Locks a directory, clears up after dead writers, and yields a new staging folder."""
     files.make_directory(directory)
-    with locks.directory_lock(directory) as is_locked:
+    with errors.never_as_end_of_data(), locks.directory_lock(directory) as is_locked:
         # All are read first: one from a later release is an error that must touch nothing.
         view = DirectoryView(directory)
         for folder in view.staging_folders:

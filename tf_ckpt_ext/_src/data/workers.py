@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src.data.cursor import Element
+from tf_ckpt_ext._src.data.description import Description
 from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.state.positions import Change
 
@@ -34,6 +35,17 @@ def added_up(of_workers: Sequence[Sequence[int]]) -> list[int]:
     return [sum(column) % _MODULUS for column in columns][::-1]
 
 
+def layout_change(saved: Description, live: Description) -> str | None:
+    for what in ("workers", "replicas"):
+        if saved.get(what) not in (None, live[what]):
+            return f"the number of {what} was {saved[what]}, is {live[what]}"
+    return None
+
+
+def only_element_type(pipeline: Description) -> Description:
+    return {key: value for key, value in pipeline.items() if key == "element_type"}
+
+
 def compare(saved: Sequence[int], recent: Sequence[Element], layout: str) -> Change | None:
     """`saved` is this worker's part of what the `recent` elements of all must add up to."""
 
@@ -53,7 +65,7 @@ def agreed(find: Callable[[], Change | None]) -> Change | None:
     """The change that any worker finds. If some restarted and others not, they would hang."""
     if cluster.workers() == 1:
         return find()
-    found = cluster.gather("data", lambda: (change := find()) and change[:2])
+    found = cluster.gather("data", lambda: (change := find()) and change[:3])
     changes = {rank: Change(*change) for rank, change in enumerate(found) if change}
     is_common = all(change == found[0] for change in found)
     reasons = [
@@ -62,4 +74,5 @@ def agreed(find: Callable[[], Change | None]) -> Change | None:
         for reason in change.reasons
     ]
     can_ignore = all(change.can_ignore for change in changes.values())
-    return Change(list(dict.fromkeys(reasons)), can_ignore) if changes else None
+    obstacle = max((change.restart_obstacle for change in changes.values()), default="")
+    return Change(list(dict.fromkeys(reasons)), can_ignore, obstacle) if changes else None

@@ -1,0 +1,1 @@
+"""Stateless twins of TensorFlow's stateful random ops."""
