@@ -9,10 +9,11 @@ import pathlib
 import shutil
 import sys
 
-from benchmarks import long_runs, measures, small_steps
+from benchmarks import long_runs, measures, pipelines, small_steps
 
 name, directory, *arguments = sys.argv[1:]
-function = next(vars(m)[name] for m in (measures, long_runs, small_steps) if name in vars(m))
+modules = measures, long_runs, pipelines, small_steps
+function = next(vars(module)[name] for module in modules if name in vars(module))
 print(json.dumps(function(pathlib.Path(directory), *arguments)), flush=True)
 if name != "first":
     shutil.rmtree(directory, ignore_errors=True)

@@ -220,6 +220,7 @@ def small_steps(folder: str, rounds: int) -> None:
     ]
     works += [
         ("Iterating a ResumableDataset of 20,000 scalars", "the dataset", "iterating"),
+        ("1,000 steps with noise in `tce.function`", "`tf.function`", "noisy_steps"),
         ("Saving and restoring a State of 20,000 transitions", "pickle", "replay_buffer"),
     ]
     rows = []
@@ -227,6 +228,30 @@ def small_steps(folder: str, rounds: int) -> None:
         samples = measure(folder, name, rounds, *arguments)
         rows.append((work, samples["ours"], peer, samples["peer"]))
     comparison("Work", rows)
+
+
+def pipelines(folder: str, rounds: int) -> None:
+    kinds = {
+        "table": "shuffled rows",
+        "noisy_table": "rows with noise",
+        "records": "endless TFRecords",
+        "pictures": "augmented JPEG files",
+    }
+    works = [
+        ("passes", "A pass", "the dataset", 2 * rounds),
+        ("first_batch", "Set-up and the first batch", "the dataset", rounds),
+        ("late_resume", "A late resume", "one pass", rounds),
+    ]
+    rows = []
+    for (name, work, peer, count), (kind, title) in itertools.product(works, kinds.items()):
+        samples = measure(folder, name, count, kind)
+        rows.append((f"{work}: {title}", samples["ours"], peer, samples["peer"]))
+    comparison("ResumableDataset", rows)
+    peaks = [measure(folder, "setup_memory", label)["peak"][0] for label in ("ours", "peer")]
+    table(
+        ["Extra peak until the first batch", "ResumableDataset", "The dataset"],
+        [["Of 512 MiB of arrays", *(f"{peak:.0f}%" for peak in peaks)]],
+    )
 
 
 def overheads(folder: str, rounds: int) -> None:
@@ -287,7 +312,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", help="by default, all")
     options = parser.parse_args()
     others = [restores, first_calls, incremental, training, small_steps, overheads, memory]
-    others += [long_runs, scale]
+    others += [pipelines, long_runs, scale]
     sections: dict[str, Callable[[str, int], None]] = {
         "all_peers": functools.partial(all_peers, chart_path=options.chart),
         **{section.__name__: section for section in others},

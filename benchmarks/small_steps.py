@@ -96,6 +96,25 @@ def iterating(folder: pathlib.Path, rounds: str) -> Samples:
     return _in_turns(rounds, ours=ours, peer=peer)
 
 
+def noisy_steps(folder: pathlib.Path, rounds: str) -> Samples:
+    """A step of about a millisecond, which draws twice."""
+    model = keras.Sequential(
+        [keras.Input([64]), *(keras.layers.Dense(192, "relu") for _ in range(3))]
+    )
+    optimizer, x = keras.optimizers.SGD(1e-6), tf.ones([64, 64])
+
+    def step() -> None:
+        with tf.GradientTape() as tape:
+            outputs = tf.nn.dropout(model(x + tf.random.normal(x.shape)), 0.1)
+            loss = tf.reduce_mean(outputs**2)
+        optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    def repeat(compiled: Callable[[], object]) -> Callable[[], object]:
+        return lambda: [compiled() for _ in range(1000)]
+
+    return _in_turns(rounds, ours=repeat(tce.function(step)), peer=repeat(tf.function(step)))
+
+
 def _transitions(count: int) -> collections.deque[tuple[object, ...]]:
     """Of 240 bytes each."""
     rng = np.random.default_rng(0)
