@@ -65,6 +65,16 @@ def script(source, *arguments, **options):
     return python("-c", imports + textwrap.dedent(source), *arguments, **options)
 
 
+@contextlib.contextmanager
+def working_in(directory):
+    before = os.getcwd()
+    os.chdir(directory)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
 def flip(path, offset=0):
     data = bytearray(pathlib.Path(path).read_bytes())
     data[offset] ^= 1

@@ -1,13 +1,18 @@
 """Takes what users pass, and finds the latest checkpoint in whatever state its folder is."""
 
 import os
+import random
 import shutil
+import threading
+import time
 import unittest
+from unittest import mock
 
 import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from tests import util
+from tf_ckpt_ext._src.storage import files, locks
 
 
 class FindingTest(util.TestCase):
@@ -151,6 +156,115 @@ class FindingTest(util.TestCase):
             self.assertEqual(
                 session.run(variable), tf.train.load_variable(folder / "model", variable.op.name)
             )
+
+
+class RealDirectoryTest(util.TestCase):
+    def job(self, directory, steps):
+        """Returns the step that it started from."""
+        step = tf.Variable(0)
+        manager = tce.CheckpointManager(tce.Checkpoint(step=step), directory, 2)
+        manager.restore_or_initialize()
+        start = int(step)
+        for _ in range(steps):
+            step.assign_add(1)
+            manager.save()
+        return start
+
+    def test_other_files_are_not_opened(self):
+        self.job(self.dir, 2)
+        others = ["train.log", "sample-1.png", "faiss.index"]
+        for name in others:
+            (self.dir / name).write_bytes(b"x" * 100)
+        with mock.patch.object(files, "read", wraps=files.read) as read:
+            self.assertEqual(self.job(self.dir, 1), 2)
+            self.assertTrue(tce.verify(self.dir).ok)
+        self.assertNoCommonElements(others, [os.path.basename(c.args[0]) for c in read.mock_calls])
+
+    def test_a_users_own_best_is_a_checkpoint(self):
+        self.job(self.dir, 1)
+        best = tce.Checkpoint(v=tf.Variable(tf.ones([100]))).write(self.dir / "model.best")
+        os.truncate(util.data_file(best), 10)
+        self.assertRegex(str(tce.verify(self.dir).problems), "model.best")
+
+    def test_the_companion_files_of_macos(self):
+        self.job(self.dir, 2)
+        for name in self.names():
+            (self.dir / f"._{name}").write_bytes(b"\0\5\x16\7".ljust(4096, b"\0"))
+        (self.dir / "checkpoint").unlink()
+        with self.assertSilent():
+            self.assertTrue(tce.verify(self.dir).ok)
+            self.assertEqual(self.job(self.dir, 0), 2)
+
+    def test_a_wrong_name_in_the_state_file(self):
+        self.job(self.dir, 3)
+        (self.dir / "checkpoint").write_text('model_checkpoint_path: "None"')
+        with self.assertWarnsOnce("Passing over .*None for .*ckpt-3"):
+            self.assertEqual(tce.latest_checkpoint(self.dir), f"{self.prefix}-3")
+
+    def test_an_error_lists_only_what_exists(self):
+        self.job(self.dir, 2)
+        for path in self.dir.glob("ckpt-1.*"):
+            path.unlink()
+        with self.assertRaisesRegex(tce.errors.CheckpointNotFoundError, r"holds [^,]*ckpt-2\.\n"):
+            tce.Checkpoint(step=tf.Variable(0)).restore(f"{self.prefix}-7")
+
+    @unittest.skipUnless(os.name == "posix", "Windows allows fewer names.")
+    def test_any_name_is_read_back(self):
+        rng = random.Random(0)
+        letters = [*"an1 .:#'\"\\\t\n\r\x1b\x7f\x85\u2028\ufeff{}[*%é模😀", "\\n", "-1"]
+        for number in range(60):
+            folder = self.dir / str(number)
+            name = "m" + "".join(rng.choices(letters, k=3))
+            checkpoint = tce.Checkpoint(v=tf.Variable(0))
+            manager = tce.CheckpointManager(checkpoint, folder, 2, checkpoint_name=name)
+            saved = [manager.save(), manager.save()]
+            with self.subTest(name=name), self.assertSilent():
+                again = tce.CheckpointManager(checkpoint, folder, 2, checkpoint_name=name)
+                self.assertEqual(again.checkpoints, saved)
+                self.assertEqual(tce.latest_checkpoint(folder), saved[-1])
+
+    def test_a_tilde_is_the_home(self):
+        home = dict.fromkeys(["HOME", "USERPROFILE"], str(self.dir))
+        with mock.patch.dict(os.environ, home), util.working_in(self.dir):
+            self.job("~/run", 3)
+            self.assertEqual(self.job(self.dir / "run", 0), 3)
+            self.assertTrue(tce.verify("~/run").ok)
+            self.job(self.dir / "~" / "old", 1)
+            with self.assertRaisesRegex(ValueError, "took ~ for a name"):
+                self.job("~/old", 0)
+
+    @unittest.skipUnless(os.name == "posix", "It makes links.")
+    def test_broken_links_are_named(self):
+        self.job(self.dir / "volume" / "run", 1)
+        (self.dir / "mount").symlink_to(self.dir / "volume")
+        (self.dir / "copy").mkdir()
+        for path in (self.dir / "volume" / "run").glob("ckpt-*"):
+            (self.dir / "copy" / path.name).symlink_to(path)
+        (self.dir / "volume").rename(self.dir / "away")
+        for directory in ("mount", "mount/run", "copy"):
+            with self.assertRaisesRegex(tce.errors.CheckpointError, "is a link to .*volume"):
+                self.job(self.dir / directory, 0)
+
+    @unittest.skipUnless(os.name == "posix", "It makes links.")
+    def test_two_dots_behind_a_link(self):
+        (self.dir / "project" / "code").mkdir(parents=True)
+        (self.dir / "code").symlink_to(self.dir / "project" / "code")
+        directory = f"{self.dir}/code/../runs"
+        tf.train.CheckpointManager(tf.train.Checkpoint(step=tf.Variable(5)), directory, 1).save()
+        self.assertEqual(self.job(directory, 1), 5)
+        self.assertEqual(tf.train.latest_checkpoint(directory), f"{directory}/ckpt-2")
+
+    @unittest.skipUnless(os.name == "posix", "Windows has no locks.")
+    def test_a_save_that_waits_for_the_lock_says_so(self):
+        saver = threading.Thread(target=self.job, args=[self.dir, 1])
+        with mock.patch.object(locks, "_PATIENCE_SECONDS", 0.01), self.warnings() as said:
+            with locks.file_lock(str(self.dir)):
+                saver.start()
+                while not said and saver.is_alive():
+                    time.sleep(0.01)
+            saver.join()
+        self.assertRegex(said[0], "Waiting for the lock")
+        self.assertEqual(self.job(self.dir, 0), 1)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 
 import tensorflow as tf
 
@@ -69,7 +68,7 @@ class Checkpoint(tf.train.Checkpoint):
         if tf.inside_function():
             return super().save(file_prefix)  # It raises.
         self.sync()
-        prefix = f"{os.fsdecode(file_prefix)}-{save.count_save(self)}"
+        prefix = f"{files.user_path(file_prefix)}-{save.count_save(self)}"
         return save.save(self, prefix, options, Extras(update=_only_latest))
 
     def _write(
@@ -82,7 +81,7 @@ class Checkpoint(tf.train.Checkpoint):
             return stock_ops.write(self, file_prefix, options, {})
         if tf.is_tensor(file_prefix):
             file_prefix = save.evaluate(file_prefix)
-        return save.save(self, os.fsdecode(file_prefix), options, Extras())
+        return save.save(self, files.user_path(file_prefix), options, Extras())
 
     def sync(self) -> None:
         """Waits for a background save.

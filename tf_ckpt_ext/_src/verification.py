@@ -98,7 +98,7 @@ def verify(path: files.Path) -> VerifyReport:
         names nothing, are problems in the report and are not raised.
     """
     try:
-        return VerifyReport(*check_each(os.fsdecode(path)))
+        return VerifyReport(*check_each(files.user_path(path)))
     except errors.CheckpointNotFoundError as error:
         return VerifyReport({os.fsdecode(path): [str(error)]}, _NO_CHECKPOINT)
     except errors.CheckpointError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import functools
 import numbers
-import os
 import time
 import warnings
 from collections.abc import Callable, Container, Mapping
@@ -115,7 +114,7 @@ def fit(
     validation = Validation(
         validation_data, validation_batch_size or batch_size, validation_steps, validation_freq
     )
-    path, verbosity = os.fsdecode(directory), 1 if verbose == "auto" else int(verbose)
+    path, verbosity = files.user_path(directory), 1 if verbose == "auto" else int(verbose)
     earlier = EarlierCall.of(model, files.canonical(path))
     earlier.rewind()
     legacy = {n: fit_arguments.pop(n) for n in sources.LEGACY_ARGUMENTS if n in fit_arguments}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import SupportsFloat
@@ -44,7 +43,7 @@ def unevaluated(directory: files.Path, *, timeout: float | None = None) -> Itera
     Raises:
         ValueError: `timeout` is negative, or `directory` is a file.
     """
-    directory = os.fsdecode(directory)
+    directory = files.user_path(directory)
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be None or at least 0, not {timeout}.")
     if files.size(directory) is not None or layout.exists(directory):
@@ -111,7 +110,7 @@ def report_metrics(path: files.Path, metrics: Mapping[str, SupportsFloat]) -> No
         CheckpointNotFoundError: The checkpoint has been pruned or rolled back.
         ValueError: `path` is a directory, or a value is not a number.
     """
-    path, numbers = os.fsdecode(path), policies.as_numbers(metrics)
+    path, numbers = files.user_path(path), policies.as_numbers(metrics)
     if locate.as_directory(path):
         raise ValueError(f"{path} stands for a whole run. Pass the prefix of one checkpoint.")
     try:
@@ -159,7 +158,7 @@ def best_checkpoint(
     if mode not in (None, "auto", "min", "max"):
         raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
     background.wait_for_all()
-    view = DirectoryView(os.fsdecode(directory))
+    view = DirectoryView(files.user_path(directory))
     names = [name for name in view.v2_files if layout.parse(name).set_aside == layout.BEST]
     on_disk = survey.Survey().look(view, [*_prefixes(view), *map(view.path, names)])
     best = _ranking(on_disk, view.directory, metric, mode).best(on_disk) if on_disk else []

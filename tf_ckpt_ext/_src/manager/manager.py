@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import functools
 import math
-import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -173,7 +172,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             checkpoint_interval,
             init_fn,
         )
-        self._directory = os.fsdecode(directory)
+        self._directory = files.user_path(directory)
         self._checkpoint_prefix = files.join(self._directory, checkpoint_name)
         self._last_checkpoint_step = last_checkpoint_step
         self._given_step_counter = step_counter  # The base class drops it if there is no interval.

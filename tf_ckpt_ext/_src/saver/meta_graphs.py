@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +17,7 @@ _WEIGHTS = "The weights are still readable: with `tf-ckpt show`, or a Saver of y
 def read(meta_graph_or_file: Any) -> tf.compat.v1.MetaGraphDef:
     if isinstance(meta_graph_or_file, tf.compat.v1.MetaGraphDef):
         return _require_known_ops(meta_graph_or_file, "This meta graph")
-    path = _find(os.fsdecode(meta_graph_or_file))
+    path = _find(files.user_path(meta_graph_or_file))
     try:
         meta_graph = compat.read_meta_graph(path)
     except (OSError, UnicodeDecodeError):

@@ -200,7 +200,7 @@ class Saver(tf.compat.v1.train.Saver):
             ValueError: `latest_filename` has a directory, or is the checkpoint's own name.
             RuntimeError: The ops have not been built.
         """
-        started, save_path = time.time(), os.fsdecode(save_path)
+        started, save_path = time.time(), files.user_path(save_path)
         state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
         self._require_valid_call(sess, save_path if global_step is None else None, state_name)
         prefix = self._numbered(sess, save_path, global_step)
@@ -370,7 +370,7 @@ class Saver(tf.compat.v1.train.Saver):
         """
         # A MonitoredTrainingSession calls this after its restore.
         self._is_in_managed_session = self._restored is not None
-        prefixes = list(map(os.fsdecode, checkpoint_paths))
+        prefixes = list(map(files.user_path, checkpoint_paths))
         dated = _dated(prefixes, DirectoryView.around(prefixes[0])) if prefixes else []
         self.set_last_checkpoints_with_time(dated)
 
@@ -387,7 +387,7 @@ class Saver(tf.compat.v1.train.Saver):
         Returns:
             The `MetaGraphDef`.
         """
-        return super().export_meta_graph(filename and os.fsdecode(filename), *args, **kwargs)
+        return super().export_meta_graph(filename and files.user_path(filename), *args, **kwargs)
 
     def restore(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 
@@ -48,7 +47,7 @@ def load_dataset(
         SnapshotError: Here where the files show the cause, and else at the end of a pass that
             came up short.
     """
-    snapshot = inspect(os.fsdecode(path), wait, timeout)
+    snapshot = inspect(files.user_path(path), wait, timeout)
     spec = _agreed_spec(snapshot, element_spec)
     if (
         compression not in (None, "AUTO")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -55,12 +54,12 @@ def save_dataset(
     compression = loading.compression_name(compression)
     _require_loadable(dataset, compression)
     if not tf.executing_eagerly():
-        path = path if tf.is_tensor(path) else os.fsdecode(path)
+        path = path if tf.is_tensor(path) else files.user_path(path)
         operation = dataset.save(path, compression, shard_func)
         return None if tf.inside_function() else operation
     if checkpoint_args and "checkpoint" in checkpoint_args:
         raise ValueError("`checkpoint_args` are not allowed to include 'checkpoint'.")
-    directory = os.fsdecode(path)
+    directory = files.user_path(path)
     spool_folder = files.join(directory, layout.UNFINISHED_SNAPSHOT)
     with staging.writing_in(directory) as folder:
         try:

@@ -87,7 +87,7 @@ class Bundle:
             # Of a file that is no table, the first bytes are enough to say so.
             data = files.read(path, 0, -1 if layout.is_table(path) else 16)
             if data is None:
-                problem = diagnosis.problem(path, "is missing")
+                problem = diagnosis.problem(path, diagnosis.of_missing(path))
                 raise diagnosis.error([problem], missing=True)._with_tf_types(ValueError)
             with _parsing(path):
                 for key, entry in index.parse_v1(data).items():

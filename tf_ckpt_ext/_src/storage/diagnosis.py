@@ -83,6 +83,12 @@ def of_other_files(directory: str) -> str:
     return " ".join(found[-3:])
 
 
+def of_missing(path: str) -> str:
+    if target := files.broken_link_target(path):
+        return f"is a link to {text.printable(target)}, which does not exist"
+    return "is missing"
+
+
 def of_index(path: str, symptom: str) -> str:
     """The cause behind an index, or a V1 file, that does not parse."""
     if not path.endswith(".index") and "footer" in symptom:
@@ -94,7 +100,7 @@ def of_data(path: str, needed: int, *, all_failed: bool = False) -> str:
     """The cause behind a data file that is missing, is short or fails checksums."""
     found = files.size(path)
     if found is None:
-        return f"is missing: the index needs {needed:,} bytes of it"
+        return f"{of_missing(path)}: the index needs {needed:,} bytes of it"
     sizes = f"the index needs {needed:,} bytes, the file has {found:,}"
     if found != needed and (kind := other_kind(path)):
         return f"{kind} ({sizes})"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import pathlib
 import re
 import stat
 import time
@@ -18,6 +19,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
+
+from tf_ckpt_ext._src import errors
 
 try:
     import fcntl
@@ -38,6 +41,7 @@ _ERRORS = {
 }
 _IN_USE = {errno.EACCES, errno.ENOTEMPTY}
 _SHARING_SECONDS = 30.0
+_SIZE_CACHE_SECONDS = 6.0  # A bucket's client remembers a file's size for five.
 
 
 class Status(NamedTuple):
@@ -51,13 +55,38 @@ def is_local(path: str) -> bool:
     return not _SCHEME.match(path)
 
 
+def user_path(path: Path) -> str:
+    """Returns a path that a user has passed as text, with `~` as the home.
+
+    Raises:
+        ValueError: The path exists only under a folder that is itself called `~`.
+    """
+    literal = os.fsdecode(path)
+    expanded = os.path.expanduser(literal)
+    if expanded != literal and os.path.exists(literal) and not os.path.exists(expanded):
+        raise ValueError(
+            f"{literal} means {expanded}, which does not exist. There is {absolute(literal)}, "
+            "which a program made that took ~ for a name. Move it there, or pass that path."
+        )
+    return expanded
+
+
+def absolute(path: str) -> str:
+    """Returns a path that names the same file after the process has changed its directory."""
+    if is_local(path) and not os.path.isabs(path):
+        return os.path.join(os.getcwd(), path)
+    return path
+
+
 def on_disk(path: str) -> str | None:
     """The operating system's name for `path`, or None if it is in another file system."""
-    if is_local(path):
-        return path or "."
-    if not path.startswith("file://"):
+    if path.startswith("file://"):
+        path = "/" + path.removeprefix("file://").partition("/")[2]
+    elif not is_local(path):
         return None
-    return "/" + path.removeprefix("file://").partition("/")[2]
+    if ".." in path:  # TensorFlow takes "link/.." out of the text, and does not follow the link.
+        return os.path.normpath(path)
+    return path or "."
 
 
 def call_os(operation: Callable[..., _Result], *paths: str) -> _Result:
@@ -106,14 +135,44 @@ def inside(paths: Iterable[str], directory: str) -> list[str]:
 
 def listing(directory: str) -> list[str]:
     """The sorted names in a directory; none if it does not exist."""
+    local = on_disk(directory)
+    if local is None:
+        return sorted({name.strip("/").split("/")[0] for name in _list_remote(directory)} - {""})
     try:
-        if local := on_disk(directory):
-            # Systems differ in the error that they give for a file.
-            return [] if os.path.isfile(local) else sorted(call_os(os.listdir, local))
-        names = tf.io.gfile.listdir(directory)
+        # Systems differ in the error that they give for a file.
+        return [] if os.path.isfile(local) else sorted(call_os(os.listdir, local))
     except tf.errors.NotFoundError:
+        _refuse_broken_link(local)
         return []
-    return sorted({name.strip("/").split("/")[0] for name in names} - {""})
+
+
+def _list_remote(directory: str) -> list[str]:
+    """`listdir` says "not found" for a store that cannot be reached too, and `stat` does not."""
+    with contextlib.suppress(tf.errors.NotFoundError):
+        return tf.io.gfile.listdir(directory)
+    found = status(directory)
+    if found and found.is_directory:
+        return tf.io.gfile.listdir(directory)
+    return []
+
+
+def broken_link_target(path: str) -> str | None:
+    """Returns where `path` leads, if it is a symbolic link to nothing."""
+    local = on_disk(path)
+    if local and os.path.islink(local) and not os.path.exists(local):
+        return os.readlink(local)
+    return None
+
+
+def _refuse_broken_link(directory: str) -> None:
+    """Raises if a directory is missing because it is a broken link, or lies beneath one."""
+    path = pathlib.PurePath(directory)
+    for ancestor in map(str, [path, *path.parents]):
+        if target := broken_link_target(ancestor):
+            raise errors.CheckpointError(
+                f"{ancestor} is a link to {target}, which does not exist. If that is on a volume, "
+                "mount it. To start a new run there, make the directory."
+            )._with_tf_types(tf.errors.NotFoundError)
 
 
 def status(path: str) -> Status | None:
@@ -122,7 +181,7 @@ def status(path: str) -> Status | None:
     if local is None:
         try:
             remote = tf.io.gfile.stat(path)
-        except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
+        except tf.errors.NotFoundError:
             return None
         return Status(remote.is_directory, remote.length, remote.mtime_nsec)
     return call_os(_status_on_disk, local)
@@ -148,7 +207,8 @@ def is_link(path: str) -> bool:
 def is_directory(path: str) -> bool:
     if local := on_disk(path):
         return os.path.isdir(local)
-    if not tf.io.gfile.isdir(path):
+    found = status(path)  # `isdir` would swallow every error.
+    if not (found and found.is_directory):
         return False
     # ram:// takes the start of any file's name for a directory.
     parent, name = split(path.rstrip("/"))
@@ -196,12 +256,24 @@ def read(path: str, start: int = 0, length: int = -1) -> bytes | None:
     try:
         if local := on_disk(path):
             return call_os(read_on_disk, local)
-        with tf.io.gfile.GFile(path, "rb") as remote:
-            if start:
-                remote.seek(start)
-            return remote.read(length)
+        return _read_remote(path, start, length)
     except tf.errors.NotFoundError:
         return None
+
+
+def _read_remote(path: str, start: int, length: int) -> bytes:
+    """A file that was just replaced by a shorter one gives an InternalError for a few seconds."""
+    deadline = time.monotonic() + _SIZE_CACHE_SECONDS
+    while True:
+        try:
+            with tf.io.gfile.GFile(path, "rb") as remote:
+                if start:
+                    remote.seek(start)
+                return remote.read(length)
+        except tf.errors.InternalError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(0.25)
 
 
 def write(path: str, data: bytes) -> None:
@@ -259,7 +331,8 @@ def make_directory(directory: str) -> None:
     if is_directory(directory):
         return
     parent = split(directory)[0]
-    if on_disk(directory) and parent != directory:
+    if (local := on_disk(directory)) and parent != directory:
+        _refuse_broken_link(local)
         make_directory(parent)
     tf.io.gfile.makedirs(directory)
     sync(parent)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import os
 import struct
 import zipfile
 import zlib
@@ -28,7 +27,7 @@ _SYMPTOMS = (OSError, LookupError, RuntimeError, TypeError, ValueError, Overflow
 
 def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
     """As `locate.read`, but `path` may be a Keras file too."""
-    path = os.fsdecode(path)
+    path = files.user_path(path)
     if not _is_keras_file(path):
         return locate.read(path, use)
     # Given a name, HDF5 would lock the file, and clash with any other use of it in this process.

@@ -14,14 +14,18 @@ SNAPSHOT_METADATA, SNAPSHOT_ERROR = "snapshot.metadata", "ERROR"
 SNAPSHOT_MANIFEST = "tf-ckpt-manifest.json"
 # Why a checkpoint was set aside, as the suffix of its new name. No scan resumes from such a one.
 DAMAGED, ROLLED_BACK, BEST = "damaged", "rolled-back", "best"
-FINAL, STALE = "fit-result", "stale"
+FINAL, STALE, SPARED = "fit-result", "stale", "spared"
+VALUED = (BEST, FINAL, SPARED)  # Those that are kept for their values.
 # With its checkpoint's name. While it is being written, its own has a suffix.
 REPORT = re.compile(r"(.*)\.tf-ckpt-report-\w+\.json(\.\w+)?", re.DOTALL)
 
 _V2_FILE = re.compile(r"(.*)\.(index|data-\d{5,}-of-\d{5,})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
 _NUMBERED = re.compile(r"(.*)-(\d+)(\.[A-Za-z]\w*|-[\d?]{5}-of-\d{5})?", re.DOTALL)
-_SET_ASIDE = re.compile(rf"(.*)\.({DAMAGED}|{ROLLED_BACK}|{BEST}|{FINAL}|{STALE})\d*", re.DOTALL)
+# Ours is "ckpt-3.best". A name such as "model.best" is a user's own.
+_USERS_BEST = rf"(?!.*-\d+\.).*\.{BEST}\d*\Z"
+_REASONS = "|".join([DAMAGED, ROLLED_BACK, BEST, FINAL, STALE, SPARED])
+_SET_ASIDE = re.compile(rf"(?!{_USERS_BEST})(.*)\.({_REASONS})\d*", re.DOTALL)
 _STAGING_NAME = re.compile(rf"{STAGING}(\w+)-(\d+)-\w+")
 
 
@@ -38,7 +42,8 @@ def parse(prefix: str) -> Name:
     while set_aside := _SET_ASIDE.fullmatch(name):
         name = set_aside[1]
         reasons.append(set_aside[2])
-    reason, numbered = next(iter(reasons), None), _NUMBERED.fullmatch(name)
+    reason = next(iter(reasons), None)
+    numbered = _NUMBERED.fullmatch(name)
     if not numbered or (_V1_SHARD.fullmatch(name) and not numbered[3]):
         return Name(name, None, reason)
     return Name(numbered[1] + (numbered[3] or ""), int(numbered[2]), reason)

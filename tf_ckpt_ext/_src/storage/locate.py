@@ -36,19 +36,31 @@ class Newest(Generic[_Result]):
 
 
 def candidates(view: DirectoryView, series: str | None = None) -> list[str]:
-    """The checkpoints to resume from, best first."""
+    """The checkpoints to resume from, best first. Those of another series only if it has none."""
     listed, scanned, doomed = view.catalog
-    if listed and series is None:
-        series = layout.parse(listed[-1]).series
     scanned = [*scanned, *(prefix for prefix in doomed if listed and layout.exists(prefix))]
     if series is not None:
-        scanned = [prefix for prefix in scanned if layout.parse(prefix).series == series]
-    elif len({layout.parse(prefix).series for prefix in scanned}) > 1:
+        own = _in_order(view, _of_series(listed, series), _of_series(scanned, series))
+        if own or not listed:
+            return own
+    if listed:
+        related = _of_series(scanned, layout.parse(listed[-1]).series)
+        if related or any(map(view.paths, listed[::-1])):  # Else the state file has a wrong name.
+            return _in_order(view, listed, related)
+    if len({layout.parse(prefix).series for prefix in scanned}) > 1:
         raise errors.CheckpointError(
             f"{view.directory} holds several checkpoints and no state file that says which is the "
             f"latest. Pass one of: {text.some(scanned, 20)}."
         )._with_tf_types(ValueError)
-    if view.state is None:
+    return _in_order(view, listed, scanned)
+
+
+def _of_series(prefixes: Sequence[str], series: str) -> list[str]:
+    return [prefix for prefix in prefixes if layout.parse(prefix).series == series]
+
+
+def _in_order(view: DirectoryView, listed: list[str], scanned: list[str]) -> list[str]:
+    if not (listed and view.state):
         return scanned[::-1]
     latest, *older = listed[::-1]
     # A file that was cut short lacks the newer of the older checkpoints.
@@ -84,7 +96,7 @@ def latest_checkpoint(
         CorruptCheckpointError: There are checkpoints, and none is usable.
         CheckpointError: There are several series, and no state file to choose among them.
     """
-    directory = _saved_model_variables(os.fsdecode(checkpoint_dir))
+    directory = _saved_model_variables(files.user_path(checkpoint_dir))
     return newest(directory, os.fsdecode(latest_filename or state_file.DEFAULT_NAME)).prefix
 
 
@@ -123,7 +135,7 @@ def newest(
 
 def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
     """Applies `use` to the checkpoint that `path` stands for, again if a writer interfered."""
-    path = os.fsdecode(path)
+    path = files.user_path(path)
     prefix = None
 
     def attempt(settled: bool) -> _Result:
@@ -188,7 +200,8 @@ def _retry_during_write(directory: str, attempt: Callable[[bool], _Result]) -> _
 def _way_out(prefix: str, error: Exception) -> str:
     view = DirectoryView.around(prefix)
     found = view.catalog
-    others = [other for other in reversed(found.scanned + found.listed) if other != prefix]
+    known = dict.fromkeys(reversed(found.scanned + found.listed))
+    others = [other for other in known if other != prefix and view.paths(other)]
     if isinstance(error, errors.CheckpointNotFoundError):
         return f"The directory holds {text.some(others, 5)}." if others else ""
     shared = [path for path in view.paths(prefix) if files.has_other_links(path)]
@@ -232,8 +245,8 @@ def all_of(path: str) -> tuple[DirectoryView, list[str]]:
     view = DirectoryView(*folder) if folder else DirectoryView.around(path)
     prefixes = view.catalog.scanned + view.catalog.listed if folder else []
     if prefixes:
-        final = (name for name in view.v2_files if layout.parse(name).set_aside == layout.FINAL)
-        prefixes = [*map(view.path, final), *prefixes]
+        kept = (name for name in view.v2_files if layout.parse(name).set_aside in layout.VALUED)
+        prefixes = [*(path for path in map(view.path, kept) if path not in prefixes), *prefixes]
     return view, prefixes or [resolve(path, view)]
 
 

@@ -10,7 +10,9 @@ import platform
 import threading
 from collections.abc import Iterator
 
-from tf_ckpt_ext._src.runtime import digests
+from absl import logging
+
+from tf_ckpt_ext._src.runtime import digests, interrupts
 from tf_ckpt_ext._src.storage import files
 
 try:
@@ -18,6 +20,7 @@ try:
 except ImportError:  # Windows
     fcntl = None  # type: ignore[assignment]
 
+_PATIENCE_SECONDS = 3.0
 _thread_locks: dict[str, threading.RLock] = {}
 _locked_directories: set[str] = set()
 _descriptors: set[int] = set()
@@ -50,8 +53,7 @@ def file_lock(path: str, *, shared: bool = False, wait: bool = True) -> Iterator
                 # NFS gives an exclusive lock on a file only to a descriptor that may write.
                 descriptor = os.open(local, os.O_RDONLY if os.path.isdir(local) else os.O_RDWR)
                 _descriptors.add(descriptor)  # Before the wait, in which another thread may fork.
-                mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-                fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
+                _lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, path, wait=wait)
                 is_locked = True
         yield is_locked
     finally:
@@ -60,6 +62,25 @@ def file_lock(path: str, *, shared: bool = False, wait: bool = True) -> Iterator
             with contextlib.suppress(OSError):  # Closing would leave it with a child's copy.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
+
+
+def _lock(descriptor: int, mode: int, path: str, *, wait: bool) -> None:
+    try:
+        return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if not wait:
+            raise
+    message = (
+        "Waiting for the lock on %s. Another process holds it: one that is saving there, one that "
+        "was suspended in a save, or a `flock` command."
+    )
+    notice = threading.Timer(_PATIENCE_SECONDS, logging.warning, [message, path])
+    notice.daemon = True
+    try:
+        interrupts.start_thread(notice)
+        fcntl.flock(descriptor, mode)
+    finally:
+        notice.cancel()
 
 
 @functools.cache

@@ -76,7 +76,7 @@ def read(directory: str, name: str, names: Iterable[str], pending: str | None) -
         return None
     if pending is None and files.size(path) is None:
         return None
-    proto, cause = _parse(pending or _decode(files.read(path) or b""))
+    proto, cause = _parse(pending or _decode(files.read(path) or b""), directory)
     if cause or not proto.model_checkpoint_path:
         _warn(path, cause or "It names no checkpoint.")
     if not proto.model_checkpoint_path:
@@ -108,17 +108,17 @@ def _decode(data: bytes) -> str:
     return data.decode(encoding, "ignore").replace("\0", "")
 
 
-def _parse(text: str) -> tuple[compat.CheckpointState, str | None]:
+def _parse(text: str, directory: str) -> tuple[compat.CheckpointState, str | None]:
     """The state, and the parser's complaint if only some lines could be read."""
     try:
-        return _merge(text), None
+        return _merge(text, directory), None
     except text_format.ParseError as error:
         cause = f"{printable(str(error)[:200]).rstrip('.')}."
     proto = compat.CheckpointState()
     for line in _lines(text):
         if line.lstrip().startswith(("all_model_", "model_", "last_")):
             with contextlib.suppress(text_format.ParseError):
-                proto.MergeFrom(_merge(line))
+                proto.MergeFrom(_merge(line, directory))
     return proto, cause
 
 
@@ -127,14 +127,15 @@ def _lines(text: str) -> Iterator[str]:
     return (match[1] for match in _LINE.finditer(text))
 
 
-def _merge(text: str) -> compat.CheckpointState:
+def _merge(text: str, directory: str) -> compat.CheckpointState:
     """A Windows path that was typed into the file has single backslashes, which are no escapes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python's, about escapes that it does not know.
         with contextlib.suppress(text_format.ParseError):
             proto = text_format.MergeLines(_lines(text), compat.CheckpointState())
             paths = [proto.model_checkpoint_path, *proto.all_model_checkpoint_paths]
-            if not re.search(r"[\0-\x1f]", "".join(paths)) or layout.exists(paths[0]):
+            suspects = [path for path in paths if re.search(r"[\0-\x1f]", path)]
+            if not suspects or any(layout.exists(files.join(directory, p)) for p in suspects):
                 return proto
         doubled = (line.replace("\\", "\\\\") for line in _lines(text))
         return text_format.MergeLines(doubled, compat.CheckpointState())

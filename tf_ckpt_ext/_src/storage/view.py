@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import tensorflow as tf
 
 from tf_ckpt_ext._src.storage import files, journal, layout, state_file
 
@@ -28,7 +32,8 @@ class DirectoryView:
 
     def __init__(self, directory: str, state_name: str = state_file.DEFAULT_NAME) -> None:
         self.directory, self.state_name = directory, state_name
-        self.names = frozenset(files.listing(directory))
+        # macOS puts a "._NAME" beside each file that it copies to a foreign file system.
+        self.names = frozenset(n for n in files.listing(directory) if not n.startswith("._"))
         self._elsewhere: dict[str, DirectoryView] = {}
 
     @classmethod
@@ -111,21 +116,38 @@ class DirectoryView:
     @functools.cached_property
     def checkpoint_names(self) -> list[str]:
         """Of all that have files here and have not been set aside, damaged ones included."""
-        found = {name for name in self.v2_files if not self._is_foreign_index(name)}
-        for name in self.names:
-            is_other = layout.v2_prefix(name) is None and not name.endswith(".meta")
-            if is_other and files.size(self.path(name)) is not None:
-                prefix, meta_graph = layout.v1_prefix(name)
-                if layout.is_table(self.path(name)) or meta_graph in self.names:
-                    found.add(prefix)
+        found = {name for name in self.v2_files if self._is_evidently_v2(name)}
+        suspects = [name for name in self.names if self._could_be_a_table(name)]
+        found.update(self._evidently_v1(suspects))
+        if not found and not self.state:
+            found = self._found_by_content(suspects)
         return sorted(name for name in found if not layout.parse(name).set_aside)
 
-    def _is_foreign_index(self, name: str) -> bool:
+    def _is_evidently_v2(self, name: str) -> bool:
         """Other programs write ".index" files too."""
-        is_alone = self.v2_files[name] == [index := f"{name}.index"]
-        return (
-            is_alone and layout.parse(name).step is None and not layout.is_table(self.path(index))
-        )
+        return self.v2_files[name] != [f"{name}.index"] or layout.parse(name).step is not None
+
+    def _could_be_a_table(self, name: str) -> bool:
+        return not name.endswith(".meta") and layout.v2_prefix(name) is None
+
+    def _evidently_v1(self, names: Sequence[str]) -> Iterator[str]:
+        """Those that have a meta graph, or are named like one that the state file lists."""
+        listed = map(layout.parse, self.state.prefixes if self.state else ())
+        series = {name.series for name in listed if name.step is not None}
+        for name in names:
+            prefix, meta_graph = layout.v1_prefix(name)
+            is_evident = meta_graph in self.names or layout.parse(prefix).series in series
+            if is_evident and files.size(self.path(name)) is not None:
+                yield prefix
+
+    def _found_by_content(self, names: Sequence[str]) -> set[str]:
+        """The last resort, since it opens files that may be anybody's."""
+        found = set()
+        for name in [*names, *(f"{name}.index" for name in self.v2_files)]:
+            with contextlib.suppress(tf.errors.PermissionDeniedError):
+                if layout.is_table(self.path(name)):
+                    found.add(layout.v2_prefix(name) or layout.v1_prefix(name)[0])
+        return found
 
     @functools.cached_property
     def catalog(self) -> Catalog:

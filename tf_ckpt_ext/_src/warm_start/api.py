@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
@@ -77,7 +76,7 @@ def warm_start(
         ValueError: `source`, `rename` or `optimizer` is given with a dict, or there is no path.
         TypeError: `source` or a key of `rename` is not a name.
     """
-    paths = list(map(os.fsdecode, [path] if isinstance(path, files.Path) else path))
+    paths = list(map(files.user_path, [path] if isinstance(path, files.Path) else path))
     is_one = isinstance(skip, (str, tf.Module, *compat.LAYERS, *variables.KINDS))
     patterns = [skip] if is_one else list(skip)
     _check_arguments(target, paths, source, rename or {}, optimizer)
