@@ -95,7 +95,7 @@ LAYERS = [
     "random",
     "state",
     "data cells",
-    "collect snapshots",
+    "collect retention snapshots",
     "stock_ops",
     "restore",
     "save",

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.cli.inspection import Row
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.manager import policies, resume_check, survey
+from tf_ckpt_ext._src.manager import resume_check
+from tf_ckpt_ext._src.retention import policies, survey
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import plain_state
 from tf_ckpt_ext._src.storage import files, layout, locate

@@ -16,10 +16,10 @@ from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.fit import final_model, holders
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.manager import policies
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import assignment, replacing
+from tf_ckpt_ext._src.retention import policies
 from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state import identity, layer_state, object_graph
 from tf_ckpt_ext._src.state.plain_state import Bookkeeping

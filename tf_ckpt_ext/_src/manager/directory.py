@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.manager import policies, survey
-from tf_ckpt_ext._src.manager.policies import History, Ranking, Saved
+from tf_ckpt_ext._src.retention import policies, survey
+from tf_ckpt_ext._src.retention.policies import History, Ranking, Saved
 from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, reports, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle, digest_of, is_intact

@@ -12,8 +12,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.manager import policies, survey
-from tf_ckpt_ext._src.manager.policies import Ranking, Saved
+from tf_ckpt_ext._src.retention import policies, survey
+from tf_ckpt_ext._src.retention.policies import Ranking, Saved
 from tf_ckpt_ext._src.runtime import background, text
 from tf_ckpt_ext._src.storage import files, layout, locate, reports, staging
 from tf_ckpt_ext._src.storage.bundle import Bundle

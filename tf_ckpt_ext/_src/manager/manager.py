@@ -18,12 +18,14 @@ from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.manager import global_generators, optimizer_edits, policies
+from tf_ckpt_ext._src.manager import global_generators, optimizer_edits
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
+from tf_ckpt_ext._src.manager.schedule import Schedule
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.restore.pending import PendingValues
+from tf_ckpt_ext._src.retention import policies
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
@@ -181,7 +183,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._strict, self._require_finite = strict, require_finite
         self._async_save = async_save or is_helper
         self._write_values = _IncrementalWriter().write if incremental else writing.write_values
-        self._schedule = policies.Schedule(checkpoint_interval, save_every_seconds)
+        self._schedule = Schedule(checkpoint_interval, save_every_seconds)
         retention = policies.Retention(
             max_to_keep, keep_checkpoint_every_n_hours, every and int(every), int(keep_unevaluated)
         )

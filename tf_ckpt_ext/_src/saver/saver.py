@@ -19,11 +19,12 @@ from tf_ckpt_ext._src.restore import match_names, ops
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
+from tf_ckpt_ext._src.retention import policies
 from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.save import eager, objects, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.saver import builder as builder_lib
-from tf_ckpt_ext._src.saver import imports, layers, meta_graphs, python_state, retention, unsaved
+from tf_ckpt_ext._src.saver import imports, layers, meta_graphs, python_state, unsaved
 from tf_ckpt_ext._src.state import capture, layer_state, object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
@@ -72,7 +73,7 @@ class Saver(tf.compat.v1.train.Saver):
     """
 
     _var_list: collect.VarList | None
-    _last_checkpoints: retention.Dated
+    _last_checkpoints: policies.Dated
     _next_checkpoint_time: float
 
     def __init__(
@@ -340,7 +341,7 @@ class Saver(tf.compat.v1.train.Saver):
             own = {files.canonical(path) for path, _ in known}
             listed = files.inside(view.catalog.listed, directory)
             known = _dated([p for p in listed if files.canonical(p) not in own], view) + known
-        kept, old, next_time = retention.prune_for_saver(
+        kept, old, next_time = policies.prune_for_saver(
             [
                 *(pair for pair in known if not layout.is_same(pair[0], prefix)),
                 (prefix, time.time()),
@@ -506,7 +507,7 @@ def _warn_of_lost_run(prefix: str, view: DirectoryView) -> None:
             )
 
 
-def _dated(prefixes: Sequence[str], view: DirectoryView) -> retention.Dated:
+def _dated(prefixes: Sequence[str], view: DirectoryView) -> policies.Dated:
     """Those that exist, with the times of their files."""
     found = ((prefix, view.checkpoint_files(prefix)) for prefix in prefixes)
     return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tf_ckpt_ext._src.manager.policies import Ranking, Saved
+from tf_ckpt_ext._src.retention.policies import Ranking, Saved
 from tf_ckpt_ext._src.storage import files, layout, locate, records, reports
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView

@@ -1,4 +1,4 @@
-"""When to save and what to keep, for CheckpointManager. Nothing here touches a file."""
+"""What a manager and a Saver keep. Nothing here touches a file."""
 
 from __future__ import annotations
 
@@ -33,25 +33,6 @@ def unknown_mode(metric: str, argument: str = "best_mode") -> ValueError:
     return ValueError(
         f'It is not known whether a higher {metric!r} is better. Pass {argument}="min" or "max".'
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """A save is due after so many steps or so many seconds, whichever comes first."""
-
-    steps: int | None
-    seconds: float | None
-
-    def is_due(self, steps_passed: int | None, seconds_passed: float, *, force: bool) -> bool:
-        """`steps_passed` is None if steps are not counted, or if nothing has been saved yet."""
-        if steps_passed == 0:
-            return False
-        if force or (self.seconds is not None and seconds_passed >= self.seconds):
-            return True
-        if self.steps is None:
-            return self.seconds is None
-        # A step that has gone back leaves the latest checkpoint on a branch that the run has left.
-        return steps_passed is None or not 0 < steps_passed < self.steps
 
 
 class Ranking(NamedTuple):
@@ -168,3 +149,24 @@ class Retention:
             elif saved_at and prefix in readable and prefix not in milestones:
                 doomed.append(prefix)
         return History(listed, last_preserved), doomed
+
+
+Dated = list[tuple[str, float]]  # Prefixes with their times, oldest first, as a Saver keeps them.
+
+
+def prune_for_saver(
+    kept: Dated, max_to_keep: int, every_n_hours: float, next_preserved: float, *, catch_up: bool
+) -> tuple[Dated, list[str], float]:
+    """The rule of `tf.compat.v1.train.Saver`, which drops one checkpoint for each save.
+
+    With `catch_up`, all above the limit go. The first checkpoint after the time `next_preserved`
+    stays on disk for good. Returns those kept, those to delete, and the next such time.
+    """
+    excess = max(0, len(kept) - max_to_keep) if max_to_keep else 0
+    count, doomed = excess if catch_up else min(excess, 1), []
+    for prefix, saved_at in kept[:count]:
+        if saved_at > next_preserved:
+            next_preserved += every_n_hours * 3600
+        else:
+            doomed.append(prefix)
+    return kept[count:], doomed, next_preserved

@@ -1,0 +1,1 @@
+"""Which checkpoints a directory keeps, for the manager and the Saver."""
