@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from unittest import mock
 
 import numpy as np
@@ -195,12 +196,22 @@ class ResumeCostTest(DataCase):
                 dataset = self.counted(rows.repeat(), decodes).batch(4)
             return strategy.experimental_distribute_dataset(dataset) if is_distributed else dataset
 
-        reads, decodes = [], []
+        class Decodes(list):
+            """Holds up a strategy's prefetching, which has no bound, until all is counted."""
+
+            def append(self, row):
+                if len(self) >= 50 and not counted.wait(10):
+                    counted.set()  # The restore itself needs this row.
+                super().append(row)
+
+        reads, decodes, counted = [], Decodes(), threading.Event()
+        self.addCleanup(counted.set)
         with self.assertSilent():
             saved = advanced(make([], []), 50 * 4 + 30)
             live = self.resume(saved, advanced(make(reads, decodes), 0))
         self.assertLess(len(reads), 200)
         self.assertLess(len(decodes), 60)
+        counted.set()
         for _ in range(2):  # Past the pass's end, and a save from there.
             self.assertEqual(*(list(map(plain, itertools.islice(d, 30))) for d in (saved, live)))
             live = self.resume(live, advanced(make([], []), 0))
