@@ -28,7 +28,7 @@ SIGNATURES = {
     "Checkpoint.write": "file_prefix, options=None",
     "CheckpointManager": "checkpoint, directory, max_to_keep, keep_checkpoint_every_n_hours=None, "
     "checkpoint_name='ckpt', step_counter=None, checkpoint_interval=None, init_fn=None, "
-    "last_checkpoint_step=None, *, async_save=False, best_metric=None, best_mode='min', "
+    "last_checkpoint_step=None, *, async_save=False, best_metric=None, best_mode='auto', "
     "keep_best=1, strict=True, save_every_seconds=None, keep_every_n_steps=None, "
     "require_finite=False, incremental=False, check_resume=False, keep_unevaluated=0",
     "CheckpointManager.rollback": "save_path",

@@ -80,12 +80,20 @@ class CommandTest(util.TestCase):
         )
         self.assertRegex(command("diff", a, b).out, r"shape +shape \[1\] -> \[2\]")
 
-    def test_iterators_can_be_compared_and_shown(self):
+    def test_diff_names_variables(self):
+        weight = tf.Variable(1.0, name="gain")
+        first = tce.Checkpoint(w=weight).write(self.prefix)
+        weight.assign(3.0)
+        second = tce.Checkpoint(w=weight).write(self.prefix + "2")
+        self.assertRegex(command("diff", first, second).out, "largest difference 2 +gain")
+
+    def test_iterators_are_shown_and_not_compared(self):
         iterator = iter(tf.data.Dataset.range(5))
         first = tce.Checkpoint(it=iterator).write(self.prefix)
         next(iterator)
         second = tce.Checkpoint(it=iterator).write(self.prefix + "2")
-        self.assertEqual([command("diff", first, other).code for other in (first, second)], [0, 1])
+        self.assertEqual(command("diff", first, first)[:2], (0, "identical\n"))
+        self.assertRegex(command("diff", first, second).out, "^identical, but .* not compared")
         self.assertIn("variant", command("show", first, "--stats").out)
 
     def test_exit_codes_in_a_real_process_that_is_quiet(self):

@@ -14,7 +14,7 @@ from tests import util
 from tests.fit.common import ARRAYS, KERAS_3_ONLY, FitCase, Trip, small, values
 from tests.fit.programs import LEGACY, VALIDATION, X, Y, rows
 from tf_ckpt_ext._src.data import exactness
-from tf_ckpt_ext._src.retention import policies
+from tf_ckpt_ext._src.retention import modes
 
 keras, layers, Dataset = tf.keras, tf.keras.layers, tf.data.Dataset
 
@@ -266,9 +266,7 @@ class BestTest(FitCase):
             if direction := getattr(metric, "_direction", None):
                 directions[metric.name] = {"up": "max", "down": "min"}[direction]
         self.assertGreater(len(directions), 25)
-        self.assertEqual(
-            {name: policies.mode_by_name(f"val_{name}") for name in directions}, directions
-        )
+        self.assertEqual({name: modes.by_name(f"val_{name}") for name in directions}, directions)
 
     def test_a_manager_warns_of_a_default_that_keeps_the_worst(self):
         def manager(**options):

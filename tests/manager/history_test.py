@@ -24,14 +24,16 @@ class ModelTest(ManagerCase):
     def test_what_must_be_on_disk(self, seed):
         """Each save stores a serial number, by which it is found under whatever name."""
         rng, serials = random.Random(seed), itertools.count(1)
-        losses, aside, milestones = {}, set(), {}  # By serial, but the last by multiple.
+        losses, aside, milestones = {}, set(), {}  # By serial.
 
         def on_disk():
             return {value_of(p := str(path)[:-6]): p for path in self.dir.glob("*.index")}
 
         def start():
             metric = rng.choice(["loss", "loss", "other", None]) if losses else "loss"
-            manager = self.manager(rng.randint(1, 3), best_metric=metric, keep_every_n_steps=5)
+            manager = self.manager(
+                rng.randint(1, 3), best_metric=metric, best_mode="min", keep_every_n_steps=5
+            )
             if rng.random() < 0.8:
                 manager.restore_or_initialize()
             return manager, metric
@@ -47,9 +49,9 @@ class ModelTest(ManagerCase):
                 path = manager.save(metrics={"loss": loss, "other": -loss} if is_scored else None)
                 losses.update({serial: loss} if is_scored else {})
                 self.assertEqual(value_of(tf.train.latest_checkpoint(self.dir)), serial)
-                number = int(path.rpartition("-")[2])
-                if number % 5 == 0:
-                    milestones[number] = path
+                milestones = {n: p for n, p in milestones.items() if p != path}  # Overwritten.
+                if serial % 5 == 0:
+                    milestones[serial] = path
             elif action == "start":
                 manager, metric = start()
             elif action == "back":
@@ -141,6 +143,61 @@ class BestTest(ManagerCase):
         self.train(manager, 2, metrics={"loss": 1})
         data.write_bytes(whole)
         self.assertEqual(value_of(manager.best_checkpoint), 2)
+
+    def test_a_damaged_best_is_never_replaced_by_another(self):
+        manager = self.series()
+        os.truncate(f"{self.prefix}-3.index", 9)
+        self.assertEqual(value_of(tce.best_checkpoint(self.dir)), 2)
+        os.truncate(f"{self.prefix}-2.index", 9)
+        for _ in range(3):
+            for find in (lambda: manager.best_checkpoint, lambda: tce.best_checkpoint(self.dir)):
+                with self.assertRaisesRegex(tce.errors.CorruptCheckpointError, "2 may be the best"):
+                    find()
+            self.train(manager, metrics={"loss": 0.5})
+
+    def test_the_best_are_different_steps(self):
+        manager = self.manager(1, best_metric="loss", keep_best=2)
+        for step, loss in [(1, 0.3), (2, 0.1), (2, 0.2), (3, 0.9), (4, 0.9)]:
+            manager.save(self.step.assign(step), metrics={"loss": loss})
+        self.assertEqual(self.on_disk(), ["1", "2.best", "4"])
+
+    def kept_as_best(self, metric, checkpoint=None, **options):
+        """Returns the value of the metric, of 1, 2 and 3, that a new manager takes for the best."""
+        checkpoint = checkpoint or tce.Checkpoint()
+        manager = tce.CheckpointManager(checkpoint, self.dir, 1, best_metric=metric, **options)
+        manager.restore_or_initialize()
+        for value in (1, 3, 2):
+            manager.save(metrics={metric: value})
+        (row,) = [row for row in util.command("ls", self.dir, "--json").json if row["best"]]
+        self.assertEqual({manager.best_checkpoint, tce.best_checkpoint(self.dir)}, {row["prefix"]})
+        return row["metrics"][metric]
+
+    @util.parameterized.parameters(
+        *[("val_accuracy", 3), ("Val/AUC", 3), ("val_loss", 1), ("iou_loss", 1), ("rmse", 1)],
+        *[("bleu", None), ("neg_loss", None), ("accuracy_drop", None), ("error_recall", None)],
+    )
+    def test_the_mode_goes_by_a_name_that_leaves_no_doubt(self, metric, best):
+        if best is None:
+            self.assertRaisesRegex(ValueError, "Pass best_mode=", self.kept_as_best, metric)
+        else:
+            self.assertEqual(self.kept_as_best(metric), best)
+
+    def test_the_mode_of_a_keras_metric_comes_before_its_name(self):
+        checkpoint = tce.Checkpoint(metric=tf.keras.metrics.AUC(name="error"))
+        self.assertEqual(self.kept_as_best("val_error", checkpoint), 3)
+
+    def test_a_new_mode_replaces_the_recorded_one(self):
+        for mode, best in [("min", 1), ("auto", 1), ("max", 3), ("auto", 3)]:
+            self.assertEqual(self.kept_as_best("score", best_mode=mode), best)
+        self.assertLen(self.on_disk(), 2)
+
+    def test_the_default_of_release_0_3_does_not_hold_for_an_accuracy(self):
+        manager = self.manager(3, best_metric="acc", best_mode="min")
+        old = '{"version": 1, "rankings": [["acc", "min", 1]], "keep_every_n_steps": null}'
+        for value in (1, 3, 2):
+            util.rewrite(self.train(manager, metrics={"acc": value}), "_TF_CKPT_EXT/retention", old)
+        self.assertEqual(tce.best_checkpoint(self.dir), f"{self.prefix}-2")
+        self.assertEqual(self.manager(best_metric="acc").best_checkpoint, f"{self.prefix}-2")
 
     def test_a_plain_save_into_the_directory(self):
         evaluator = self.manager(best_metric="loss")
@@ -245,6 +302,13 @@ class ScheduleTest(ManagerCase):
             manager = self.manager(checkpoint_interval=interval, save_every_seconds=25)
             self.assertEqual(self.saved_steps(manager, 10), expected)
 
+    def test_keep_every_n_steps_counts_steps_whatever_the_numbers(self):
+        manager = self.manager(1, checkpoint_interval=10, keep_every_n_steps=50)
+        self.train(manager, 160)
+        self.assertEqual(
+            sorted(value_of(f"{self.prefix}-{n}") for n in self.on_disk()), [51, 101, 151]
+        )
+
     def test_keep_every_n_steps_across_restarts(self):
         for numbers, every in [
             ([3, 7, 11, 13], 10),
@@ -252,7 +316,7 @@ class ScheduleTest(ManagerCase):
             ([35, 40], 10),
             ([41, 50, 51], None),
         ]:
-            manager = self.manager(1, keep_every_n_steps=every)
+            manager = tce.CheckpointManager(tce.Checkpoint(), self.dir, 1, keep_every_n_steps=every)
             for number in numbers:
                 manager.save(number)
         self.assertEqual(self.on_disk(), ["11", "31", "40", "51"])

@@ -145,8 +145,8 @@ class FallbackTest(ManagerCase):
         self.assertEqual(manager.latest_checkpoint, f"{self.prefix}-2")
         if restores:
             manager.restore_or_initialize()
-        self.assertEqual(self.train(manager, 2), f"{self.prefix}-4")
-        self.assertEqual(self.on_disk(), ["1", "2", "4"])
+        self.train(manager, 4)
+        self.assertEqual(self.on_disk(), ["1", "2", "6"] if restores else ["2", "4"])
 
     def test_two_managers_in_one_directory(self):
         first, second = self.manager(2), self.manager(2)

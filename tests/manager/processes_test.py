@@ -1,5 +1,6 @@
 """A directory is shared by a trainer, its replacement, an evaluator and an exporter."""
 
+import contextlib
 import random
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ import tf_ckpt_ext as tce
 from tests import util
 from tests.manager.history_test import value_of
 from tests.manager.manager_test import ManagerCase
+from tf_ckpt_ext._src.storage import files
 
 NotFound = tce.errors.CheckpointNotFoundError
 
@@ -32,7 +34,7 @@ class StaleWriterTest(ManagerCase):
         manager.restore_or_initialize()
         return manager
 
-    @util.parameterized.parameters({}, {"async_save": True}, {"incremental": True})
+    @util.parameterized.parameters({}, {"incremental": True})
     def test_a_late_save_does_not_take_the_run_back(self, **options):
         advance(ghost := self.manager(2, **options))
         advance(replacement := self.resumed(), 5)
@@ -44,6 +46,13 @@ class StaleWriterTest(ManagerCase):
         with self.assertSilent():
             self.assertEqual(value_of(self.resumed().latest_checkpoint), 6)
             advance(replacement)
+
+    def test_a_late_background_save_raises_since_its_name_was_wrong(self):
+        advance(ghost := self.manager(2, async_save=True))
+        advance(self.resumed(), 5)
+        with self.assertRaisesRegex(tce.errors.CheckpointError, "is in .*ckpt-2.stale, and not in"):
+            advance(ghost)
+        self.assertEqual(self.on_disk(), ["2.stale", "4", "5", "6"])
 
     def test_a_second_job_overwrites_nothing(self):
         first, second = self.resumed(), self.resumed()
@@ -74,9 +83,10 @@ class StaleWriterTest(ManagerCase):
     def test_a_copy_or_another_series_is_no_second_writer(self):
         manager, other = self.manager(), self.manager(checkpoint_name="other")
         with self.assertSilent():
+            advance(manager)
             manager.checkpoint.write(f"{self.prefix}-999")
             advance(other, 2)
-            self.assertEqual(advance(manager), f"{self.prefix}-1")
+            self.assertEqual(advance(manager), f"{self.prefix}-2")
 
 
 class EvaluatorTest(ManagerCase):
@@ -104,7 +114,7 @@ class EvaluatorTest(ManagerCase):
         self.assertRegex(util.command("ls", self.dir).out, "ckpt-2 .*best +loss=1 bleu=-?0")
         with self.assertWarnsOnce("keep_unevaluated=5 .*ckpt-6"):
             advance(manager, 7)
-        self.assertEqual(self.waiting(), [9, 10, 11, 12, 13])
+        self.assertEqual(self.waiting(), [13, 12, 11, 10, 9])
 
     def test_a_report_counts_only_for_the_checkpoint_that_was_evaluated(self):
         advance(manager := self.manager(), 2)
@@ -121,6 +131,76 @@ class EvaluatorTest(ManagerCase):
         self.assertEqual([self.waiting(), self.reports()], [[], ["ckpt-1"]])
         advance(manager), advance(manager, checkpoint_number=1)
         self.assertEqual([self.waiting(), self.reports()], [[3, 2], []])
+
+    def test_no_report_lands_on_what_was_overwritten_after_it_was_read(self):
+        advance(self.manager())
+        path = f"{self.prefix}-1"
+        tce.Checkpoint(step=tf.Variable(0)).read(path).expect_partial()
+        tce.report_metrics(path, {"a": 1})
+        tf.train.Checkpoint(step=tf.Variable(7)).write(path)
+        with self.assertWarnsOnce("overwritten"):
+            tce.report_metrics(path, {"b": 1})
+        self.assertEqual(self.waiting(), [7])
+        with self.assertSilent():  # A trainer reports on its own save, which it need not read.
+            tce.report_metrics(tce.Checkpoint(step=tf.Variable(8)).write(path), {"b": 1})
+        self.assertEqual(self.waiting(), [])
+
+    @util.parameterized.product(saves_per_evaluation=[1.25, 3], backlog=[0, 5])
+    def test_a_slow_evaluator_finds_a_late_best(self, saves_per_evaluation, backlog):
+        manager = self.manager(5, keep_unevaluated=backlog, best_metric="acc")
+        owed, reported = 0, []
+        advance(manager)
+        for path in tce.unevaluated(self.dir, timeout=0):
+            step = value_of(path)
+            owed += saves_per_evaluation
+            while owed >= 1 and self.step < 40:
+                owed -= 1
+                advance(manager)
+            with contextlib.suppress(NotFound):
+                tce.report_metrics(path, {"acc": -abs(step - 33)})
+                reported.append(step)
+        self.assertEqual(reported[0], 1)
+        self.assertBetween(value_of(tce.best_checkpoint(self.dir)), 32, 34)
+
+    def test_two_reports_at_one_time_are_both_kept(self):
+        path, write = advance(self.manager()), files.write
+
+        def let_the_other_in(*arguments):
+            with mock.patch.object(files, "write", write):
+                tce.report_metrics(path, {"rouge": 2})
+            write(*arguments)
+
+        with mock.patch.object(files, "write", let_the_other_in):
+            tce.report_metrics(path, {"bleu": 1})
+        for value in range(5):
+            tce.report_metrics(path, {"loss": value})
+        metrics = util.command("ls", self.dir, "--json").json[0]["metrics"]
+        self.assertEqual([metrics, len(self.reports())], [{"bleu": 1, "rouge": 2, "loss": 4}, 3])
+
+    def test_a_report_without_the_best_metric_is_none(self):
+        manager = self.manager(1, keep_unevaluated=4, best_metric="bleu", best_mode="max")
+        with self.assertWarnsOnce("ckpt-1 lacks the best_metric, 'bleu'.* BLEU"):
+            for _ in range(3):
+                tce.report_metrics(advance(manager), {"BLEU": 1})
+        self.assertEqual(self.waiting(), [1, 2, 3])
+
+    def test_a_report_that_cannot_be_read_spares_its_checkpoint(self):
+        manager = self.manager(1, keep_unevaluated=1, best_metric="loss")
+        tce.report_metrics(advance(manager), {"loss": 0})
+        next(self.dir.glob("*report*")).write_text("{")
+        for _ in range(3):
+            tce.report_metrics(advance(manager), {"loss": 1})
+        self.assertEqual([self.on_disk(), self.waiting()], [["1", "2", "4"], [1]])
+        with self.assertRaisesRegex(tce.errors.CorruptCheckpointError, "1 may be the best.*report"):
+            tce.best_checkpoint(self.dir)
+        tce.report_metrics(f"{self.prefix}-1", {"loss": 0})
+        self.assertEqual([value_of(manager.best_checkpoint), self.waiting()], [1, []])
+
+    def test_reports_that_nobody_ranks_by_keep_nothing(self):
+        for value in (3, 1, 9, 5, 4):
+            (manager := self.manager(2)).restore_or_initialize()
+            tce.report_metrics(advance(manager), {"iou": value})
+        self.assertEqual(self.on_disk(), ["4", "5"])
 
     def test_a_best_that_is_overwritten_keeps_its_report(self):
         manager = self.manager(1, keep_unevaluated=1, best_metric="loss")
@@ -161,7 +241,7 @@ class EvaluatorTest(ManagerCase):
             tce.report_metrics(path, {"a": 1}), tce.report_metrics(path, {"b": 2})
         self.assertIn("a=1 b=2", util.command("ls", self.dir).out)
         copy = shutil.copytree(self.dir, self.dir / "copy", copy_function=shutil.copyfile)
-        (report,) = copy.glob("ckpt-2*report*")
+        report = min(copy.glob("ckpt-2*report*"))
         report.write_text('{"metr')
         self.assertEqual(self.waiting(copy), [2])
         report.write_text('{"version": 2}')
@@ -222,14 +302,15 @@ checkpoint = tce.Checkpoint(step=(step := tf.Variable(0)))
 def log():
     print(int(step), file=open(f"{directory}/{role}.log", "a"), flush=True)
 if role == "train":
-    manager = tce.CheckpointManager(checkpoint, directory, 1, keep_unevaluated=30, best_metric="x")
+    options = {"keep_unevaluated": 31, "best_metric": "loss"}
+    manager = tce.CheckpointManager(checkpoint, directory, 1, **options)
     manager.restore_or_initialize()
     while step < 30:
         step.assign_add(1), manager.save(), log(), time.sleep(0.02)
 else:
     for path in tce.unevaluated(directory):
         checkpoint.restore(path), log(), time.sleep(0.02)
-        tce.report_metrics(path, {"x": abs(int(step) - 7)})
+        tce.report_metrics(path, {"loss": abs(int(step) - 7)})
         if step == 30:
             break
 """

@@ -13,7 +13,6 @@ from tf_ckpt_ext._src.save.saving import Extras
 from tf_ckpt_ext._src.state import children, generators
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
-from tf_ckpt_ext._src.storage.view import DirectoryView
 
 
 class Checkpoint(tf.train.Checkpoint):
@@ -178,5 +177,5 @@ class Checkpoint(tf.train.Checkpoint):
         return status
 
 
-def _only_latest(prefix: str, view: DirectoryView) -> commit.Update:
-    return commit.Update(state_file.StateFile([prefix]))
+def _only_latest(staged: commit.Staged) -> commit.Update:
+    return commit.Update(state_file.StateFile([staged.prefix]))

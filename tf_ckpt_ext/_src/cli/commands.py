@@ -111,10 +111,7 @@ def _checkpoint_lines(rows: Sequence[runs.Row]) -> list[str]:
             _number(row["step"]),
             time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"])) if row["time"] else "-",
             _size(row["size"]),
-            row["state"]
-            + ", latest" * row["latest"]
-            + ", best" * row["best"]
-            + {None: "", layout.FINAL: ", returned by fit"}.get(row["set_aside"], ", set aside"),
+            _state(row),
             _metrics(row),
         ]
         for row in rows
@@ -124,6 +121,19 @@ def _checkpoint_lines(rows: Sequence[runs.Row]) -> list[str]:
     lines += [f"tce.fit: {_progress(row)}." for row in rows if row.get("fit")]
     checks = filter(None, (row.get("resume_check") for row in rows))
     return lines + [f"The check of the last resume: {check}." for check in checks]
+
+
+def _state(row: runs.Row) -> str:
+    words = [row["state"]]
+    if row["non_finite"]:
+        words.append("not finite")
+    words += [mark for mark in ("latest", "best") if row[mark]]
+    words += [f"spared: {reason}" for reason in row["spared"]]
+    if row["set_aside"] == layout.FINAL:
+        words.append("returned by fit")
+    elif row["set_aside"] and not row["spared"]:
+        words.append("set aside")
+    return ", ".join(words)
 
 
 def _run_lines(rows: Sequence[runs.Row]) -> list[str]:
@@ -191,18 +201,22 @@ def _diff(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
         lambda a: locate.read(arguments.b, lambda b: inspection.difference(a, b, progress)),
     )
     cells = [[name, kind] for kind in ("removed", "added") for name in found[kind]]
-    for change in found["changed"]:
-        kind = next(key for key in change if key != "name")
-        if kind != "largest_difference":
-            what = "{} {} -> {}".format(kind, *change[kind])
-        else:
-            what = (
-                "differs" if change[kind] is None else f"largest difference {_number(change[kind])}"
-            )
-        cells.append([change["name"], what])
+    cells += [[change["name"], _change(change)] for change in found["changed"]]
+    if not cells and found["passed_over"]:
+        return GOOD, found, ["identical, but for the state of iterators, which is not compared"]
     if not cells:
         return GOOD, found, ["identical"]
-    return BAD, found, _table(["NAME", "CHANGE"], cells)
+    rows = [[name, change, found["variables"].get(name, "")] for name, change in cells]
+    return BAD, found, _table(["NAME", "CHANGE", "VARIABLE" if found["variables"] else ""], rows)
+
+
+def _change(change: runs.Row) -> str:
+    for kind in ("shape", "dtype"):
+        if kind in change:
+            return "{} {} -> {}".format(kind, *change[kind])
+    if change["largest_difference"] is None:
+        return "differs"
+    return f"largest difference {_number(change['largest_difference'])}"
 
 
 def _rehearse(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:

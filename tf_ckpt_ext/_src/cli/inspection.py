@@ -120,7 +120,9 @@ def _stats(numbers: np.ndarray | None) -> Row:
 
 
 def difference(old: Bundle, new: Bundle, progress: ProgressCallback) -> Row:
-    shared = sorted(old.entries.keys() & new.entries.keys())
+    old_keys = _comparable_keys(old)
+    new_keys = _comparable_keys(new)
+    shared = sorted(old_keys & new_keys)
     changed: list[Row] = []
     for done, key in enumerate(shared):
         progress(new.prefix, done, len(shared))
@@ -131,11 +133,27 @@ def difference(old: Bundle, new: Bundle, progress: ProgressCallback) -> Row:
             changed.append({"name": key, "dtype": [before.dtype.name, after.dtype.name]})
         elif key != object_graph.KEY and (change := _change(old, new, key)) is not None:
             changed.append({"name": key, "largest_difference": None if change is True else change})
+    iterators = sorted((old.entries.keys() & new.entries.keys()) - old_keys - new_keys)
+    names = {**_variable_names(old), **_variable_names(new)}
+    different = (old_keys ^ new_keys).union(change["name"] for change in changed)
     return {
-        "added": sorted(new.entries.keys() - old.entries.keys()),
-        "removed": sorted(old.entries.keys() - new.entries.keys()),
+        "added": sorted(new_keys - old_keys),
+        "removed": sorted(old_keys - new_keys),
         "changed": changed,
+        "passed_over": [
+            key for key in iterators if old.entries[key].checksum != new.entries[key].checksum
+        ],
+        "variables": {key: names[key] for key in sorted(different) if key in names},
     }
+
+
+def _comparable_keys(bundle: Bundle) -> set[str]:
+    return {key for key in bundle.entries if not is_iterator_state(bundle, key)}
+
+
+def is_iterator_state(bundle: Bundle, key: str) -> bool:
+    """Such bytes vary with what the pipeline had read ahead, also at one and the same position."""
+    return bundle.entries[key].dtype == tf.variant or key.endswith("_ANCHOR")
 
 
 def _change(old: Bundle, new: Bundle, key: str) -> float | bool | None:

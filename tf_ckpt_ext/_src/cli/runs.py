@@ -9,11 +9,13 @@ from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.cli.inspection import Row
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.manager import resume_check
-from tf_ckpt_ext._src.retention import policies, survey
+from tf_ckpt_ext._src.retention import ledger, policies, survey
+from tf_ckpt_ext._src.retention.policies import Saved
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import plain_state
 from tf_ckpt_ext._src.storage import files, layout, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.reports import Reports
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _DEPTH = 3
@@ -63,49 +65,61 @@ def _of_fit(bundle: Bundle) -> Row | None:
 def checkpoints(path: str) -> list[Row]:
     """One row for each checkpoint. Looks at indexes and file sizes, not at checksums."""
     view, prefixes = locate.all_of(path)
-    is_directory = locate.as_directory(path) is not None
-    listed = view.catalog.listed if is_directory else []
-    if is_directory:
-        aside = {view.path(name) for name in view.v2_files if layout.parse(name).set_aside}
-        prefixes = [*sorted(aside.difference(prefixes)), *prefixes]
-    rows, on_disk = [], []
-    descriptions = locate.read_each(view, prefixes, survey.describe)
-    for prefix, saved in zip(prefixes, descriptions, strict=True):
-        name = layout.parse(prefix)
-        statuses = list(filter(None, survey.statuses_of(view, prefix)))
-        reason = None if prefix in listed[-1:] else name.set_aside
-        row: Row = {
-            "name": files.split(prefix)[1],
-            "prefix": prefix,
-            "step": name.step,
-            "time": max((status.modified_nanoseconds / 1e9 for status in statuses), default=None),
-            "size": sum(status.size for status in statuses),
-            "state": "ok",
-            "latest": listed[-1:] == [prefix],
-            "set_aside": None if reason == layout.BEST else reason,
-            "metrics": {},
-        }
-        rows.append(row)
-        try:
-            if isinstance(saved, Exception):  # This read waits for a writer, and says more.
-                saved = locate.read(prefix, survey.describe)
-        except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
-            if not is_directory and not statuses:
-                raise
-            row["state"] = "damaged"
-            if not reason:
-                row["problem"] = str(error)
-            continue
-        saved = survey.with_report(saved, view)
-        if row["latest"]:
-            row["resume_check"] = resume_check.last_result(view.directory)
-            with contextlib.suppress(errors.CheckpointError):  # The State may be another program's.
-                row["fit"] = locate.read(prefix, _of_fit)
-        row.update(
-            metrics=dict(saved.metrics), state="damaged" if reason == layout.DAMAGED else "ok"
-        )
-        if not row["set_aside"]:
-            on_disk.append(saved._replace(written=row["time"] or 0))
-    rankings = policies.Retention(None).rankings(on_disk)
+    latest = []
+    if locate.as_directory(path):
+        latest = view.catalog.listed[-1:]
+        prefixes = [*sorted(set(view.set_aside()).difference(prefixes)), *prefixes]
+    elif not view.paths(prefixes[0]):
+        locate.read(prefixes[0], survey.describe)  # Raises, unless a save is under way.
+    readable = {saved.prefix: saved for saved in survey.Survey().look(view, prefixes)}
+    noted = ledger.read(view)
+    rows = [_row(view, prefix, noted, is_latest=prefix in latest) for prefix in prefixes]
+    on_disk = []
+    for row in rows:
+        saved = _add_contents(row, view, readable.get(row["prefix"]))
+        if saved and row["set_aside"] in (None, layout.SPARED):
+            on_disk.append(saved)
+    rankings = policies.rankings_of(on_disk)
     best = {saved.prefix for ranking in rankings for saved in ranking.best(on_disk)[:1]}
     return [{**row, "best": row["prefix"] in best} for row in rows]
+
+
+def _row(view: DirectoryView, prefix: str, noted: ledger.Ledger, *, is_latest: bool) -> Row:
+    """Returns what the directory says of a checkpoint."""
+    name = files.split(prefix)[1]
+    _, number, reason = layout.parse(name)
+    statuses = list(filter(None, survey.statuses_of(view, prefix)))
+    return {
+        "name": name,
+        "prefix": prefix,
+        "step": number,
+        "time": max((status.modified_nanoseconds / 1e9 for status in statuses), default=None),
+        "size": sum(status.size for status in statuses),
+        "state": "damaged" if reason == layout.DAMAGED and not is_latest else "ok",
+        "latest": is_latest,
+        "set_aside": None if is_latest or reason == layout.BEST else reason,
+        "spared": [entry.reason for entry in noted.spared if entry.name == layout.as_written(name)],
+        "non_finite": noted.is_non_finite(prefix),
+        "metrics": {},
+    }
+
+
+def _add_contents(row: Row, view: DirectoryView, saved: Saved | None) -> Saved | None:
+    """Adds what a checkpoint says of itself. `saved` is that, if it could be read at once."""
+    prefix = row["prefix"]
+    try:
+        if saved is None:  # This read waits for a writer, and says more.
+            saved = survey.with_reports(locate.read(prefix, survey.describe), Reports(view))
+    except (errors.CorruptCheckpointError, errors.CheckpointNotFoundError) as error:
+        row["state"] = "damaged"
+        if row["set_aside"] in (None, *layout.VALUED):
+            row["problem"] = str(error)
+        return None
+    row["metrics"] = dict(saved.metrics)
+    if saved.step is not None:
+        row["step"] = saved.step
+    if row["latest"]:
+        row["resume_check"] = resume_check.last_result(view.directory)
+        with contextlib.suppress(errors.CheckpointError):  # The State may be another program's.
+            row["fit"] = locate.read(prefix, _of_fit)
+    return saved

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
+from tf_ckpt_ext._src.cli import inspection
 from tf_ckpt_ext._src.data import position
 from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import object_graph
@@ -59,7 +60,7 @@ def content_of(prefix: str, *, exact: bool) -> Content:
     """Leaves out what may differ between equal runs. Unless `exact`, the checksums do."""
     bundle, content = Bundle(prefix), Content()
     for key, entry in bundle.entries.items():
-        is_buffer = entry.dtype == tf.variant or key.endswith("_ANCHOR")
+        is_buffer = inspection.is_iterator_state(bundle, key)
         if is_buffer or key.startswith((records.PREFIX, object_graph.KEY, "save_counter/")):
             continue
         if key.endswith("_PLACE"):  # Of a ResumableDataset. Its other fields say how to get there.

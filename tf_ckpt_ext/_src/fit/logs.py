@@ -35,7 +35,8 @@ Marks = dict[str, dict[str, int]]
 
 class Logs:
     def __init__(self, callbacks: Callbacks, directory: str) -> None:
-        self._directory, self._path = directory, files.join(directory, FILE)
+        self._directory = files.absolute(directory)
+        self._path = files.join(self._directory, FILE)
         self._tables = callbacks.of_class(tf.keras.callbacks.CSVLogger)
         named = callbacks.named if cluster.is_chief() else {}
         self._boards = {n: c for n, c in named.items() if compat.is_built_in(c, "TensorBoard")}

@@ -19,12 +19,13 @@ from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import assignment, replacing
-from tf_ckpt_ext._src.retention import policies
+from tf_ckpt_ext._src.retention import modes
 from tf_ckpt_ext._src.runtime import warn
 from tf_ckpt_ext._src.state import identity, layer_state, object_graph
 from tf_ckpt_ext._src.state.plain_state import Bookkeeping
 from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
+from tf_ckpt_ext._src.storage import files
 
 _LOSSES = "_tf_ckpt_losses"
 
@@ -49,15 +50,20 @@ class Store:
         )
         options = _manager_options(given_options, save_freq)
         self._best_metric = options.get("best_metric")
-        if self._best_metric and options.get("best_mode", "auto") == "auto":
-            options["best_mode"] = _best_mode(self.checkpoint.model, self._best_metric)
-        # Without one, the error waits for the first epoch's logs, and for its checkpoint.
-        self._has_mode = options.get("best_mode", "auto") is not None
-        if not self._has_mode:
-            del options["best_metric"], options["best_mode"]
         self._is_evaluated_elsewhere = bool(options.get("keep_unevaluated"))
         is_checked = options.pop("check_resume", True)
-        self.manager = _Manager(self.checkpoint, directory, **options)
+        if self._best_metric and options.get("best_mode", "auto") == "auto":
+            metrics = _metrics_of(self.checkpoint.model)
+            options["best_mode"] = modes.own_direction(self._best_metric, metrics) or "auto"
+        # This error waits for the first epoch's logs, which may not even have the metric.
+        self._unknown_mode: modes.UnknownModeError | None = None
+        try:
+            self.manager = _Manager(self.checkpoint, directory, **options)
+        except modes.UnknownModeError as error:
+            self._unknown_mode = error
+            del options["best_metric"]
+            self.manager = _Manager(self.checkpoint, directory, **options)
+        directory = files.absolute(directory)
         self.check = ResumeCheck(self.checkpoint, directory, say) if is_checked else None
         self.tolerates_nan = False
 
@@ -114,10 +120,11 @@ class Store:
             )
             if self.check and prefix:
                 self.check.after_save(prefix, progress.step)
-        if lacks_metric or (metrics and not self._has_mode):
+        if metrics and self._unknown_mode and not lacks_metric:
             self.sync()
-            if not lacks_metric:
-                raise policies.unknown_mode(str(self._best_metric))
+            raise self._unknown_mode
+        if lacks_metric:
+            self.sync()
             raise ValueError(
                 f"best_metric is {self._best_metric!r}, and the epoch's logs have "
                 f"{sorted(metrics or ())}. The epoch has been saved."
@@ -158,10 +165,6 @@ def _manager_options(given: Mapping[str, Any] | None, save_freq: object) -> dict
     return {**options, "save_every_seconds": options.get("save_every_seconds") or math.inf}
 
 
-def _best_mode(model: tf.keras.Model, name: str) -> str | None:
-    """By the metric's own direction, or else by its name. An output's name may come before that."""
+def _metrics_of(model: tf.keras.Model) -> list[object]:
     given = compat.compile_arguments(model)
-    metrics = tf.nest.flatten([given.get("metrics"), given.get("weighted_metrics"), model.metrics])
-    named = [m for m in metrics if f"_{name}".endswith(f"_{getattr(m, 'name', None)}")]
-    named.sort(key=lambda metric: -len(metric.name))
-    return next(filter(None, map(compat.best_mode_of, named)), policies.mode_by_name(name))
+    return tf.nest.flatten([given.get("metrics"), given.get("weighted_metrics"), model.metrics])

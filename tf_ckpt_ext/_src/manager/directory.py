@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.retention import policies, survey
+from tf_ckpt_ext._src.retention import best, ledger, policies, survey
 from tf_ckpt_ext._src.retention.policies import History, Ranking, Saved
-from tf_ckpt_ext._src.runtime import warn
+from tf_ckpt_ext._src.retention.sparing import Sparer, UntakenKeys
+from tf_ckpt_ext._src.runtime import text, warn
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, reports, state_file
 from tf_ckpt_ext._src.storage.bundle import Bundle, digest_of, is_intact
 from tf_ckpt_ext._src.storage.view import DirectoryView
@@ -19,11 +20,11 @@ from tf_ckpt_ext._src.storage.view import DirectoryView
 
 class CheckpointDirectory:
     def __init__(self, stem: str, retention: policies.Retention) -> None:
-        """`stem` is a prefix without its number."""
+        """`stem` is an absolute prefix without its number."""
         self.path, self.series = files.split(stem)
+        self.sparer = Sparer()
         self._retention = retention
         self._passed_over: set[str] = set()
-        self._unlisted_numbers: set[int] = set()
         self._survey = survey.Survey()
         # The digests of what was there when it took stock, and of its own saves. None fits any.
         self._seen: dict[str, str | None] = {}
@@ -59,18 +60,17 @@ class CheckpointDirectory:
         last_preserved = min(state.last_preserved, now) if state else now - 1
         # As in TensorFlow, only what a manager has dated comes under retention.
         dated = dict(zip(state.prefixes, state.times, strict=False)) if state else {}
-        own = [p for p in files.inside(dated, self.path) if p not in self._passed_over]
-        self.history = History({self._own(p): min(dated[p], now) for p in own}, last_preserved)
-        spared = self._retention.spared(self.history.listed, self.look(view))
+        own = [p for p in files.inside(dated, self.path) if self._is_of_series(p)]
+        listed = {self._own(p): min(dated[p], now) for p in own if p not in self._passed_over}
+        self.history = History(listed, last_preserved)
+        wanted = self._retention.wanted(self.history, self.look(view))
         self._seen = dict.fromkeys(self._prefixes(view))
         self._seen.update((saved.prefix, saved.digest) for saved in self.on_disk)
-        listed = {p: t for p, t in self.history.listed.items() if t > last_preserved or p in spared}
+        listed = {p: t for p, t in listed.items() if t > last_preserved or p in wanted}
         self.history = History(listed, last_preserved)
-        found = [] if state and state.is_whole else map(view.path, view.checkpoint_names)
-        names = [layout.parse(prefix) for prefix in found if prefix not in self._passed_over]
-        self._unlisted_numbers = {
-            name.step for name in names if name.series == self.series and name.step is not None
-        }
+
+    def _is_of_series(self, prefix: str) -> bool:
+        return layout.parse(prefix).series == self.series
 
     def _own(self, prefix: str) -> str:
         """One spelling for a checkpoint of this directory."""
@@ -83,7 +83,7 @@ class CheckpointDirectory:
         found = set(self.history.listed)
         for prefix in map(view.path, names):
             name = layout.parse(prefix)
-            if name.series == self.series and name.set_aside in (None, layout.BEST):
+            if name.series == self.series and name.set_aside in (None, layout.BEST, layout.SPARED):
                 found.add(prefix)
         return found
 
@@ -92,8 +92,12 @@ class CheckpointDirectory:
         return self.on_disk
 
     def recorded_mode(self, metric: str) -> str | None:
-        rankings = policies.Retention(None).rankings(self.on_disk)
-        return next((r.mode for r in reversed(rankings) if r.metric == metric), None)
+        rankings = policies.rankings_of(self.on_disk)
+        return next((ranking.mode for ranking in rankings if ranking.metric == metric), None)
+
+    def best(self, ranking: Ranking) -> str | None:
+        view = DirectoryView(self.path)
+        return best.find(view, self._survey, sorted(self._prefixes(view)), lambda _: ranking)
 
     def rank_by(self, ranking: Ranking) -> None:
         self._retention = dataclasses.replace(self._retention, ranking=ranking)
@@ -101,32 +105,27 @@ class CheckpointDirectory:
     def is_own(self, prefix: str) -> bool:
         return bool(files.inside([prefix], self.path))
 
-    def after_restore(self, bundle: Bundle) -> None:
+    def after_restore(self, bundle: Bundle, untaken: UntakenKeys) -> None:
         """A run that restores another writer's checkpoint has taken that writer's run over."""
-        if self.is_own(bundle.prefix):
-            restored = Saved(self._own(bundle.prefix), digest=bundle.digest)
-            if layout.parse(bundle.prefix).series == self.series and self._is_foreign(restored):
+        if self.is_own(bundle.prefix) and self._is_of_series(bundle.prefix):
+            self.sparer.after_restore(bundle, untaken)
+            if self._is_foreign(Saved(self._own(bundle.prefix), digest=bundle.digest)):
                 self.load()
 
     def _is_foreign(self, saved: Saved) -> bool:
         """Whether another has written it since this manager took stock."""
         return self._seen.get(saved.prefix, "") not in (None, saved.digest)
 
-    def numbers_to_skip(self, number: int) -> int:
-        """Keeps a run that did not restore from overwriting what a lost state file had listed."""
-        return max(self._unlisted_numbers) + 1 - number if number in self._unlisted_numbers else 0
+    def describe_new(self, number: int, step: int | None, metrics: Mapping[str, float]) -> Saved:
+        """Describes a checkpoint that is about to be saved."""
+        prefix = files.join(self.path, f"{self.series}-{number}")
+        rules = self._retention.rules(self.on_disk, self._survey.unreadable)
+        return Saved(prefix, layout.parse(prefix).step, step, metrics=metrics, rules=rules)
 
-    def describe_new(
-        self, prefix: str, metrics: Mapping[str, float]
-    ) -> tuple[Saved, dict[str, str]]:
-        """A checkpoint that is about to be saved, and the records that will say so in its file."""
-        rankings, every = self._retention.rankings(self.on_disk), self._retention.keep_every_n_steps
-        number = layout.parse(prefix).step
-        new = Saved(prefix, number, metrics=metrics, rankings=rankings, keep_every_n_steps=every)
-        return new, survey.records_of(metrics, rankings, every)
-
-    def plan_save(self, new: Saved, prefix: str, view: DirectoryView) -> commit.Update:
+    def plan_save(self, new: Saved, staged: commit.Staged) -> commit.Update:
         """Runs under the directory's lock, when the new checkpoint has been staged."""
+        prefix = new.prefix
+        view = staged.view
         if self._passed_over:
             self._set_aside_damaged(view)
             view = DirectoryView(self.path)
@@ -138,20 +137,26 @@ class CheckpointDirectory:
         }
         self.history = self.history._replace(listed=own)
         others = {p: t for p, t in stated.items() if p in foreign}
-        latest = next(reversed(stated), "")
+        latest = next(filter(self._is_of_series, reversed(stated)), "")
         if latest in foreign and layout.step_or_zero(latest) >= layout.step_or_zero(prefix):
             return self._plan_stale_save(prefix, latest, view)
         if taken := next((p for p in foreign if layout.is_same(p, prefix)), None):
             return self._plan_stale_save(prefix, taken, view)
         if others:
             self._warn_of_writer(list(others)[-1], f"Its own {prefix} is now the latest.")
-        return self._plan_next_save(new, on_disk, others, view)
+        staged = dataclasses.replace(staged, view=view)
+        return self._plan_next_save(new, staged, on_disk, others)
 
     def _stated(self, view: DirectoryView) -> dict[str, float]:
         """This directory's checkpoints in the state file, with their times or else 0."""
         prefixes, times = (view.state.prefixes, view.state.times) if view.state else ((), ())
         dated = dict(zip(prefixes, times, strict=False))
         return {self._own(p): dated.get(p, 0.0) for p in files.inside(prefixes, self.path)}
+
+    def _of_other_names(self, view: DirectoryView) -> dict[str, float]:
+        """The part of the state file that belongs to managers with another `checkpoint_name`."""
+        stated = self._stated(view).items()
+        return {p: t for p, t in stated if not self._is_of_series(p) and view.paths(p)}
 
     def _warn_of_writer(self, theirs: str, outcome: str) -> None:
         warn.once(
@@ -171,40 +176,33 @@ class CheckpointDirectory:
 
         def remember() -> None:
             self._stale = stale[len(doomed) :]
-            self.latest = next(reversed(self._stated(view)), theirs)
+            self.latest = next(filter(self._is_of_series, reversed(self._stated(view))), theirs)
 
         prune = [path for p in doomed for path in view.checkpoint_files(p)]
         return commit.Update(None, prune, on_commit=remember, save_as=name)
 
     def _plan_next_save(
-        self, new: Saved, on_disk: list[Saved], others: Mapping[str, float], view: DirectoryView
+        self, new: Saved, staged: commit.Staged, on_disk: list[Saved], others: Mapping[str, float]
     ) -> commit.Update:
         """`others` are another writer's checkpoints. They stay listed, and are never pruned."""
         prefix = new.prefix
-        listed = dict(self.history.listed)
-        old = next((saved for saved in on_disk if layout.is_same(saved.prefix, prefix)), None)
-        kept_as = None
-        if old:
-            on_disk.remove(old)
-            name = view.name_to_set_aside(prefix, layout.BEST)
-            moved = old._replace(prefix=self._own(name))
-            is_repeat = old.metrics == new.metrics
-            if not is_repeat and moved.prefix in self._retention.best([*on_disk, moved, new]):
-                kept_as, listed = name, {moved.prefix: listed.get(old.prefix, 0.0), **listed}
-                on_disk.append(moved)
-        listed = {p: t for p, t in listed.items() if not layout.is_same(p, prefix)}
+        view = staged.view
+        listed, on_disk, best_as = self._make_room(new, on_disk, view)
         history = self.history._replace(listed={**listed, prefix: time.time()})
-        history, doomed = self._retention.prune(history, [*on_disk, new])
-        self._warn_of_backlog([saved for saved in on_disk if saved.prefix in doomed])
-        stated = {**others, **history.listed}
-        if others:
-            earlier = sorted(list(stated)[:-1], key=layout.step_or_zero)
-            stated = {p: stated[p] for p in [*earlier, prefix]}
+        history, pruning = self._retention.prune(history, [*on_disk, new])
+        plan = self.sparer.plan(staged, new, pruning, best_as)
+        self._warn_of_backlog(on_disk, plan.to_delete)
+        earlier = {**others, **history.listed}
+        saved_at = earlier.pop(prefix)
+        order = sorted(earlier, key=layout.step_or_zero) if others else earlier
+        stated = {**self._of_other_names(view), **{p: earlier[p] for p in order}, prefix: saved_at}
+        kept_as = plan.keep_overwritten_as
 
         def remember() -> None:
-            self.history, self.latest = history, prefix
-            self.on_disk = [saved for saved in [*on_disk, new] if saved.prefix not in doomed]
-            seen = {p: digest for p, digest in self._seen.items() if p not in doomed}
+            self.history = history
+            self.latest = prefix
+            self.on_disk = [s for s in [*on_disk, new] if s.prefix not in plan.to_delete]
+            seen = {p: digest for p, digest in self._seen.items() if p not in plan.to_delete}
             self._seen = {**seen, **dict.fromkeys([prefix, self._own(kept_as or prefix)])}
 
         def remember_files(names: list[str]) -> None:
@@ -212,26 +210,60 @@ class CheckpointDirectory:
             statuses = [files.status(view.path(name)) for name in names]
             self._survey.add(new._replace(digest=digest), statuses)
 
-        prune = [path for p in doomed for path in view.checkpoint_files(p)]
-        prune += reports.orphans(view, doomed if kept_as else [*doomed, prefix])
-        return commit.Update(
-            _state(history._replace(listed=stated)),
-            prune,
-            on_commit=remember,
-            on_finish=remember_files,
-            keep_overwritten_as=kept_as,
+        state = _state(history._replace(listed=stated))
+        update = commit.Update(state, on_commit=remember, on_finish=remember_files)
+        gone = plan.to_delete if kept_as else [*plan.to_delete, prefix]
+        return plan.added_to(update, view, reports.orphans(view, gone))
+
+    def _make_room(
+        self, new: Saved, on_disk: list[Saved], view: DirectoryView
+    ) -> tuple[dict[str, float], list[Saved], str | None]:
+        """Returns the list and the checkpoints without the one that `new` overwrites.
+
+        If that is a best one, they have it under another name, which is returned too.
+        """
+        listed = {p: t for p, t in self.history.listed.items() if not layout.is_same(p, new.prefix)}
+        old = next((saved for saved in on_disk if layout.is_same(saved.prefix, new.prefix)), None)
+        if old is None:
+            return listed, on_disk, None
+        rest = [saved for saved in on_disk if saved is not old]
+        name = view.name_to_set_aside(new.prefix, layout.BEST)
+        moved = old._replace(prefix=self._own(name))
+        is_repeat = old.metrics == new.metrics
+        if is_repeat or moved.prefix not in self._retention.best([*rest, moved, new]):
+            return listed, rest, None
+        return (
+            {moved.prefix: self.history.listed.get(old.prefix, 0.0), **listed},
+            [*rest, moved],
+            name,
         )
 
-    def _warn_of_backlog(self, doomed: Sequence[Saved]) -> None:
-        lost = [saved.prefix for saved in doomed if not saved.is_evaluated]
-        if lost and (most := self._retention.keep_unevaluated):
-            warn.once(
-                self,
-                "More than keep_unevaluated=%d checkpoints have no report, so the oldest go "
-                "without one, first %s. The evaluator is slow, or is not running.",
-                most,
-                lost[0],
+    def _warn_of_backlog(self, on_disk: Sequence[Saved], doomed: Sequence[str]) -> None:
+        waiting = [saved for saved in on_disk if not saved.is_evaluated]
+        is_ranked = any(saved.rules.best_metric in saved.metrics for saved in on_disk)
+        for saved in waiting:
+            is_doomed = saved.prefix in doomed
+            lacks_metric = saved.has_report and saved.rules.best_metric not in (
+                None,
+                *saved.metrics,
             )
+            # Of several reports, one with the metric may be yet to come.
+            if lacks_metric and (is_doomed or not is_ranked):
+                warn.once(
+                    self,
+                    "The report on %s lacks the best_metric, %r, so it counts as none. It has %s.",
+                    saved.prefix,
+                    saved.rules.best_metric,
+                    text.some(sorted(saved.metrics), 9),
+                )
+            if is_doomed and self._retention.keep_unevaluated:
+                warn.once(
+                    self,
+                    "More than keep_unevaluated=%d checkpoints have no report, so the oldest go "
+                    "without one, first %s. The evaluator is slow, or is not running.",
+                    self._retention.keep_unevaluated,
+                    saved.prefix,
+                )
 
     def _set_aside_damaged(self, view: DirectoryView) -> None:
         """All of them: once they are off the list, a later run would not know to spare them."""
@@ -244,6 +276,11 @@ class CheckpointDirectory:
                 logging.warning("Moved the damaged %s to %s.", prefix, aside)
 
     def require_own(self, prefix: str) -> None:
+        if self.is_own(prefix) and not self._is_of_series(prefix):
+            raise ValueError(
+                f"{prefix} is not of this manager, whose checkpoint_name is {self.series!r}. To "
+                "go on from it, restore it and then save."
+            )
         if not self.is_own(prefix):
             raise ValueError(
                 f"{prefix} is not in this manager's directory, {self.path}. To go on from "
@@ -257,7 +294,7 @@ class CheckpointDirectory:
     def _plan_rollback(self, target: str) -> tuple[state_file.StateFile, dict[str, str], list[str]]:
         view = DirectoryView(self.path)
         self._read_history(view)
-        order = self._stated(view)
+        order = list(filter(self._is_of_series, self._stated(view)))
         places = {p: place for place, p in enumerate(order) if not layout.parse(p).set_aside}
 
         def age(prefix: str) -> tuple[int, bool]:
@@ -269,11 +306,15 @@ class CheckpointDirectory:
                 return places[prefix] > places[target]
             return age(prefix) > age(target)
 
-        everything = {*order, *self._prefixes(view)}
+        spared = ledger.read(view).spared
+        earlier_runs = {view.path(e.name) for e in spared if e.reason == ledger.EARLIER_RUN}
+        everything = {*order, *self._prefixes(view) - earlier_runs}
         later = {prefix for prefix in everything if prefix != target and is_later(prefix)}
         listed = {p: t for p, t in self.history.listed.items() if p not in later and p != target}
         # Without a time, a checkpoint that had been kept for good still is.
-        listed[target] = self.history.listed.get(target, 0.0)
+        is_overdue = any(e.is_overdue and view.path(e.name) == target for e in spared)
+        listed[target] = time.time() if is_overdue else self.history.listed.get(target, 0.0)
+        listed = {**self._of_other_names(view), **listed}
         names = sorted(files.split(prefix)[1] for prefix in later)
         new_names = {name: view.name_to_set_aside(name, layout.ROLLED_BACK) for name in names}
         return _state(self.history._replace(listed=listed)), new_names, reports.orphans(view, later)

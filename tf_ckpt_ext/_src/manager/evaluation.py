@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import SupportsFloat
 
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.retention import policies, survey
+from tf_ckpt_ext._src.retention import best, modes, policies, survey
 from tf_ckpt_ext._src.retention.policies import Ranking, Saved
 from tf_ckpt_ext._src.runtime import background, text
-from tf_ckpt_ext._src.storage import files, layout, locate, reports, staging
+from tf_ckpt_ext._src.storage import files, last_read, layout, locate, reports, staging
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
-_POLL_SECONDS, _SETTLING_SECONDS = 0.5, 0.1
-# By prefix, the files of each checkpoint that this process is evaluating, as they were at first.
-_handed_out: dict[str, survey.Statuses] = {}
+_POLL_SECONDS = 0.5
+_SETTLING_SECONDS = 0.1
 
 
 def unevaluated(directory: files.Path, *, timeout: float | None = None) -> Iterator[str]:
-    """Yields each intact checkpoint that has no report yet, oldest first, and waits for more.
+    """Yields each intact checkpoint that has no report yet, and waits for more.
+
+    The oldest comes first. Once the trainer prunes checkpoints that wait, or is about to, the
+    newest does, until none waits.
 
     >>> path = tce.Checkpoint(v=tf.Variable(1.0)).save("runs/evaluated/ckpt")
     >>> for path in tce.unevaluated("runs/evaluated", timeout=0):
@@ -52,25 +55,45 @@ def unevaluated(directory: files.Path, *, timeout: float | None = None) -> Itera
 
 
 def _unevaluated(directory: str, timeout: float) -> Iterator[str]:
-    looker, deadline = survey.Survey(), time.monotonic() + timeout
+    looker = survey.Survey()
+    deadline = time.monotonic() + timeout
     tried: dict[str, survey.Statuses] = {}
+    waiting: list[str] = []
+    is_behind = False
     while True:
         view = DirectoryView(directory)
-        finished = [p for p in _prefixes(view) if view.source(p) == p and view.paths(p)]
-        statuses = {p: survey.statuses_of(view, p) for p in finished if not _is_set_aside(p)}
-        evaluated = {saved.prefix for saved in looker.look(view, statuses) if saved.is_evaluated}
+        statuses = _finished(view)
+        has_lost_one = not statuses.keys() >= set(waiting)
+        on_disk = looker.look(view, statuses)
+        evaluated = {saved.prefix for saved in on_disk if saved.is_evaluated}
         waiting = [p for p in statuses if p not in evaluated and tried.get(p) != statuses[p]]
+        is_behind = bool(waiting) and (is_behind or has_lost_one or _is_full(waiting, on_disk))
         if waiting:
-            prefix = min(waiting, key=layout.step_or_zero)
+            prefix = (max if is_behind else min)(waiting, key=layout.step_or_zero)
             tried[prefix] = statuses[prefix]
-            if _is_intact(prefix, view, statuses[prefix]):
-                _handed_out[files.canonical(prefix)] = statuses[prefix]
-                yield prefix
+            if digest := _digest_if_intact(prefix, view, statuses[prefix]):
+                with last_read.evaluating(prefix, digest):
+                    yield prefix
                 deadline = time.monotonic() + timeout
         elif (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, _POLL_SECONDS))
         else:
             return
+
+
+def _finished(view: DirectoryView) -> dict[str, survey.Statuses]:
+    """Returns the files of each checkpoint that is in its place, and has not been set aside."""
+    found = {}
+    for prefix in _prefixes(view):
+        if view.source(prefix) == prefix and view.paths(prefix) and not _is_set_aside(prefix):
+            found[prefix] = survey.statuses_of(view, prefix)
+    return found
+
+
+def _is_full(waiting: Sequence[str], on_disk: Sequence[Saved]) -> bool:
+    """Returns whether the trainer's next save will prune the oldest that waits."""
+    newest = max(on_disk, key=lambda saved: saved.written, default=Saved(""))
+    return len(waiting) >= (newest.rules.backlog or math.inf)
 
 
 def _prefixes(view: DirectoryView) -> list[str]:
@@ -83,21 +106,32 @@ def _is_set_aside(prefix: str) -> bool:
     return layout.parse(prefix).set_aside is not None
 
 
-def _is_intact(prefix: str, view: DirectoryView, statuses: survey.Statuses) -> bool:
-    """Warns of damage, unless that turns out to be the passing work of a writer."""
-    (error,) = locate.read_each(view, [prefix], Bundle.require_intact)
-    if error is not None:
+def _digest_if_intact(prefix: str, view: DirectoryView, statuses: survey.Statuses) -> str | None:
+    """Warns of a failure, unless that was a writer's passing work, or a store's."""
+
+    def check(bundle: Bundle) -> str:
+        bundle.require_intact()
+        return bundle.digest
+
+    (found,) = locate.read_each(view, [prefix], check)
+    if isinstance(found, Exception):
         time.sleep(_SETTLING_SECONDS)
-        if survey.statuses_of(DirectoryView(view.directory), prefix) == statuses and all(statuses):
-            logging.warning("Passing over %s. %s", prefix, error)
-    return error is None
+        view = DirectoryView(view.directory)
+        if survey.statuses_of(view, prefix) != statuses or not all(statuses):
+            return None
+        (found,) = locate.read_each(view, [prefix], check)
+    if isinstance(found, Exception):
+        logging.warning("Passing over %s. %s", prefix, found)
+        return None
+    return found
 
 
 def report_metrics(path: files.Path, metrics: Mapping[str, SupportsFloat]) -> None:
     """Records an evaluator's result beside a checkpoint. It is on disk when this returns.
 
     The metrics count for `best_metric`, as those of `save` do. A second report adds to the first.
-    If `unevaluated` gave the path and the checkpoint has been overwritten since, it only warns.
+    If the checkpoint has been overwritten since this process restored it, or got it from
+    `unevaluated`, this only warns.
 
     >>> path = tce.Checkpoint(v=tf.Variable(1.0)).save("runs/reported/ckpt")
     >>> tce.report_metrics(path, {"bleu": 0.3})
@@ -115,16 +149,12 @@ def report_metrics(path: files.Path, metrics: Mapping[str, SupportsFloat]) -> No
         raise ValueError(f"{path} stands for a whole run. Pass the prefix of one checkpoint.")
     try:
         prefix, digest = locate.read(path, lambda bundle: (bundle.prefix, bundle.digest))
-        view = DirectoryView.around(prefix)
-        statuses = survey.statuses_of(view, prefix)
-        if _handed_out.get(files.canonical(prefix), statuses) == statuses:
-            report = reports.path_of(prefix, digest)
-            with contextlib.suppress(tf.errors.NotFoundError):  # The trainer has just pruned it.
-                reports.write(report, {**(reports.read(report) or {}), **numbers})
-        elif layout.exists(prefix):
+        if last_read.was_another(prefix, digest):
             logging.warning("%s was overwritten meanwhile, so its metrics are dropped.", prefix)
+        else:
+            with contextlib.suppress(tf.errors.NotFoundError):  # The trainer has just pruned it.
+                reports.Reports(DirectoryView.around(prefix)).add(prefix, digest, numbers)
         locate.read(prefix, lambda bundle: None)  # Raises if it is gone by now.
-        _handed_out.pop(files.canonical(prefix), None)
     except errors.CheckpointNotFoundError as error:
         raise type(error)(
             f"The metrics were not recorded. {error} If the trainer has pruned it, raise its "
@@ -154,27 +184,24 @@ def best_checkpoint(
 
     Raises:
         ValueError: The run does not say by which metric or mode, or has only other metrics.
+        CorruptCheckpointError: A checkpoint that may be the best is damaged.
     """
     if mode not in (None, "auto", "min", "max"):
         raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
     background.wait_for_all()
     view = DirectoryView(files.user_path(directory))
-    names = [name for name in view.v2_files if layout.parse(name).set_aside == layout.BEST]
-    on_disk = survey.Survey().look(view, [*_prefixes(view), *map(view.path, names)])
-    best = _ranking(on_disk, view.directory, metric, mode).best(on_disk) if on_disk else []
-    return best[0].prefix if best else None
+    prefixes = [*_prefixes(view), *view.set_aside([layout.BEST, layout.SPARED])]
+    ranking_for = functools.partial(_ranking, view.directory, metric, mode)
+    return best.find(view, survey.Survey(), prefixes, ranking_for)
 
 
-def _ranking(on_disk: list[Saved], directory: str, metric: str | None, mode: str | None) -> Ranking:
-    recorded = [r for r in policies.Retention(None).rankings(on_disk) if metric in (None, r.metric)]
+def _ranking(directory: str, metric: str | None, mode: str | None, on_disk: list[Saved]) -> Ranking:
+    recorded = [r for r in policies.rankings_of(on_disk) if metric in (None, r.metric)]
+    if recorded:  # The manager has gone by the metric's name already, or was told otherwise.
+        return recorded[-1]._replace(mode=mode if mode in ("min", "max") else recorded[-1].mode)
     metrics = sorted({name for saved in on_disk for name in saved.metrics})
-    if not recorded and (metric is None or (metrics and metric not in metrics)):
+    if metric is None or (metrics and metric not in metrics):
         lacks = "recorded no best_metric" if metric is None else f"has no metric {metric!r}"
         has = text.some(metrics, 9) or "no metrics"
         raise ValueError(f"The run in {directory} {lacks}. Its checkpoints have {has}.")
-    metric = metric or recorded[-1].metric
-    if mode in (None, "auto"):
-        mode = recorded[-1].mode if recorded else policies.mode_by_name(metric)
-    if mode is None:
-        raise policies.unknown_mode(metric, "mode")
-    return Ranking(metric, mode, 1)
+    return Ranking(metric, modes.resolve(metric, mode, argument="mode"), 1)

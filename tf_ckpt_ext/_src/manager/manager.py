@@ -8,7 +8,7 @@ import functools
 import math
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import SupportsFloat
 
@@ -25,39 +25,17 @@ from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.manager.schedule import Schedule
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.restore.pending import PendingValues
-from tf_ckpt_ext._src.retention import policies
+from tf_ckpt_ext._src.retention import modes, policies, survey
+from tf_ckpt_ext._src.retention.sparing import UntakenKeys
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
-from tf_ckpt_ext._src.state import changes, object_graph
+from tf_ckpt_ext._src.state import changes, children, object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import files, incremental, locate, writing
+from tf_ckpt_ext._src.storage import files, incremental, layout, locate, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _IncrementalWriter = incremental.Writer  # The constructor has an argument of the module's name.
-
-
-class _DefaultMode(str):
-    """Tells a `best_mode` that was left out from the same one, given."""
-
-
-def _resolve_mode(metric: str, mode: str, recorded: str | None) -> str:
-    if recorded and isinstance(mode, _DefaultMode):
-        return recorded
-    by_name = policies.mode_by_name(metric)
-    if mode == "auto":
-        by_name = by_name or recorded
-        if by_name is None:
-            raise policies.unknown_mode(metric)
-        return by_name
-    if isinstance(mode, _DefaultMode) and by_name == "max":
-        logging.warning(
-            'best_mode is "min" by default, so the checkpoint with the lowest %s is kept as the '
-            'best, and Keras maximizes that metric. Pass best_mode="max", or "min" to confirm.',
-            metric,
-        )
-    return str(mode)
 
 
 def _require_moving(step_counter: object) -> None:
@@ -69,6 +47,11 @@ def _require_moving(step_counter: object) -> None:
             "constant. Put a tf.Variable(0) in the Checkpoint, add 1 to it in each step, and pass "
             "that."
         )
+
+
+def _objects_under(checkpoint: tf.train.Checkpoint) -> Iterator[object]:
+    for node in object_graph.walk(checkpoint):
+        yield node.obj.original if isinstance(node.obj, children.StandIn) else node.obj
 
 
 def _say(line: str) -> None:
@@ -105,14 +88,14 @@ class CheckpointManager(tf.train.CheckpointManager):
         last_checkpoint_step: The step from which the first interval is counted.
         async_save: Whether `save` only captures the state, and leaves the writing to a thread.
         best_metric: The key in `save(metrics=...)` by which the best checkpoints are kept too.
-        best_mode: "min" or "max": which end of that metric is best. "auto" goes by its name. If
-            it is left out, the mode that the run has recorded holds.
+        best_mode: "min" or "max": which end of that metric is best. "auto" goes by the
+            Keras metric of that name, else by the name, else by what the run has recorded.
         keep_best: How many of the best to keep beside the latest `max_to_keep`.
         strict: The default of `restore_or_initialize(strict=...)`, and what `rollback` uses.
         save_every_seconds: Makes a save due this long after the manager's start, its restore or
             its last save. With `checkpoint_interval`, whichever comes first.
-        keep_every_n_steps: Keeps for good the first checkpoint whose number is at or past each
-            multiple of this.
+        keep_every_n_steps: Keeps for good the first checkpoint at or past each multiple of this,
+            by `step_counter` or else by the checkpoints' numbers.
         require_finite: Whether to refuse a save in which a trainable weight is NaN or infinite.
         incremental: Whether to link unchanged tensors from the last checkpoint instead of writing
             them again. Checkpoints that share a file also share any damage to it.
@@ -122,7 +105,8 @@ class CheckpointManager(tf.train.CheckpointManager):
             has not been called for. `best_metric` may then be one that only the reports have.
 
     Raises:
-        ValueError: An argument is out of range, or `step_counter` is a constant.
+        ValueError: An argument is out of range, `step_counter` is a constant, or nothing says
+            which end of `best_metric` is best.
     """
 
     _saves_unasked = True  # `fit` keeps the generators and the settings in its own way.
@@ -141,7 +125,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         *,
         async_save: bool = False,
         best_metric: str | None = None,
-        best_mode: str = _DefaultMode("min"),
+        best_mode: str = "auto",
         keep_best: int = 1,
         strict: bool = True,
         save_every_seconds: float | None = None,
@@ -182,16 +166,23 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._objects = checkpoint.checkpointer() if is_helper else checkpoint
         self._strict, self._require_finite = strict, require_finite
         self._async_save = async_save or is_helper
-        self._write_values = _IncrementalWriter().write if incremental else writing.write_values
         self._schedule = Schedule(checkpoint_interval, save_every_seconds)
         retention = policies.Retention(
             max_to_keep, keep_checkpoint_every_n_hours, every and int(every), int(keep_unevaluated)
         )
-        self._run_directory = CheckpointDirectory(self._checkpoint_prefix, retention)
+        stem = files.absolute(self._checkpoint_prefix)
+        self._run_directory = CheckpointDirectory(stem, retention)
+        write = _IncrementalWriter().write if incremental else writing.write_values
+        self._write_values = self._run_directory.sparer.lineage.checking(write)
+        self._absolute_directory = files.absolute(self._directory)
         self._ranking: policies.Ranking | None = None
         if best_metric:
-            recorded = self._run_directory.recorded_mode(best_metric)
-            mode = _resolve_mode(best_metric, best_mode, recorded)
+            mode = modes.resolve(
+                best_metric,
+                best_mode,
+                objects=_objects_under(self._objects),
+                recorded=self._run_directory.recorded_mode(best_metric),
+            )
             self._ranking = policies.Ranking(best_metric, mode, int(keep_best))
             self._run_directory.rank_by(self._ranking)
         self._needs_metric = None if keep_unevaluated else best_metric
@@ -201,21 +192,39 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._is_eager = tf.executing_eagerly()
         if check_resume and not self._is_eager:
             raise ValueError("check_resume needs eager execution, to read the weights.")
-        self._check = ResumeCheck(self._objects, self._directory, _say) if check_resume else None
+        self._check = None
+        if check_resume:
+            self._check = ResumeCheck(self._objects, self._absolute_directory, _say)
         self._is_rolling_back = False
         self._edits: list[str] = []  # That the last restore has taken up.
         self._note_setups()
         objects.listeners.add(self)
 
     @property
+    def directory(self) -> str:
+        """The directory as it was given, or in full once the program has changed its own."""
+        if files.absolute(self._directory) == self._absolute_directory:
+            return self._directory
+        return self._absolute_directory
+
+    def _spelled(self, prefix: str) -> str:
+        """Returns one of the absolute prefixes that we work with as the user would write it."""
+        inside = files.join(self._absolute_directory, "")
+        if not prefix.startswith(inside):
+            return prefix
+        return files.join(self.directory, prefix.removeprefix(inside))
+
+    @property
     def latest_checkpoint(self) -> str | None:
         """The newest checkpoint whose files are all there. Waits for a background save."""
-        return self._settled_directory().latest
+        self._settled_directory()
+        return self._latest_checkpoint
 
     @property
     def _latest_checkpoint(self) -> str | None:
         """The base class's attribute, which subclasses of it read and set."""
-        return self._run_directory.latest
+        latest = self._run_directory.latest
+        return latest and self._spelled(latest)
 
     @_latest_checkpoint.setter
     def _latest_checkpoint(self, prefix: str | None) -> None:
@@ -225,16 +234,19 @@ class CheckpointManager(tf.train.CheckpointManager):
     @property
     def checkpoints(self) -> list[str]:
         """The checkpoints under retention, oldest first. Waits for a background save."""
-        return list(self._settled_directory().history.listed)
+        return list(map(self._spelled, self._settled_directory().history.listed))
 
     @property
     def best_checkpoint(self) -> str | None:
-        """The checkpoint on disk now that has the best `best_metric`, whoever saved it."""
+        """The checkpoint on disk now that has the best `best_metric`, whoever saved it.
+
+        Raises:
+            CorruptCheckpointError: A checkpoint that may be the best is damaged.
+        """
         if self._ranking is None:
             return None
-        directory = self._settled_directory()
-        best = self._ranking.best(directory.look(DirectoryView(directory.path)))
-        return best[0].prefix if best else None
+        best = self._settled_directory().best(self._ranking)
+        return best and self._spelled(best)
 
     def _settled_directory(self) -> CheckpointDirectory:
         if job := save.in_flight(self._objects):
@@ -289,8 +301,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         # Several workers would see a save end at different calls, so they wait for the next save.
         if job and job.done and is_alone and not self._preemption.requested:
             self.sync()
-        step = self._step()
-        is_due = self._is_due(step, numbers, force=not check_interval)
+        is_due = self._is_due(self._step(), numbers, force=not check_interval)
         preempted = self._preemption.agreed
         self._preemption.end_round()
         if not is_due:
@@ -304,24 +315,24 @@ class CheckpointManager(tf.train.CheckpointManager):
         directory, number = self._run_directory, save.count_save(self._objects)
         if checkpoint_number is not None:
             number = int(save.evaluate(checkpoint_number))
-        elif skip := directory.numbers_to_skip(number):
-            number = save.count_save(self._objects, skip)
-        new, records = directory.describe_new(f"{self._checkpoint_prefix}-{number}", numbers)
+        step = self._counted_step()
+        new = directory.describe_new(number, step, numbers)
         extras = Extras(
             async_save=self._async_save,
             update=functools.partial(directory.plan_save, new),
-            records=records,
+            records=survey.records_of(new),
             own_records=self._unasked_records,
             write=self._write_values,
             require_finite=self._require_finite,
-            last_good=directory.latest,
+            last_good=self._latest_checkpoint,
         )
-        prefix = save.save(self._objects, new.prefix, options, extras)
-        self._last_checkpoint_step, self._last_saved = step, new
+        prefix = save.save(self._objects, self._spelled(new.prefix), options, extras)
+        self._last_checkpoint_step = None if self._schedule.steps is None else step
+        self._last_saved = new
         self._last_save_time = time.monotonic()
         if self._check:
-            self._check.warn_if_never_asked(self._counted_step())
-            self._check.after_save(prefix, self._counted_step())
+            self._check.warn_if_never_asked(step)
+            self._check.after_save(prefix, step)
         if preempted:
             self.sync()
             logging.warning("Preempted: saved %s, and exiting.", prefix)
@@ -408,7 +419,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         on_disk = self._run_directory.on_disk  # Without waiting for the save in flight.
         known = {saved.prefix: saved for saved in [*on_disk, self._last_saved] if saved}
         score = self._ranking.score
-        ahead = [saved for saved in known.values() if score(saved.metrics) <= score(metrics)]
+        ahead = {s.progress for s in known.values() if score(s.metrics) <= score(metrics)}
         return len(ahead) < self._ranking.keep
 
     def restore_or_initialize(
@@ -445,15 +456,23 @@ class CheckpointManager(tf.train.CheckpointManager):
                 newest = locate.newest(directory.path, series=directory.series, use=prepare)
                 directory.continue_from(newest)
                 choice.result, restore = newest.prefix, newest.result
-        if (prefix := choice.result) is not None:
-            self._assign(lambda: restore or locate.read(prefix, prepare))
-            if self._check:
-                cause = f'on_pipeline_change="{on_pipeline_change}", if the data has changed'
-                causes = self._edits if on_pipeline_change == "error" else [*self._edits, cause]
-                self._check.after_restore(choice.result, self._counted_step(), causes)
-        elif self._init_fn is not None:
-            self._init_fn()
-        return choice.result
+        if choice.result is None:
+            if self._init_fn is not None:
+                self._init_fn()
+            return None
+        prefix = self._spelled(choice.result)
+        self._assign(lambda: restore or locate.read(prefix, prepare))
+        if layout.parse(prefix).series != directory.series:
+            logging.warning(
+                "There is no checkpoint named %r, so %s was restored, which has another name.",
+                directory.series,
+                prefix,
+            )
+        if self._check:
+            cause = f'on_pipeline_change="{on_pipeline_change}", if the data has changed'
+            causes = self._edits if on_pipeline_change == "error" else [*self._edits, cause]
+            self._check.after_restore(prefix, self._counted_step(), causes)
+        return prefix
 
     def rollback(self, save_path: files.Path) -> None:
         """Restores an earlier checkpoint, and makes it the run's latest on disk.
@@ -502,10 +521,12 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._last_checkpoint_step, self._last_saved = self._step(), None
         self._last_save_time = time.monotonic()
 
-    def _on_restore(self, checkpoint: tf.train.Checkpoint, bundle: Bundle) -> None:
+    def _on_restore(
+        self, checkpoint: tf.train.Checkpoint, bundle: Bundle, untaken: UntakenKeys
+    ) -> None:
         """If some restore has taken the step back, the interval starts again from there."""
         if checkpoint is self._objects:
-            self._run_directory.after_restore(bundle)
+            self._run_directory.after_restore(bundle, untaken)
             if self._saves_unasked and self._run_directory.is_own(bundle.prefix):
                 self._restore_unasked(bundle)
         if self._check:

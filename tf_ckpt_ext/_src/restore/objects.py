@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import weakref
 from typing import Protocol
@@ -17,13 +18,18 @@ from tf_ckpt_ext._src.restore.match_objects import Match
 from tf_ckpt_ext._src.restore.ops import StockRestore
 from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.retention import ledger
+from tf_ckpt_ext._src.retention.sparing import UntakenKeys
 from tf_ckpt_ext._src.state import object_graph, seeds
 from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.storage import last_read
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
 class Listener(Protocol):
-    def _on_restore(self, checkpoint: tf.train.Checkpoint, bundle: Bundle) -> None: ...
+    def _on_restore(
+        self, checkpoint: tf.train.Checkpoint, bundle: Bundle, untaken: UntakenKeys
+    ) -> None: ...
 
 
 listeners: weakref.WeakSet[Listener] = weakref.WeakSet()  # Told of every restore.
@@ -37,7 +43,7 @@ class Restore:
     ) -> None:
         self._started, self._checkpoint, self.bundle = time.time(), checkpoint, bundle
         self._executor: NameRestore | StockRestore | _EagerRestore
-        graph = SavedGraph.read(bundle)
+        graph = self._graph = SavedGraph.read(bundle)
         if graph is None:
             self._executor = NameRestore(checkpoint, bundle, options)
             return
@@ -52,9 +58,19 @@ class Restore:
     def assign(self) -> compat.LoadStatus:
         status = self._executor.run()
         compat.record_read(compat.CHECKPOINT_LABEL, self._started)
+        note_restored(self.bundle)
+        untaken: UntakenKeys = list
+        if self._graph:  # Without the coordinator itself, which holds the values.
+            matched = compat.coordinator_of(status).matched_proto_ids
+            untaken = functools.partial(self._graph.keys_outside, matched)
         for listener in list(listeners):
-            listener._on_restore(self._checkpoint, self.bundle)
+            listener._on_restore(self._checkpoint, self.bundle, untaken)
         return status
+
+
+def note_restored(bundle: Bundle) -> None:
+    last_read.note_read(bundle.prefix, bundle.digest)
+    ledger.warn_if_not_finite(bundle)
 
 
 class _EagerRestore:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import walk
@@ -74,6 +74,14 @@ class SavedGraph:
         first = self.nodes[number].attributes[0]
         is_seed = seeds.is_seed_key(first.checkpoint_key) or seeds.is_seed_key(first.full_name)
         return is_seed or self.path(number) == object_graph.SAVE_COUNTER
+
+    def keys_outside(self, matched: Container[int]) -> list[str]:
+        """Returns the keys of the values that somebody would miss, of the nodes not `matched`."""
+        keys = []
+        for number, node in enumerate(self.nodes):
+            if number not in matched and node.attributes and not self.is_incidental(number):
+                keys += self.keys(number)
+        return keys
 
     @functools.cached_property
     def _edge_names(self) -> set[str]:

@@ -4,35 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple, SupportsFloat
 
-# The words in the names of Keras's metrics. The first kind decides: "accuracy_loss" is a loss.
-_MODES_BY_WORD = {
-    "min": "loss|error|crossentropy|divergence|hinge|poisson|logcosh|r?mse|mae|mape|msle",
-    "max": "acc|accuracy|auc|precision|recall|sensitivity|specificity|f1|fbeta|r2|io_?u|correlation"
-    "|cosine_similarity",
-}
+from tf_ckpt_ext._src.storage import files, layout
 
-
-def mode_by_name(metric: str) -> str | None:
-    """Which end is best, for a metric that is named like one of Keras's."""
-    for mode, words in _MODES_BY_WORD.items():
-        if re.search(rf"(?<![a-z])({words})(?![a-z])", metric, re.IGNORECASE):
-            return mode
-    return None
+Dated = list[tuple[str, float]]  # Prefixes with their times, oldest first, as a Saver keeps them.
 
 
 def as_numbers(metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
     return {str(name): float(value) for name, value in metrics.items()}
-
-
-def unknown_mode(metric: str, argument: str = "best_mode") -> ValueError:
-    return ValueError(
-        f'It is not known whether a higher {metric!r} is better. Pass {argument}="min" or "max".'
-    )
 
 
 class Ranking(NamedTuple):
@@ -47,23 +29,50 @@ class Ranking(NamedTuple):
         return metrics.get(self.metric, math.nan) * (1 if self.mode == "min" else -1)
 
     def best(self, checkpoints: Iterable[Saved]) -> list[Saved]:
-        """Best first. Of equals, the one that was written earlier."""
+        """Best first, and one for each step. Of equals, the one that was written earlier."""
         scored = [saved for saved in checkpoints if not math.isnan(self.score(saved.metrics))]
-        scored.sort(key=lambda saved: (self.score(saved.metrics), saved.written, saved.number or 0))
-        return scored[: self.keep]
+        scored.sort(key=lambda saved: (self.score(saved.metrics), saved.written, saved.progress))
+        by_step: dict[int, Saved] = {}
+        for saved in scored:
+            by_step.setdefault(saved.progress, saved)
+        return list(by_step.values())[: self.keep]
+
+
+class Rules(NamedTuple):
+    """What a manager records with a checkpoint, for the processes that come after it."""
+
+    rankings: Sequence[Ranking] = ()  # Its own last, after those of earlier managers.
+    keep_every_n_steps: int | None = None
+    best_metric: str | None = None
+    backlog: int | None = None  # How many checkpoints can wait for an evaluator.
+    contenders: Sequence[str] | None = None  # The names of those that could still be the best.
+    unranked_metrics: Sequence[str] = ()  # Those that an unrecorded ranking may have used.
 
 
 class Saved(NamedTuple):
     """What a checkpoint on disk says about itself."""
 
     prefix: str
-    number: int | None = None
+    number: int | None = None  # In its name.
+    step: int | None = None  # The value of the step counter.
     written: float = math.inf
-    metrics: Mapping[str, float] = types.MappingProxyType({})
-    rankings: Sequence[Ranking] | None = ()  # Those in force at its save. None if not recorded.
-    keep_every_n_steps: int | None = None
+    metrics: Mapping[str, float] = types.MappingProxyType({})  # Saved or reported.
+    rules: Rules = Rules()
     digest: str = ""
-    is_evaluated: bool = False  # Whether `metrics` include an evaluator's report.
+    has_report: bool = False
+    has_unreadable_report: bool = False
+
+    @property
+    def progress(self) -> int:
+        """Its step, or else its number."""
+        if self.step is not None:
+            return self.step
+        return self.number or 0
+
+    @property
+    def is_evaluated(self) -> bool:
+        has_metric = self.rules.best_metric in (None, *self.metrics)
+        return self.has_report and has_metric and not self.has_unreadable_report
 
 
 class History(NamedTuple):
@@ -71,6 +80,36 @@ class History(NamedTuple):
 
     listed: Mapping[str, float]
     last_preserved: float
+
+
+class Pruning(NamedTuple):
+    """What a writer's own rules make of a save, before anything irreplaceable is spared."""
+
+    dropped: Sequence[str]  # The prefixes that leave its list.
+    kept: Set[str]  # Those that it lists, or keeps for good.
+
+
+def rankings_of(on_disk: Iterable[Saved], *own: Ranking) -> list[Ranking]:
+    """Returns the latest ranking by each metric. The one that was last in force comes last."""
+    ordered = sorted(on_disk, key=lambda saved: saved.written)
+    recorded = [ranking for saved in ordered for ranking in saved.rules.rankings]
+    latest: dict[str, Ranking] = {}
+    for ranking in [*recorded, *own]:
+        latest.pop(ranking.metric, None)
+        latest[ranking.metric] = ranking
+    return list(latest.values())
+
+
+def contenders(unreadable: Iterable[str], on_disk: Sequence[Saved]) -> list[str]:
+    """Returns those of the unreadable checkpoints that no later save has seen beaten."""
+    witnesses = [saved for saved in on_disk if saved.rules.contenders is not None]
+    last = max(witnesses, key=lambda saved: saved.written, default=Saved(""))
+    return [
+        prefix
+        for prefix in unreadable
+        if layout.step_or_zero(prefix) >= (last.number or 0)
+        or files.split(prefix)[1] in (last.rules.contenders or ())
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,90 +122,107 @@ class Retention:
     keep_unevaluated: int = 0
     ranking: Ranking | None = None
 
-    def rankings(self, on_disk: Iterable[Saved]) -> list[Ranking]:
-        """The rankings of this run and of earlier ones. For each metric, the latest holds.
+    def prune(self, history: History, on_disk: Sequence[Saved]) -> tuple[History, Pruning]:
+        """Returns the history without what is too old, and what may be deleted.
 
-        The one that was last in force comes last.
+        A checkpoint without a time is another program's. One that is not in `on_disk` cannot be
+        read, and may be the best, half copied. Both leave the list and stay on disk.
         """
-        ordered = sorted(on_disk, key=lambda saved: saved.written)
-        rankings = [ranking for saved in ordered for ranking in saved.rankings or ()]
-        rankings += [self.ranking] if self.ranking else []
-        latest: dict[tuple[str, str], Ranking] = {}
-        for ranking in reversed(rankings):
-            latest.setdefault((ranking.metric, ranking.mode), ranking)
-        return list(latest.values())[::-1]
+        listed = self.latest(history) | self.wanted(history, on_disk)
+        dropped = {prefix: time for prefix, time in history.listed.items() if prefix not in listed}
+        hourly, last_preserved = self.hourly(dropped, history.last_preserved)
+        readable = {saved.prefix for saved in on_disk}
+        unknown = {prefix for prefix, time in dropped.items() if not time or prefix not in readable}
+        kept = listed | hourly | self.milestones(on_disk) | unknown
+        remaining = {prefix: time for prefix, time in history.listed.items() if prefix in listed}
+        return History(remaining, last_preserved), Pruning(list(dropped), kept)
 
-    def spared(self, listed: Iterable[str], on_disk: Sequence[Saved]) -> set[str]:
-        """What stays on the list whatever its age: the best, and the newest without a report."""
-        waiting = {saved.prefix for saved in on_disk if not saved.is_evaluated}
-        backlog = [prefix for prefix in listed if prefix in waiting]
-        return self.best(on_disk).union(backlog[::-1][: self.keep_unevaluated])
+    def latest(self, history: History) -> set[str]:
+        return set(list(history.listed)[-(self.max_to_keep or 0) :])
+
+    def wanted(self, history: History, on_disk: Sequence[Saved]) -> set[str]:
+        """Returns what stays on the list whatever its age."""
+        return self.best(on_disk) | self.unevaluated(history, on_disk)
 
     def best(self, on_disk: Sequence[Saved]) -> set[str]:
         rankings = self.rankings(on_disk)
         found = {saved.prefix for ranking in rankings for saved in ranking.best(on_disk)}
-        # Release 0.1 did not record what it ranked by, so either end of any metric may be its best.
-        unknown = [
-            saved
-            for saved in on_disk
-            if saved.rankings is None and not any(r.metric in saved.metrics for r in rankings)
-        ]
-        for metric in {metric for saved in unknown for metric in saved.metrics}:
-            for mode in ("min", "max"):
-                found.update(saved.prefix for saved in Ranking(metric, mode, 1).best(unknown))
-        return found
+        if rankings:
+            found.update(saved.prefix for saved in on_disk if saved.has_unreadable_report)
+        return found | _extremes_of_unknown_rankings(on_disk, rankings)
+
+    def unevaluated(self, history: History, on_disk: Sequence[Saved]) -> set[str]:
+        waiting = {saved.prefix for saved in on_disk if not saved.is_evaluated}
+        newest_first = [prefix for prefix in list(history.listed)[::-1] if prefix in waiting]
+        return set(newest_first[: self.keep_unevaluated])
+
+    def hourly(self, dropped: Mapping[str, float], last_preserved: float) -> tuple[set[str], float]:
+        """Returns those to keep for `keep_every_n_hours`, and the time of the last such."""
+        found = set()
+        for prefix, time in dropped.items():
+            if self.keep_every_n_hours and time - self.keep_every_n_hours * 3600 >= last_preserved:
+                found.add(prefix)
+                last_preserved = time
+        return found, last_preserved
 
     def milestones(self, on_disk: Sequence[Saved]) -> set[str]:
-        """The first checkpoint at or past each multiple of `keep_every_n_steps`."""
+        """Returns the first checkpoint at or past each multiple of `keep_every_n_steps`."""
         found = set()
-        periods = {self.keep_every_n_steps, *(saved.keep_every_n_steps for saved in on_disk)}
+        periods = {self.keep_every_n_steps, *(s.rules.keep_every_n_steps for s in on_disk)}
         for every in filter(None, periods):
             firsts: dict[int, Saved] = {}
-            for saved in sorted(on_disk, key=lambda saved: saved.number or 0):
-                if saved.number is not None and not 0 < saved.number < every:
-                    firsts.setdefault(saved.number // every, saved)
+            for saved in sorted(on_disk, key=lambda saved: (saved.progress, saved.written)):
+                if not 0 < saved.progress < every:
+                    firsts.setdefault(saved.progress // every, saved)
             for saved in firsts.values():
-                if every in (self.keep_every_n_steps, saved.keep_every_n_steps):
+                if every in (self.keep_every_n_steps, saved.rules.keep_every_n_steps):
                     found.add(saved.prefix)
         return found
 
-    def prune(self, history: History, on_disk: Sequence[Saved]) -> tuple[History, list[str]]:
-        """The history without what is too old, and the prefixes to delete.
+    def rankings(self, on_disk: Iterable[Saved]) -> list[Ranking]:
+        return rankings_of(on_disk, *filter(None, [self.ranking]))
 
-        A checkpoint that leaves the list without being deleted stays on disk for good. So does one
-        that is not in `on_disk` because it cannot be read: it may be the best, half copied.
-        """
-        listed, last_preserved, doomed = dict(history.listed), history.last_preserved, []
-        spared, milestones = self.spared(listed, on_disk), self.milestones(on_disk)
-        readable = {saved.prefix for saved in on_disk}
-        too_old = list(listed)[: -self.max_to_keep] if self.max_to_keep else []
-        for prefix in too_old:
-            if prefix in spared:
-                continue
-            saved_at, hours = listed.pop(prefix), self.keep_every_n_hours
-            if hours and saved_at - hours * 3600 >= last_preserved:
-                last_preserved = saved_at
-            elif saved_at and prefix in readable and prefix not in milestones:
-                doomed.append(prefix)
-        return History(listed, last_preserved), doomed
+    def rules(self, on_disk: Sequence[Saved], unreadable: Iterable[str]) -> Rules:
+        """Returns what the next checkpoint records."""
+        rules = Rules(self.rankings(on_disk), self.keep_every_n_steps)
+        if self.keep_unevaluated and self.max_to_keep:
+            rules = rules._replace(backlog=max(self.keep_unevaluated, self.max_to_keep))
+        if self.ranking:
+            prefixes = [*self.best(on_disk), *contenders(unreadable, on_disk)]
+            names = sorted(files.split(prefix)[1] for prefix in prefixes)
+            rules = rules._replace(best_metric=self.ranking.metric, contenders=names)
+        return rules
 
 
-Dated = list[tuple[str, float]]  # Prefixes with their times, oldest first, as a Saver keeps them.
+def _extremes_of_unknown_rankings(on_disk: Sequence[Saved], known: Sequence[Ranking]) -> set[str]:
+    """Where the ranking was not recorded, either end of any saved metric may be the best."""
+    unknown = [
+        saved
+        for saved in on_disk
+        if saved.rules.unranked_metrics and not any(r.metric in saved.metrics for r in known)
+    ]
+    found: set[str] = set()
+    for metric in {metric for saved in unknown for metric in saved.rules.unranked_metrics}:
+        for mode in ("min", "max"):
+            found.update(saved.prefix for saved in Ranking(metric, mode, 1).best(unknown))
+    return found
 
 
 def prune_for_saver(
-    kept: Dated, max_to_keep: int, every_n_hours: float, next_preserved: float, *, catch_up: bool
-) -> tuple[Dated, list[str], float]:
+    listed: Dated, max_to_keep: int, every_n_hours: float, next_preserved: float, *, catch_up: bool
+) -> tuple[Dated, Pruning, float]:
     """The rule of `tf.compat.v1.train.Saver`, which drops one checkpoint for each save.
 
     With `catch_up`, all above the limit go. The first checkpoint after the time `next_preserved`
-    stays on disk for good. Returns those kept, those to delete, and the next such time.
+    stays on disk for good. Returns the new list, what may be deleted, and the next such time.
     """
-    excess = max(0, len(kept) - max_to_keep) if max_to_keep else 0
-    count, doomed = excess if catch_up else min(excess, 1), []
-    for prefix, saved_at in kept[:count]:
-        if saved_at > next_preserved:
+    excess = max(0, len(listed) - max_to_keep) if max_to_keep else 0
+    if not catch_up:
+        excess = min(excess, 1)
+    dropped = dict(listed[:excess])
+    kept = set(dict(listed[excess:]))
+    for prefix, time in dropped.items():
+        if time > next_preserved:
             next_preserved += every_n_hours * 3600
-        else:
-            doomed.append(prefix)
-    return kept[count:], doomed, next_preserved
+            kept.add(prefix)
+    return listed[excess:], Pruning(list(dropped), kept), next_preserved

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
-from tf_ckpt_ext._src.retention.policies import Ranking, Saved
-from tf_ckpt_ext._src.storage import files, layout, locate, records, reports
+from tf_ckpt_ext._src.retention import modes
+from tf_ckpt_ext._src.retention.policies import Ranking, Rules, Saved
+from tf_ckpt_ext._src.storage import files, layout, locate, records
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.reports import Reports
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
-_METRICS_KEY, _RETENTION_KEY = records.PREFIX + "metrics", records.PREFIX + "retention"
+_METRICS_KEY = records.PREFIX + "metrics"
 _METRICS = records.Kind({"metrics": {str: int | float}})
-_RETENTION = records.Kind({"rankings": [(str, str, int)], "keep_every_n_steps": int | None})
+_RETENTION_KEY = records.PREFIX + "retention"
+_RETENTION = records.Kind(
+    {
+        "rankings": [(str, str, int)],
+        **dict.fromkeys(["keep_every_n_steps", "step", "backlog"], int | None),
+        "best_metric": str | None,
+        "contenders": records.Optional([str]),
+    }
+)
 
 Statuses = list[files.Status | None]  # Of a checkpoint's files.
 
@@ -21,6 +31,7 @@ class Survey:
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[Statuses, Saved]] = {}
+        self.unreadable: list[str] = []  # Those that had files at the last look.
 
     def look(self, view: DirectoryView, prefixes: Iterable[str]) -> list[Saved]:
         """Those of `prefixes` that can be read."""
@@ -31,7 +42,9 @@ class Survey:
             if isinstance(saved, Saved):
                 known[prefix] = _dated(saved, statuses[prefix])
         self._known = known
-        return [with_report(saved, view) for _, saved in known.values()]
+        self.unreadable = [prefix for prefix in unknown if prefix not in known and statuses[prefix]]
+        reports = Reports(view)
+        return [with_reports(saved, reports) for _, saved in known.values()]
 
     def add(self, saved: Saved, statuses: Statuses) -> None:
         """Spares the next look the parsing of an index."""
@@ -47,33 +60,53 @@ def _dated(saved: Saved, statuses: Statuses) -> tuple[Statuses, Saved]:
     return statuses, saved._replace(written=max(times, default=0) / 1e9)
 
 
-def records_of(
-    metrics: Mapping[str, float], rankings: Sequence[Ranking], keep_every_n_steps: int | None
-) -> dict[str, str]:
+def records_of(new: Saved) -> dict[str, str]:
     """What `describe` will read, by key."""
-    found = {_METRICS_KEY: _METRICS.encode(metrics=metrics)} if metrics else {}
-    if metrics or rankings or keep_every_n_steps:
-        rules = {"rankings": rankings, "keep_every_n_steps": keep_every_n_steps}
-        found[_RETENTION_KEY] = _RETENTION.encode(**rules)
+    found = {}
+    if new.metrics:
+        found[_METRICS_KEY] = _METRICS.encode(metrics=new.metrics)
+    fields = {**new.rules._asdict(), "step": new.step}
+    if new.metrics or new.step is not None or any(new.rules):
+        found[_RETENTION_KEY] = _RETENTION.encode(**{f: fields[f] for f in _RETENTION.fields})
     return found
 
 
 def describe(bundle: Bundle) -> Saved:
     """What a checkpoint says about itself. The time of its writing is left to the caller."""
-    number = layout.parse(bundle.prefix).step
     metrics = (bundle.record(_METRICS_KEY, _METRICS) or {}).get("metrics", {})
-    saved = Saved(bundle.prefix, number, metrics=metrics, rankings=None, digest=bundle.digest)
-    if record := bundle.record(_RETENTION_KEY, _RETENTION):
-        rankings = [Ranking(*row) for row in record["rankings"]]
-        return saved._replace(
-            rankings=rankings, keep_every_n_steps=record.get("keep_every_n_steps")
-        )
+    record = bundle.record(_RETENTION_KEY, _RETENTION) or {}
+    return Saved(
+        bundle.prefix,
+        layout.parse(bundle.prefix).step,
+        record.get("step"),
+        metrics=metrics,
+        rules=_rules(record) if "best_metric" in record else _legacy_rules(record, metrics),
+        digest=bundle.digest,
+    )
+
+
+def _rules(record: records.Record) -> Rules:
+    fields: records.Record = {
+        name: record.get(name) for name in Rules._fields if name in _RETENTION.fields
+    }
+    return Rules(**fields)._replace(rankings=[Ranking(*row) for row in record["rankings"]])
+
+
+def _legacy_rules(record: records.Record, metrics: Iterable[str]) -> Rules:
+    """Release 0.1 recorded no rules. In 0.2 and 0.3 "min" was the default, for an accuracy too."""
+    if not record:
+        return Rules(unranked_metrics=tuple(metrics))
+    rankings = []
+    for metric, mode, keep in record["rankings"]:
+        rankings.append(Ranking(metric, "max" if modes.by_name(metric) == "max" else mode, keep))
+    best_metric = rankings[-1].metric if rankings else None
+    return Rules(rankings, record.get("keep_every_n_steps"), best_metric)
+
+
+def with_reports(saved: Saved, reports: Reports) -> Saved:
+    for report in reports.read(saved.prefix, saved.digest):
+        if report is None:
+            saved = saved._replace(has_unreadable_report=True)
+        else:
+            saved = saved._replace(metrics={**saved.metrics, **report}, has_report=True)
     return saved
-
-
-def with_report(saved: Saved, view: DirectoryView) -> Saved:
-    path = reports.path_of(saved.prefix, saved.digest)
-    reported = reports.read(path) if files.split(path)[1] in view.names else None
-    if reported is None:
-        return saved
-    return saved._replace(metrics={**saved.metrics, **reported}, is_evaluated=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src import compat, stock_ops
+from tf_ckpt_ext._src import compat, errors, stock_ops
 from tf_ckpt_ext._src.runtime import background, garbage
 from tf_ckpt_ext._src.save import carry, eager, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
@@ -49,9 +49,17 @@ def save(
     if not async_save:
         # A manager may give it another name. Each worker keeps its own spelling of the directory.
         return prefix.removesuffix(files.split(prefix)[1]) + files.split(run())[1]
-    job = vars(checkpoint)[_JOB] = background.Job(prefix, run)
+    job = vars(checkpoint)[_JOB] = background.Job(prefix, lambda: _require_name(prefix, run()))
     job.start()
     return prefix
+
+
+def _require_name(promised: str, written: str) -> None:
+    if files.split(promised)[1] != files.split(written)[1]:
+        raise errors.CheckpointError(
+            f"The background save is in {written}, and not in {promised} as `save` had said: "
+            "another writer has gone on in that directory. Stop one of the two."
+        )
 
 
 @garbage.paused()

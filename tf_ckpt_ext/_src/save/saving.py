@@ -12,8 +12,7 @@ from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import cluster, text
 from tf_ckpt_ext._src.save.exchange import Exchange
 from tf_ckpt_ext._src.state import finiteness, object_graph
-from tf_ckpt_ext._src.storage import commit, files, writing
-from tf_ckpt_ext._src.storage.view import DirectoryView
+from tf_ckpt_ext._src.storage import commit, files, last_read, writing
 
 Weights = Sequence[tuple[str, str, tf.Tensor]]  # Each trainable variable's name, path and value.
 
@@ -23,7 +22,7 @@ class Extras:
     """What a manager or a Saver adds to a save."""
 
     async_save: bool = False  # Holds where the call has no CheckpointOptions.
-    update: Callable[[str, DirectoryView], commit.Update] | None = None
+    update: Callable[[commit.Staged], commit.Update] | None = None
     records: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)  # By key.
     # Gives the records that depend on the objects. Each worker gets its own back.
     own_records: Callable[[Sequence[object_graph.Node]], Mapping[str, str]] = lambda nodes: {}
@@ -50,16 +49,19 @@ def writer(
 
     `label` and `started` are for the metrics that TensorFlow keeps.
     """
+    name = files.split(prefix)[1]
+    target = files.absolute(prefix)  # The program may change its directory meanwhile.
 
     def work() -> str:
         if captured.weights:
             _require_finite(captured.weights, prefix, extras.last_good)
-        written = commit.commit(prefix, captured.write, extras.update)
-        compat.record_write(label, started, written)
+        committed = commit.commit(target, captured.write, extras.update)
+        last_read.note_written(committed)
+        written = prefix.removesuffix(name) + files.split(committed)[1]
+        compat.record_write(label, started, committed)
         compat.run_write_callbacks(callbacks, written)
         return written
 
-    name = files.split(prefix)[1]
     exchange = captured.exchange.prepare(name) if captured.exchange else lambda: None
     decision = cluster.Decision(f"commit/{name}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import numbers
 import os
@@ -18,13 +19,14 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import match_names, ops
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
+from tf_ckpt_ext._src.restore.objects import note_restored
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import policies
 from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.save import eager, objects, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.saver import builder as builder_lib
-from tf_ckpt_ext._src.saver import imports, layers, meta_graphs, python_state, unsaved
+from tf_ckpt_ext._src.saver import history, imports, layers, meta_graphs, python_state, unsaved
 from tf_ckpt_ext._src.state import capture, layer_state, object_graph
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
@@ -98,6 +100,7 @@ class Saver(tf.compat.v1.train.Saver):
     ) -> None:
         self._adopt_existing = adopt_existing
         self._adopted: set[str] = set()
+        self._sparers = history.Sparers()
         self._iterators: list[IteratorSaveable] = []  # These four are for a graph.
         self._python_states: collect.Saveables = []
         self._record_feeds: dict[str, tf.Tensor] = {}
@@ -207,11 +210,13 @@ class Saver(tf.compat.v1.train.Saver):
         prefix = self._numbered(sess, save_path, global_step)
         self._put_back_iterators(sess, None if global_step is None else prefix)
         self._warn_of_unsaved(sess)
-        update = functools.partial(self._retain, state_name, meta_graph_suffix)
+        write_values = writing.write_values if self._sharded else writing.write_one_file
         extras = Extras(
-            update=update if write_state else None,
+            update=functools.partial(
+                self._retain, prefix, state_name if write_state else None, meta_graph_suffix
+            ),
             records=layers.records_of(self._wholes()) if tf.executing_eagerly() else {},
-            write=writing.write_values if self._sharded else writing.write_one_file,
+            write=self._sparers.beside(prefix).lineage.checking(write_values),
         )
         captured = self._capture(extras) if tf.executing_eagerly() else self._in_session(sess)
 
@@ -329,39 +334,52 @@ class Saver(tf.compat.v1.train.Saver):
         return builder_lib.capture_for(self._builder, saveables, extras.records, self._name)
 
     def _retain(
-        self, state_name: str, meta_suffix: str, prefix: str, view: DirectoryView
+        self, given: str, state_name: str | None, meta_suffix: str, staged: commit.Staged
     ) -> commit.Update:
-        directory, adopts = files.split(prefix)[0], self._adopt_existing
-        state_path = files.canonical(files.join(directory, state_name))
+        """`given` is the prefix in the user's spelling. Without a state file, none is dropped."""
+        prefix = given.removesuffix(files.split(given)[1]) + files.split(staged.prefix)[1]
+        update = commit.Update(None)
+        pruning = policies.Pruning([], set())
+        if state_name:
+            staged = dataclasses.replace(staged, view=staged.view.with_state_file(state_name))
+            update, pruning = self._plan_list(prefix, staged.view)
+        new = policies.Saved(prefix, layout.parse(prefix).step)
+        plan = self._sparers.beside(staged.prefix).plan(staged, new, pruning)
+        meta_graphs = [compat.meta_graph_filename(old, meta_suffix) for old in plan.to_delete]
+        return plan.added_to(update, staged.view, meta_graphs)
+
+    def _plan_list(
+        self, prefix: str, view: DirectoryView
+    ) -> tuple[commit.Update, policies.Pruning]:
+        """Plans `last_checkpoints` and the state file."""
+        state_path = files.canonical(view.path(view.state_name))
         known = self._last_checkpoints
-        view = view.with_state_file(state_name)
-        if not known:
-            _warn_of_lost_run(prefix, view)
-        if adopts and state_path not in self._adopted:
+        if self._adopt_existing and state_path not in self._adopted:
             own = {files.canonical(path) for path, _ in known}
-            listed = files.inside(view.catalog.listed, directory)
-            known = _dated([p for p in listed if files.canonical(p) not in own], view) + known
-        kept, old, next_time = policies.prune_for_saver(
-            [
-                *(pair for pair in known if not layout.is_same(pair[0], prefix)),
-                (prefix, time.time()),
-            ],
+            listed = files.inside(view.catalog.listed, view.directory)
+            new = [files.split(p)[1] for p in listed if files.canonical(p) not in own]
+            directory = files.split(prefix)[0]
+            known = history.dated([files.join(directory, name) for name in new], view) + known
+        others = [pair for pair in known if not layout.is_same(pair[0], prefix)]
+        kept, pruning, next_time = policies.prune_for_saver(
+            [*others, (prefix, time.time())],
             self.saver_def.max_to_keep,
             self.saver_def.keep_checkpoint_every_n_hours,
             self._next_checkpoint_time,
-            catch_up=adopts,
+            catch_up=self._adopt_existing,
         )
-        doomed = [path for prefix in old for path in view.checkpoint_files(prefix)]
-        doomed += [compat.meta_graph_filename(path, meta_suffix) for path in old]
 
         def remember() -> None:
             self._adopted.add(state_path)
-            if self.saver_def.max_to_keep or adopts:
-                self._last_checkpoints, self._next_checkpoint_time = kept, next_time
+            if self.saver_def.max_to_keep or self._adopt_existing:
+                self._last_checkpoints = kept
+                self._next_checkpoint_time = next_time
 
         # Another writer, or the user, may have deleted some.
         state = state_file.StateFile([*(p for p, _ in kept[:-1] if layout.exists(p)), prefix])
-        return commit.Update(state, doomed, state_name, self._save_relative_paths, remember)
+        return commit.Update(
+            state, [], view.state_name, self._save_relative_paths, remember
+        ), pruning
 
     def recover_last_checkpoints(self, checkpoint_paths: Sequence[files.Path]) -> None:
         """Brings existing checkpoints under `max_to_keep`, with the times of their files.
@@ -372,7 +390,7 @@ class Saver(tf.compat.v1.train.Saver):
         # A MonitoredTrainingSession calls this after its restore.
         self._is_in_managed_session = self._restored is not None
         prefixes = list(map(files.user_path, checkpoint_paths))
-        dated = _dated(prefixes, DirectoryView.around(prefixes[0])) if prefixes else []
+        dated = history.dated(prefixes, DirectoryView.around(prefixes[0])) if prefixes else []
         self.set_last_checkpoints_with_time(dated)
 
     def export_meta_graph(
@@ -426,14 +444,17 @@ class Saver(tf.compat.v1.train.Saver):
         try:
             if is_eager:
                 prepare = functools.partial(self._prepare, saveables, options, wholes)
-                locate.read(save_path, prepare).run()
+                bundle, assignment = locate.read(save_path, lambda b: (b, prepare(b)))
+                assignment.run()
             else:
                 restore = functools.partial(self._restore_in_session, sess, options, wholes)
-                prefix = locate.read(save_path, restore)
+                bundle, prefix = locate.read(save_path, lambda b: (b, restore(b)))
                 self._restored = weakref.ref(sess), prefix
         except errors.CheckpointNotFoundError as error:
             phrase = f"The passed save_path is not a valid checkpoint: {os.fsdecode(save_path)}"
             raise error._with_tf_types(phrase=phrase) from None
+        note_restored(bundle)
+        self._sparers.after_restore(bundle)
         compat.record_read(compat.SAVER_LABEL, started)
 
     def _restore_in_session(
@@ -491,26 +512,6 @@ class Saver(tf.compat.v1.train.Saver):
         if self._restore_ops is None or self._restore_ops.graph is not graph:
             self._restore_ops = ops.SaverOps(graph, self.saver_def, self._iterators)
         return self._restore_ops
-
-
-def _warn_of_lost_run(prefix: str, view: DirectoryView) -> None:
-    """TensorFlow's sessions take a directory without a state file for an empty one."""
-    if view.state is None and (new := layout.parse(prefix)).step is not None:
-        same = [p for p in view.catalog.scanned if layout.parse(p).series == new.series]
-        if same and layout.step_or_zero(same[-1]) > new.step:
-            logging.warning(
-                "Saving %s beside the later %s, which no state file lists. If this run was to "
-                "resume, it has started over, and will overwrite the earlier one: stop it, and "
-                "restore that checkpoint by its path.",
-                prefix,
-                same[-1],
-            )
-
-
-def _dated(prefixes: Sequence[str], view: DirectoryView) -> policies.Dated:
-    """Those that exist, with the times of their files."""
-    found = ((prefix, view.checkpoint_files(prefix)) for prefix in prefixes)
-    return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]
 
 
 def import_meta_graph(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,16 +21,27 @@ def non_finite(tensors: Sequence[tf.Tensor]) -> list[int]:
     suspects: dict[int, np.ndarray] = {}
     with compat.eagerly_on():
         for position, tensor in enumerate(tensors):
-            array = np.asarray(compat.numpy_view(tensor))
-            if array.size < _SMALL:
+            if not is_inexact(tensor.dtype):
+                continue
+            if math.prod(compat.shape_tuple(tensor)) < _SMALL:
+                array = np.asarray(compat.numpy_view(tensor))
                 small[array.dtype][position] = array
-            elif _is_inexact(array.dtype) and not np.isfinite(tf.reduce_sum(tensor).numpy()):
-                suspects[position] = array  # A sum is one fast pass, but it can also overflow.
-    for dtype, arrays in small.items():
-        if _is_inexact(dtype) and not np.isfinite(np.concatenate([*arrays.values()], None)).all():
+            elif not _has_finite_sum(tensor):
+                suspects[position] = compat.numpy_view(tensor)
+    for arrays in small.values():
+        if not np.isfinite(np.concatenate([*arrays.values()], None)).all():
             suspects.update(arrays)
     return sorted(position for position, array in suspects.items() if not np.isfinite(array).all())
 
 
-def _is_inexact(dtype: np.dtype) -> bool:
-    return tf.as_dtype(dtype).is_floating or tf.as_dtype(dtype).is_complex
+def _has_finite_sum(tensor: tf.Tensor) -> bool:
+    """One fast pass, where the tensor is. The sum can also overflow, and float8 has none."""
+    if tensor.dtype.size < 2:
+        return False
+    with tf.device(tensor.device):
+        return bool(np.isfinite(tf.reduce_sum(tensor).numpy()))
+
+
+@functools.cache
+def is_inexact(dtype: tf.DType) -> bool:
+    return dtype.is_floating or dtype.is_complex

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
@@ -24,6 +26,7 @@ _BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading 
 _TENSORS_PER_OP = 256
 _GLOB = re.compile(r"[*?\[]" if os.name == "nt" else r"[*?\[\\]")
 _BYTES_PER_CHECK = 64 << 20
+_BYTES_PER_PIECE = 1 << 20
 # How the kernels fail on bad bytes. Any other error may be the file system's, and is not damage.
 _EVIDENCE = (tf.errors.DataLossError, tf.errors.OutOfRangeError)
 # How they also fail on a file that is missing, is short or changes under them.
@@ -53,6 +56,7 @@ class Bundle:
     def __init__(self, prefix: str, view: DirectoryView | None = None) -> None:
         view = view or DirectoryView.around(prefix)
         self.prefix = prefix
+        self.view = view.of_parent(prefix)  # Its directory, when it was opened.
         self._source = view.source(prefix)
         self._pinned_prefix: str | None = None
         self._is_settled = False
@@ -177,7 +181,7 @@ class Bundle:
     @property
     def _stem(self) -> str:
         """What the names of all the files start with."""
-        return re.sub(r"-\?{5}-of-\d{5}$", "", self._source) if self.is_v1 else self._source
+        return layout.stem(self._source) if self.is_v1 else self._source
 
     def _files(self) -> dict[str, str]:
         """The files, by what follows the stem in their names."""
@@ -206,6 +210,26 @@ class Bundle:
                 return value
         with compat.eager_mode():
             return self.read([TensorRequest(key)])[0].numpy()
+
+    def elements(self, keys: Container[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields the elements of numeric tensors, unchecked and in flat pieces, each with its key.
+
+        It runs no kernel, so a graph program can use it.
+        """
+        if self.is_v1:
+            reader = tf.train.load_checkpoint(self.kernel_prefix)
+            yield from (
+                (key, np.ravel(reader.get_tensor(key))) for key in self.entries if key in keys
+            )
+            return
+        wanted = sorted(extent for extent in self._index.extents if extent.key in keys)
+        for shard, extents in itertools.groupby(wanted, lambda extent: extent.shard):
+            with files.open_to_read(self._data_file(shard)) as file:
+                for _, start, end, key in extents:
+                    file.seek(start)
+                    for position in range(start, end, _BYTES_PER_PIECE):
+                        data = file.read(min(_BYTES_PER_PIECE, end - position))
+                        yield key, np.frombuffer(data, self.entries[key].dtype.as_numpy_dtype)
 
     def record(self, key: str, kind: records.Kind) -> records.Record | None:
         data = self.text(key, directly=True)

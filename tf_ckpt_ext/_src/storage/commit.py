@@ -25,12 +25,22 @@ class Update:
     on_finish: Callable[[list[str]], None] = lambda names: None
     keep_overwritten_as: str | None = None  # A new name for the checkpoint that is overwritten.
     save_as: str | None = None  # Another name for the new checkpoint.
+    side_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # By name.
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A checkpoint that has been written, and is about to take its place."""
+
+    prefix: str
+    staged_prefix: str  # Where it can be read until then.
+    view: DirectoryView  # The directory without it.
 
 
 def commit(
     prefix: str,
     write: Callable[[str], str | None],
-    update: Callable[[str, DirectoryView], Update] | None = None,
+    update: Callable[[Staged], Update] | None = None,
 ) -> str:
     """Saves a checkpoint so that a failure at any moment leaves the old or the new one whole.
 
@@ -38,8 +48,7 @@ def commit(
         prefix: Where the checkpoint goes.
         write: Writes all its files at the prefix that it is given. Returns the prefix to read
             them by, if that is another one (a sharded V1 checkpoint).
-        update: Given the final prefix and the directory, plans the state file and the pruning.
-            Runs under the lock.
+        update: Plans the state file and the pruning. Runs under the lock.
 
     Returns:
         The prefix to read the checkpoint by.
@@ -51,14 +60,11 @@ def commit(
             written = files.split(write(staged) or staged)[1]
             prefix = prefix.removesuffix(name) + written
             view = DirectoryView(directory)
-            planned = update(prefix, view) if update else None
-            if planned and planned.save_as:
-                layout.rename(files.join(folder, written), files.join(folder, planned.save_as))
-                prefix, written = prefix.removesuffix(written) + planned.save_as, planned.save_as
-            if planned and planned.keep_overwritten_as:
-                for path in view.paths(prefix):
-                    copy = planned.keep_overwritten_as + files.split(path)[1][len(written) :]
-                    files.link_or_copy(path, files.join(folder, copy))
+            planned = None
+            if update:
+                planned = update(Staged(prefix, files.join(folder, written), view))
+                written = _stage_update(planned, folder, written, view)
+                prefix = prefix.removesuffix(files.split(prefix)[1]) + written
             record = _seal(folder, written, planned, view)
         except BaseException:
             with contextlib.suppress(OSError, tf.errors.OpError):
@@ -74,6 +80,23 @@ def commit(
             staging.prune([path for path in planned.prune if path not in inside])
             planned.on_finish(layout.members(written, sorted(record.moves)))
     return prefix
+
+
+def _stage_update(update: Update, folder: str, name: str, view: DirectoryView) -> str:
+    """Puts the other files of an update beside the new checkpoint. Returns the latter's name."""
+    if update.save_as:
+        layout.rename(files.join(folder, name), files.join(folder, update.save_as))
+        return update.save_as
+    if update.keep_overwritten_as:
+        old_stem = layout.stem(name)
+        new_stem = layout.stem(update.keep_overwritten_as)
+        tensors = [files.split(path)[1] for path in view.paths(view.path(name))]
+        for file in {*tensors, *view.names.intersection(files.listing(folder))}:
+            copy = files.join(folder, new_stem + file.removeprefix(old_stem))
+            files.link_or_copy(view.path(file), copy)
+    for file, content in update.side_files.items():
+        files.write(files.join(folder, file), content)
+    return name
 
 
 def roll_back(

@@ -16,7 +16,7 @@ import stat
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -274,6 +274,12 @@ def _read_remote(path: str, start: int, length: int) -> bytes:
             if time.monotonic() >= deadline:
                 raise
         time.sleep(0.25)
+
+
+def open_to_read(path: str) -> BinaryIO:
+    if local := on_disk(path):
+        return call_os(lambda name: open(name, "rb"), local)
+    return tf.io.gfile.GFile(path, "rb")
 
 
 def write(path: str, data: bytes) -> None:

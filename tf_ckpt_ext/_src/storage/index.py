@@ -43,9 +43,10 @@ class Entry(NamedTuple):
 class Extent(NamedTuple):
     """The bytes of a tensor, or of one slice."""
 
-    key: str
     shard: int
+    start: int
     end: int
+    key: str
 
 
 class Index(NamedTuple):
@@ -56,7 +57,7 @@ class Index(NamedTuple):
     def shard_sizes(self) -> dict[int, int]:
         """How many bytes each data file must have."""
         needed: dict[int, int] = {}
-        for _, shard, end in self.extents:
+        for shard, _, end, _ in self.extents:
             if end > needed.get(shard, -1):
                 needed[shard] = end
         return dict(sorted(needed.items()))
@@ -94,7 +95,7 @@ def parse(data: bytes) -> Index:
         shard, offset = proto.shard_id, proto.offset
         if not fits or offset < 0 or not 0 <= shard < shards:
             raise Malformed(f"gives {name} a size or place that cannot be: {size:,} bytes")
-        extents.append(Extent(name, shard, offset + size))
+        extents.append(Extent(shard, offset, offset + size, name))
         if is_slice:
             slice_sizes[name] = slice_sizes.get(name, 0) + size
             slice_elements[name] = slice_elements.get(name, 0) + count

@@ -15,17 +15,17 @@ SNAPSHOT_MANIFEST = "tf-ckpt-manifest.json"
 # Why a checkpoint was set aside, as the suffix of its new name. No scan resumes from such a one.
 DAMAGED, ROLLED_BACK, BEST = "damaged", "rolled-back", "best"
 FINAL, STALE, SPARED = "fit-result", "stale", "spared"
+REASONS = (DAMAGED, ROLLED_BACK, BEST, FINAL, STALE, SPARED)
 VALUED = (BEST, FINAL, SPARED)  # Those that are kept for their values.
 # With its checkpoint's name. While it is being written, its own has a suffix.
 REPORT = re.compile(r"(.*)\.tf-ckpt-report-\w+\.json(\.\w+)?", re.DOTALL)
 
 _V2_FILE = re.compile(r"(.*)\.(index|data-\d{5,}-of-\d{5,})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
-_NUMBERED = re.compile(r"(.*)-(\d+)(\.[A-Za-z]\w*|-[\d?]{5}-of-\d{5})?", re.DOTALL)
+_NUMBERED = re.compile(r"(.*)-(\d+)(\.[A-Za-z]\w*)?", re.DOTALL)
 # Ours is "ckpt-3.best". A name such as "model.best" is a user's own.
 _USERS_BEST = rf"(?!.*-\d+\.).*\.{BEST}\d*\Z"
-_REASONS = "|".join([DAMAGED, ROLLED_BACK, BEST, FINAL, STALE, SPARED])
-_SET_ASIDE = re.compile(rf"(?!{_USERS_BEST})(.*)\.({_REASONS})\d*", re.DOTALL)
+_SET_ASIDE = re.compile(rf"(?!{_USERS_BEST})(.*)\.({'|'.join(REASONS)})\d*", re.DOTALL)
 _STAGING_NAME = re.compile(rf"{STAGING}(\w+)-(\d+)-\w+")
 
 
@@ -38,13 +38,16 @@ class Name(NamedTuple):
 
 
 def parse(prefix: str) -> Name:
-    name, reasons = files.split(prefix)[1], []
+    name = files.split(prefix)[1]
+    if shard := _V1_SHARD.fullmatch(name):
+        name = shard[1]
+    reasons = []
     while set_aside := _SET_ASIDE.fullmatch(name):
         name = set_aside[1]
         reasons.append(set_aside[2])
     reason = next(iter(reasons), None)
     numbered = _NUMBERED.fullmatch(name)
-    if not numbered or (_V1_SHARD.fullmatch(name) and not numbered[3]):
+    if not numbered:
         return Name(name, None, reason)
     return Name(numbered[1] + (numbered[3] or ""), int(numbered[2]), reason)
 
@@ -79,6 +82,16 @@ def v1_files(prefix: str) -> list[str]:
     if not match or "?" not in match[2] or not int(match[3]):
         return [prefix]
     return [f"{match[1]}-{shard:05d}-of-{match[3]}" for shard in range(int(match[3]))]
+
+
+def as_written(name: str) -> str:
+    """A V1 checkpoint of one shard goes by its file's name too. Returns the name from its save."""
+    return re.sub(r"-00000-of-00001$", "-?????-of-00001", name)
+
+
+def stem(prefix: str) -> str:
+    """What the names of all of a checkpoint's files start with."""
+    return re.sub(r"-\?{5}-of-\d{5}$", "", prefix)
 
 
 def v1_prefix(name: str) -> tuple[str, str]:

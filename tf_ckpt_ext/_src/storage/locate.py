@@ -245,8 +245,7 @@ def all_of(path: str) -> tuple[DirectoryView, list[str]]:
     view = DirectoryView(*folder) if folder else DirectoryView.around(path)
     prefixes = view.catalog.scanned + view.catalog.listed if folder else []
     if prefixes:
-        kept = (name for name in view.v2_files if layout.parse(name).set_aside in layout.VALUED)
-        prefixes = [*(path for path in map(view.path, kept) if path not in prefixes), *prefixes]
+        prefixes = [*(p for p in view.set_aside(layout.VALUED) if p not in prefixes), *prefixes]
     return view, prefixes or [resolve(path, view)]
 
 

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -40,7 +40,8 @@ class DirectoryView:
     def around(cls, path: str) -> DirectoryView:
         return cls(files.split(path)[0])
 
-    def _around(self, path: str) -> DirectoryView:
+    def of_parent(self, path: str) -> DirectoryView:
+        """Returns the view of the directory that holds `path`."""
         directory, name = files.split(path)
         if files.join(directory, name) == self.path(name):
             return self
@@ -79,7 +80,7 @@ class DirectoryView:
     def source(self, prefix: str) -> str:
         """Where a checkpoint's index is: at its prefix, or still in staging."""
         directory, name = files.split(prefix)
-        for staging, commit in self._around(prefix).journals.items():
+        for staging, commit in self.of_parent(prefix).journals.items():
             is_staged = commit.name == name and not commit.is_placed(directory)
             if is_staged and files.size(files.join(staging, commit.moves[-1])) is not None:
                 return files.join(staging, name)
@@ -96,7 +97,7 @@ class DirectoryView:
 
     def paths(self, prefix: str) -> list[str]:
         """The files that hold a checkpoint's tensors."""
-        view, name = self._around(prefix), files.split(prefix)[1]
+        view, name = self.of_parent(prefix), files.split(prefix)[1]
         names = view.v2_files.get(name) or [n for n in layout.v1_files(name) if n in view.names]
         return [path for path in map(view.path, names) if not files.is_directory(path)]
 
@@ -110,18 +111,28 @@ class DirectoryView:
         return found if is_ours else []
 
     def name_to_set_aside(self, prefix: str, reason: str) -> str:
-        options = (f"{files.split(prefix)[1]}.{reason}{n or ''}" for n in itertools.count())
+        old = files.split(prefix)[1]
+        stem = layout.stem(old)
+        options = (f"{stem}.{reason}{n or ''}{old[len(stem) :]}" for n in itertools.count())
         return next(name for name in options if not self.paths(self.path(name)))
 
     @functools.cached_property
     def checkpoint_names(self) -> list[str]:
         """Of all that have files here and have not been set aside, damaged ones included."""
+        return [name for name in self._all_names if not layout.parse(name).set_aside]
+
+    def set_aside(self, reasons: Container[str | None] = layout.REASONS) -> list[str]:
+        """Returns the prefixes of the checkpoints that were set aside for one of `reasons`."""
+        return [self.path(n) for n in self._all_names if layout.parse(n).set_aside in reasons]
+
+    @functools.cached_property
+    def _all_names(self) -> list[str]:
         found = {name for name in self.v2_files if self._is_evidently_v2(name)}
         suspects = [name for name in self.names if self._could_be_a_table(name)]
         found.update(self._evidently_v1(suspects))
         if not found and not self.state:
             found = self._found_by_content(suspects)
-        return sorted(name for name in found if not layout.parse(name).set_aside)
+        return sorted(found)
 
     def _is_evidently_v2(self, name: str) -> bool:
         """Other programs write ".index" files too."""

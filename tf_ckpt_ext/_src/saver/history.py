@@ -1,0 +1,48 @@
+"""What a Saver knows of the directories that it saves to and restores from."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src.retention import policies
+from tf_ckpt_ext._src.retention.sparing import Sparer
+from tf_ckpt_ext._src.state import seeds
+from tf_ckpt_ext._src.storage import files, index, records
+from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.storage.view import DirectoryView
+
+
+class Sparers:
+    """One `Sparer` for each directory."""
+
+    def __init__(self) -> None:
+        self._by_directory: dict[str, Sparer] = collections.defaultdict(Sparer)
+
+    def beside(self, prefix: str) -> Sparer:
+        return self._by_directory[files.canonical(files.split(prefix)[0])]
+
+    def after_restore(self, bundle: Bundle) -> None:
+        untaken = functools.partial(_keys_of_values, bundle.entries)
+        self.beside(bundle.prefix).after_restore(bundle, untaken)
+
+
+def _keys_of_values(entries: Mapping[str, index.Entry]) -> list[str]:
+    """Without those that come and go in an unchanged program, or that nobody would miss."""
+    return [
+        key
+        for key, entry in entries.items()
+        if entry.dtype not in (tf.string, tf.variant)
+        and not key.startswith(records.PREFIX)
+        and "_array_" not in key
+        and not seeds.is_seed_key(key)
+    ]
+
+
+def dated(prefixes: Sequence[str], view: DirectoryView) -> policies.Dated:
+    """Those that exist, with the times of their files."""
+    found = ((prefix, view.checkpoint_files(files.absolute(prefix))) for prefix in prefixes)
+    return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]
