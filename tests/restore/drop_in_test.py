@@ -144,7 +144,7 @@ class DropInTest(util.TestCase):
             self.assertEqual(self.monitored(4, initializes), [0, 1, 2, 3])
             self.assertEqual(self.monitored(6, initializes), [4, 5])
         (self.dir / "checkpoint").unlink()
-        with self.assertWarnsOnce("later .*model.ckpt-6, which no state file lists.*started over"):
+        with self.assertWarnsOnce("restored nothing .*model.ckpt-6 is spared"):
             self.monitored(2, initializes)
 
     def test_a_named_function_in_a_wrappers_config(self):
