@@ -66,17 +66,17 @@ def built(layer):
 
 
 class IdentityTest(util.TestCase):
-    def check_caught(self, saved, make_live, pattern, then=lambda **_: None):
-        """An error when strict, and one warning when not."""
+    def check_caught(self, saved, make_live, pattern, then=lambda **_: None, is_proved=True):
+        """An error. If the record does not prove the load wrong, one warning unless strict."""
         path = tce.Checkpoint(**saved).write(self.prefix)
-        with self.assertRaisesRegex(tce.errors.MismatchError, f"(?s)({pattern}).*warm_start"):
-            live = make_live()
-            tce.Checkpoint(**live).read(path, strict=True).expect_partial()
-            then(**live)
-        with self.assertWarnsOnce(pattern):
-            live = make_live()
-            tce.Checkpoint(**live).read(path).expect_partial()
-            then(**live)
+        for strict in (True, False):
+            caught = self.assertRaisesRegex(
+                tce.errors.MismatchError, f"(?s)({pattern}).*warm_start"
+            )
+            with caught if strict or is_proved else self.assertWarnsOnce(pattern):
+                live = make_live()
+                tce.Checkpoint(**live).read(path, strict=strict).expect_partial()
+                then(**live)
 
     @util.parameterized.product(
         pair=[("Adam", "Adadelta"), ("SGD", "Adagrad")], is_built=[False, True]
@@ -91,7 +91,12 @@ class IdentityTest(util.TestCase):
                 optimizer.build(model.trainable_variables)
             return {"m": model, "o": optimizer}
 
-        self.check_caught({"m": model, "o": saved}, make, "saved with {}.*{}".format(*pair))
+        self.check_caught(
+            {"m": model, "o": saved},
+            make,
+            "saved with {}.*{}".format(*pair),
+            lambda m, o: step(m, o),
+        )
 
     @util.parameterized.product(
         is_built=[False, True],
@@ -123,7 +128,9 @@ class IdentityTest(util.TestCase):
         def tied():
             return dict.fromkeys("ab", tf.Variable([0.0]))
 
-        self.check_caught({"a": tf.Variable([1.0]), "b": tf.Variable([2.0])}, tied, "one tied")
+        self.check_caught(
+            {"a": tf.Variable([1.0]), "b": tf.Variable([2.0])}, tied, "one tied", is_proved=False
+        )
         path = tce.Checkpoint(a=tf.Variable([1.0]), b=tf.Variable([1.0])).write(self.prefix)
         with self.assertSilent():
             tce.Checkpoint(**tied()).read(path, strict=True)
@@ -199,8 +206,9 @@ class IdentityTest(util.TestCase):
     def test_weights_that_a_built_layer_does_not_take(self):
         tuned = stack("a")
         tuned.layers[0].enable_lora(2)
+        self.check_caught({"m": tuned}, lambda: {"m": stack("a")}, "saved with LoRA adapters")
         with self.assertWarnsOnce("does not take.*lora_kernel_a"):
-            path = tce.Checkpoint(m=tuned).write(self.prefix)
+            path = tf.train.Checkpoint(m=tuned).write(self.prefix)
             tce.Checkpoint(m=stack("a")).read(path, strict=True).expect_partial()
 
     def test_a_seed_is_known_by_what_it_is(self):

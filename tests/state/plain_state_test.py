@@ -269,5 +269,60 @@ class OmissionsTest(util.TestCase):
             tce.Checkpoint(ema=saved.ema).write(self.prefix)
 
 
+class ReboundTest(util.TestCase):
+    def program(self, stops):
+        """Walks through files and positions, and goes back to the first of each."""
+        for stop in stops:
+            start, names = np.ones(2), ["a", "b", "c"]
+            state = tce.State(step=0, position=start, left=names, seen=[])
+            manager = tce.CheckpointManager(tce.Checkpoint(state=state), self.dir / str(stops), 1)
+            manager.restore_or_initialize()
+            resumed_at = state.step
+            while state.step < stop:
+                state.step += 1
+                state.position = start if state.step % 4 == 0 else state.position * 2
+                state.left = state.left[1:] or names
+                state.seen.append((state.position[0], state.left[0]))
+                manager.save()
+        return resumed_at, state.seen
+
+    def test_what_a_field_began_with_is_left_alone(self):
+        with self.assertSilent():
+            expected = self.program([12])[1]
+            for stops in ([2, 12], [4, 5, 12], [1, 3, 7, 12]):
+                self.assertEqual(self.program(stops), (stops[-2], expected))
+
+    def test_in_one_process(self):
+        first, second = [1], [2]
+        checkpoint = tce.Checkpoint(state=(state := tce.State(items=None)))
+        state.items = first
+        early = checkpoint.write(self.prefix)
+        state.items = second
+        late = checkpoint.write(self.prefix + "2")
+        first.append(0), second.append(0)
+        with self.assertSilent():
+            checkpoint.read(late)
+            self.assertEqual([state.items, first, second], [[2], [1, 0], [2, 0]])
+            checkpoint.read(early)
+        self.assertIs(state.items, first)
+        self.assertEqual(first, [1])
+
+    def test_a_field_that_the_set_up_rebinds_is_named(self):
+        def make(buffer):
+            state = tce.State(buffer=[])
+            state.buffer = buffer
+            return tce.Checkpoint(state=state)
+
+        path, held = make([1]).write(self.prefix), []
+        with self.assertWarnsOnce("buffer could not be restored in place"):
+            make(held).read(path)
+
+    def test_a_new_defaultdict_keeps_the_programs_function(self):
+        old, new = (tce.State(counts=collections.defaultdict(lambda: 7)) for _ in range(2))
+        old.counts = collections.defaultdict(lambda: 7, a=1)
+        tce.Checkpoint(state=new).read(tce.Checkpoint(state=old).write(self.prefix))
+        self.assertEqual([new.counts["a"], new.counts["b"]], [1, 7])
+
+
 if __name__ == "__main__":
     tf.test.main()

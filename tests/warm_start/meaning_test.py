@@ -106,21 +106,24 @@ class LoraTest(util.TestCase):
             layer.enable_lora(**lora)
         return randomized(model) if lora else model
 
-    @util.parameterized.parameters("ours", ".weights.h5")
+    @util.parameterized.parameters("ours", ".weights.h5", ".h5")
     def test_adapters_are_merged(self, how):
         tuned, plain = self.make(rank=2, lora_alpha=6), self.make()
         with self.assertSilent():
             report = tce.warm_start(plain, write(tuned, self.prefix, how))
         self.assertAllClose(plain(X), tuned(X), rtol=1e-5)
-        self.assertEqual((report.unused, str(report).count("merged")), ([], 4 * (how == "ours")))
+        self.assertEqual(
+            (report.unused, str(report).count("merged")), ([], 4 * (how != ".weights.h5"))
+        )
 
-    @util.parameterized.parameters("stock", ".h5")
-    def test_a_file_without_the_scale(self, how):
-        tuned, plain = self.make(rank=2), self.make()
-        path = write(tuned, self.prefix, how)
-        with self.assertWarnsOnce("as if lora_alpha were the rank"):
-            tce.warm_start(plain, path)
-        self.assertAllClose(plain(X), tuned(X), rtol=1e-5)
+    def test_a_file_without_the_scale(self):
+        tuned, live = self.make(rank=2, lora_alpha=6), self.make()
+        path = write(tuned, self.prefix, "stock")
+        self.assertRaisesRegex(Mismatch, "lora_alpha.*Call enable_lora", tce.warm_start, live, path)
+        for layer in live.layers:
+            layer.enable_lora(2, lora_alpha=6)
+        tce.warm_start(live, path)
+        self.assertAllClose(live(X), tuned(X), rtol=1e-5)
 
     def test_a_model_with_adapters_gets_them_as_they_are(self):
         tuned, live = self.make(rank=2), self.make()
@@ -159,10 +162,9 @@ class ResizeTest(util.TestCase):
 
         for make in (flat, both_ways, joined):
             path, live = write(make(2), self.prefix, "ours"), make(3)
-            with self.assertRaisesRegex(Mismatch, r"change their meaning\. Pass skip="):
-                tce.warm_start(live, path)
-            with self.assertWarnsOnce(f"{live.layers[-1].name}/kernel .* change their meaning"):
-                tce.warm_start(live, path, resize=True)
+            for resize in (False, True):
+                with self.assertRaisesRegex(Mismatch, r"change their meaning\. Pass skip="):
+                    tce.warm_start(live, path, resize=resize)
         with self.assertSilent():
             tce.warm_start(joined(2, 3), path, resize=True)
             wider = keras.Sequential([keras.Input([3, 3, 1]), *flat(2).layers[:-1], L.Dense(5)])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import dataclasses
 import functools
 
 import tensorflow as tf
@@ -13,6 +15,10 @@ from tf_ckpt_ext._src.save.saving import Extras
 from tf_ckpt_ext._src.state import children, generators
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
+
+# Takes the arguments of `restore` past a subclass whose `read` has only TensorFlow's.
+_in_restore: contextvars.ContextVar[tuple[Checkpoint | None, RestoreOptions]]
+_in_restore = contextvars.ContextVar("in_restore")
 
 
 class Checkpoint(tf.train.Checkpoint):
@@ -114,12 +120,20 @@ class Checkpoint(tf.train.Checkpoint):
         Raises:
             CheckpointError: As for `restore`.
         """
-        asked = RestoreOptions(
-            strict,
-            on_pipeline_change,
-            memory_limit,
-            tensorflow=options or tf.train.CheckpointOptions(),
-        )
+        asked = RestoreOptions(strict, on_pipeline_change, memory_limit)
+        restoring, of_restore = _in_restore.get((None, asked))
+        if restoring is self and (strict, on_pipeline_change, memory_limit) == (
+            False,
+            "error",
+            None,
+        ):
+            asked = of_restore
+        asked = dataclasses.replace(asked, tensorflow=options or asked.tensorflow)
+        if save_path is None and asked.strict:
+            raise errors.CheckpointNotFoundError(
+                "There is nothing to restore: save_path is None, as it is for a directory without "
+                "checkpoints. If a fresh start is meant, restore only if there is a path."
+            )._with_tf_types(ValueError)
         if save_path is None:
             return stock_ops.restore(self, None, options)
         if tf.is_tensor(save_path):
@@ -149,10 +163,11 @@ class Checkpoint(tf.train.Checkpoint):
 
         Args:
             save_path: A prefix, any file of the checkpoint, a state file, a directory or a
-                SavedModel. With None, nothing is restored.
+                SavedModel. With None nothing is restored, which is an error if `strict`.
             options: The options of `tf.train.Checkpoint.restore`.
-            strict: Whether it is an error if anything but a random seed gets no value, or gets
-                the value of something else. A layer that is built later is checked then.
+            strict: Whether it is an error if anything but a random seed gets no value. A value
+                that provably belongs to something else always is. What is built later is checked
+                then.
             on_pipeline_change: What to do if an input pipeline is not the saved one. "error"
                 raises, "restart" starts its data afresh, "restart_epoch" only its current epoch,
                 and "ignore" loads its position anyway.
@@ -168,11 +183,11 @@ class Checkpoint(tf.train.Checkpoint):
             MismatchError: It does not fit the objects.
             PipelineChangedError: A saved position belongs to another input pipeline.
         """
-        # A subclass that was written before `memory_limit` existed may override `read`.
-        limit = {} if memory_limit is None else {"memory_limit": memory_limit}
-        status = self.read(
-            save_path, options, strict=strict, on_pipeline_change=on_pipeline_change, **limit
-        )
+        token = _in_restore.set((self, RestoreOptions(strict, on_pipeline_change, memory_limit)))
+        try:
+            status = self.read(save_path, options=options)
+        finally:
+            _in_restore.reset(token)
         objects.make_save_counter(self, status)
         return status
 

@@ -13,6 +13,7 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, ResumableSaveable
 from tf_ckpt_ext._src.state import (
     children,
+    identity,
     object_graph,
     omissions,
     plain_state,
@@ -248,7 +249,9 @@ def walk_whole(value: compat.Trackable) -> list[object_graph.Node]:
 
     def own_children(obj: compat.Trackable) -> children.Children:
         found = children.children(obj)
-        return {edge: found[edge] for edge in found if edge != object_graph.BORROWED}
+        if identity.is_optimizer(obj):
+            found.pop(object_graph.BORROWED, None)
+        return found
 
     root = children.node_for(value)
     return [] if root is None else object_graph.walk(root, own_children)

@@ -78,7 +78,7 @@ class Wrapper(base.Container):
             for name, child in found
             if name != "cell"
             and (not isinstance(child, is_structure) or compat.tracked_children(child))
-            and not name.startswith(compat.TRACKING_PREFIX)
+            and name not in compat.TRACKING_ATTRIBUTES
         }
 
     def _children_over(self, inner: Children) -> Children:

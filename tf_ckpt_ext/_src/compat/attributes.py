@@ -117,8 +117,21 @@ coordinator_of = reader("_checkpoint")
 existing_save_counter = reader("_save_counter")
 _update_uid = reader("_update_uid")
 _set_update_uid = writer("_update_uid")
-TRACKING_PREFIX = "_self_"  # Of the attributes in which a trackable keeps its own books.
 DEPENDENCY_REGISTER = "_self_unconditional_dependency_names"
+# The attributes in which a trackable keeps its own books.
+TRACKING_ATTRIBUTES = frozenset(
+    (
+        DEPENDENCY_REGISTER,
+        "_self_name_based_restores",
+        "_self_saveable_object_factories",
+        "_self_setattr_tracking",
+        "_self_tracked_trackables",
+        "_self_unconditional_checkpoint_dependencies",
+        "_self_unconditional_deferred_dependencies",
+        "_self_update_uid",
+    )
+)
+TRACKING_PREFIX = "_self_"
 dependencies = reader(DEPENDENCY_REGISTER)
 SAVEABLE_METHODS = ("_gather_saveables_for_checkpoint",)
 TENSOR_METHODS = ("_serialize_to_tensors", "_restore_from_tensors")

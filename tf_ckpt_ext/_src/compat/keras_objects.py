@@ -26,13 +26,14 @@ LEGACY_LAYER_EDGE, LEGACY_ANY_LAYER_EDGE = "layer_with_weights-", re.compile(r"l
 # The groups of a .weights.h5 file that hold a model's layers. Keras 2.12 wrote the second.
 SAVED_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 EXPORTED_VARIABLES = "_all_variables"  # An edge from the root of what `model.export` writes.
+EMA_EDGE = "_model_variables_moving_average"  # From an optimizer with `use_ema`.
 LOOKUP_EDGE = "_lookup_layer"  # From a TextVectorization to the layer that has its words.
 # Edges that only an optimizer has, and those from one that wraps another.
 OPTIMIZER_EDGES = {"_iterations", "iter", "beta1_power", "inner_optimizer", "base_optimizer"}
 INNER_OPTIMIZER_EDGES = ("inner_optimizer", "_optimizer", "base_optimizer")
 # Edges in a file that lead to no weights, or that repeat others.
 WEIGHTLESS_EDGES = re.compile(
-    r"_self_.*|keras_api|signatures|save_counter|_state_var|metrics|token_counts"
+    r"keras_api|signatures|save_counter|_state_var|metrics|token_counts"
     r"|(non_)?trainable_variables|variables|regularization_losses"
 )
 # What a legacy optimizer's build adds, and a checkpoint lacks that listed its children before that.
@@ -40,11 +41,21 @@ LEGACY_LATE_CHILDREN = re.compile(r"(^|/)(_u_product|_[rc]/\d+)(/|$)")
 # A layer's lists of all that it holds.
 VARIABLE_REGISTERS = ("_trainable_variables", "_non_trainable_variables")
 LAYER_REGISTERS, SEED_REGISTERS = ("_layers",), ("_seed_generators",)
-# Attributes that repeat what others hold, and the metrics of `compile`, which `fit` resets.
-REDUNDANT_ATTRIBUTES = frozenset(
+# A layer's attributes that repeat what others hold.
+_LAYER_BOOKS = frozenset(
     (*VARIABLE_REGISTERS, *LAYER_REGISTERS, *SEED_REGISTERS)
-    + ("_metrics", "_operations_by_depth", "_nodes_by_depth", "_nodes", "_inbound_nodes")
-    + ("_outbound_nodes", "_loss_tracker", "_compile_metrics", "_compile_loss")
+    + ("_metrics", "_inbound_nodes", "_outbound_nodes", "_kwargs")
+)
+# A model's, with the metrics of `compile`, which `fit` resets.
+MODEL_BOOKS = _LAYER_BOOKS | {
+    *("_operations_by_depth", "_nodes_by_depth", "_nodes"),
+    *("_loss_tracker", "_compile_metrics", "_compile_loss"),
+}
+MODELS = (symbols.load("keras", "Model"), tf.keras.Model)
+VOCABULARY_LAYERS = tuple(
+    getattr(layers, name)
+    for layers in (symbols.load("keras", "layers"), tf.keras.layers)
+    for name in ("StringLookup", "IntegerLookup", "Discretization")
 )
 _LEGACY_RANDOM_LAYERS = (
     symbols.load("tf_keras.src.engine.base_layer", "BaseRandomLayer")
@@ -58,6 +69,7 @@ functional_model = attributes.reader(FUNCTIONAL)
 first_word_index = attributes.caller("_token_start_index")
 is_adapted, set_adapted = attributes.reader("_is_adapted"), attributes.writer("_is_adapted")
 adaptable_features = attributes.caller("_list_adaptable_preprocessors")
+layers_within = attributes.caller("_flatten_layers")
 inbound_nodes = attributes.reader("_inbound_nodes")
 _optimized_weights = attributes.reader(OPTIMIZED_WEIGHTS)
 _optimizer_variables = attributes.reader(OPTIMIZER_VARIABLES)
@@ -72,10 +84,15 @@ def is_from_keras(definition: object) -> bool:
     return str(getattr(definition, "__module__", "")).startswith(("keras.", "tf_keras."))
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether an attribute is one in which TensorFlow or Keras repeats what an object holds."""
-    is_known = name in REDUNDANT_ATTRIBUTES or name in ("_kwargs", "_attached_dependencies")
-    return is_known or name.startswith(attributes.TRACKING_PREFIX)
+def is_bookkeeping(owner: object, name: str) -> bool:
+    """Whether an attribute is one in which TensorFlow or Keras repeats what `owner` holds."""
+    if name in attributes.TRACKING_ATTRIBUTES:
+        return True
+    if isinstance(owner, MODELS):
+        return name in MODEL_BOOKS
+    if isinstance(owner, tf.train.Checkpoint):
+        return name in ("_attached_dependencies", "_kwargs")
+    return name in _LAYER_BOOKS and isinstance(owner, (*LAYERS, *OPTIMIZERS))
 
 
 def registered(owner: object, registers: Sequence[str]) -> list[object]:
@@ -150,11 +167,14 @@ def takes_training(cell: Any) -> bool:
 def build_optimizer(optimizer: tf.keras.optimizers.Optimizer, weights: list[tf.Variable]) -> None:
     """Builds it under the strategy that its weights were made under."""
     method = "build" if hasattr(optimizer, "build") else "_create_all_weights"
-    first = weights[0] if weights else None
-    variable = backend_variable(first) if isinstance(first, symbols.KerasVariable) else first
-    strategy = getattr(variable, "distribute_strategy", None)
-    with strategy.scope() if strategy else contextlib.nullcontext():
+    with strategy_scope_of(weights[0] if weights else None):
         attributes.caller(method)(optimizer, weights)
+
+
+def strategy_scope_of(weight: object) -> contextlib.AbstractContextManager[object]:
+    variable = backend_variable(weight) if isinstance(weight, symbols.KerasVariable) else weight
+    strategy = getattr(variable, "distribute_strategy", None)
+    return strategy.scope() if strategy else contextlib.nullcontext()
 
 
 def settle_build(optimizer: object) -> None:
@@ -163,6 +183,11 @@ def settle_build(optimizer: object) -> None:
         optimizer.built |= bool(slot_count(optimizer))  # It was cut after the last slot.
     elif "_built" in vars(optimizer) and len(_optimizer_variables(optimizer)) <= 1:
         attributes.writer("_built")(optimizer, False)  # Keras 2's, before the first slot.
+
+
+def has_positional_slots(optimizer: object) -> bool:
+    """The older optimizers keep their slots by variable instead."""
+    return isinstance(optimizer, OPTIMIZERS)
 
 
 def is_unused_optimizer(optimizer: Any) -> bool:

@@ -12,7 +12,7 @@ from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.save import objects
 from tf_ckpt_ext._src.save.saving import Extras
 from tf_ckpt_ext._src.state import object_graph, variables
-from tf_ckpt_ext._src.storage import deletion, final, layout
+from tf_ckpt_ext._src.storage import final
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 
@@ -28,8 +28,7 @@ def save(checkpoint: tf.train.Checkpoint, last: str) -> None:
     def records_if_needed() -> dict[str, str] | None:
         bundle = Bundle(last)
         if _holds(bundle, values):
-            for path in layout.paths(prefix)[::-1]:  # It is of an earlier end of the run.
-                deletion.delete(path)
+            final.delete_beside(bundle)
             return None
         with contextlib.suppress(errors.CorruptCheckpointError):
             if (stored := final.or_last(bundle)) is not bundle and _holds(stored, values):
@@ -38,7 +37,8 @@ def save(checkpoint: tf.train.Checkpoint, last: str) -> None:
 
     if records := cluster.Decision("final model").make(records_if_needed):
         with contextlib.suppress(errors.NonFiniteError):  # The last checkpoint is the better one.
-            objects.save(checkpoint, prefix, None, Extras(records=records, require_finite=True))
+            extras = Extras(update=final.note_in_state_file, records=records, require_finite=True)
+            objects.save(checkpoint, prefix, None, extras)
 
 
 def _holds(bundle: Bundle, values: dict[str, np.ndarray]) -> bool:

@@ -46,7 +46,9 @@ def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:
 
 def of_losses(model: tf.keras.Model) -> dict[str, object]:
     """The attributes of the losses that were compiled in, and of those that the model holds."""
-    held = {name: value for name, value in vars(model).items() if not compat.is_bookkeeping(name)}
+    held = {
+        name: value for name, value in vars(model).items() if not compat.is_bookkeeping(model, name)
+    }
     losses = dict(walk.find(held, (tf.keras.losses.Loss,), "model"))
     compiled = tf.nest.flatten(compat.compile_arguments(model).get("loss"))
     losses = {path: loss for path, loss in losses.items() if not any(loss is c for c in compiled)}

@@ -13,6 +13,7 @@ from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, can_grow
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
+from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text, warn
 from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, variables, vocabularies
 
@@ -33,7 +34,10 @@ def required_nodes(restore: Coordinator, obj: Live, path: str = "") -> list[obje
 def check_root(restore: Coordinator, found: Match, plan: Plan) -> list[object_graph.Node]:
     """Checks the plan for the root, before anything is assigned. Returns the required nodes."""
     required = required_nodes(restore, restore.graph_view.root)
-    _require_some_match(restore, found, plan)
+    if reason := _why_nothing_matches(restore, found):
+        _refuse_or_warn(restore, plan, "No value of %s was restored.", reason)
+    elif reason := _why_weights_are_missed(restore.graph, found):
+        _refuse_or_warn(restore, plan, "Weights of %s were not restored.", reason)
     check(restore, found, plan, required, plan_lib.NOTHING_RESTORED_MESSAGE)
     return required
 
@@ -52,7 +56,7 @@ def check(
         is_set = compat.last_restore(obj) >= restore.restore_uid
         if is_set or node.path == object_graph.SAVE_COUNTER:
             continue
-        if children.is_appended(node.path) and not restore.graph.has_appended:
+        if _was_never_saved(node, restore.graph):
             plan.never_saved.append(node.path)
         elif not seeds.is_seed(obj, node.parent):
             name = object_graph.describe(variables.name_of(obj), node.path or "The root")
@@ -64,7 +68,16 @@ def check(
     if plan.never_saved and not warn.is_new(restore, "never saved"):
         plan.never_saved.clear()
     bound = collections.ChainMap(found.valued, restore.object_by_proto_id)
-    report(restore, doubts.find(found, restore.graph, bound, restore.values.entries), plan, outcome)
+    strict = restore.restore_options.strict
+    findings = doubts.find(found, restore.graph, bound, restore.values.entries, strict=strict)
+    report(restore, findings, plan, outcome)
+
+
+def _was_never_saved(node: object_graph.Node, graph: SavedGraph) -> bool:
+    if children.is_appended(node.path):
+        return not graph.has_appended
+    is_untracked = isinstance(node.parent, children.StandIn)
+    return is_untracked and children.was_overlooked(node.path, graph.edge_names)
 
 
 def check_slots(restore: Coordinator, number: int) -> None:
@@ -72,48 +85,69 @@ def check_slots(restore: Coordinator, number: int) -> None:
     graph, bound = restore.graph, restore.object_by_proto_id
     optimizer = bound.get(number)
     if number not in restore.checked_optimizers and compat.slot_count(optimizer):
-        report(restore, list(doubts.of_optimizer(graph, number, optimizer, bound)), Plan())
+        proofs = list(doubts.of_optimizer(graph, number, optimizer, bound))
+        report(restore, doubts.Findings(proofs, []), Plan())
         restore.checked_optimizers.add(number)
 
 
 def report(
     restore: Coordinator,
-    found_doubts: Sequence[str],
+    findings: doubts.Findings,
     plan: Plan,
     outcome: str = plan_lib.PARTLY_RESTORED_MESSAGE,
 ) -> None:
     """Raises for what is wrong with `plan`. Doubts are errors if strict, and else one warning."""
+    refused = findings.proofs
     if restore.restore_options.strict:
-        plan.problems[:0] = [Problem(doubt, (AssertionError,)) for doubt in found_doubts]
+        refused = refused + findings.doubts
+    plan.problems[:0] = [Problem(sentence, (AssertionError,)) for sentence in refused]
     plan_lib.check(plan, restore.values.entries, restore.values.prefix, outcome)
-    if found_doubts:
+    if findings.doubts:
         warn.once(
             restore,
             "%s does not match the program, and is restored by position all the same. %s",
             restore.values.prefix,
-            text.some(found_doubts, 10, " "),
+            text.some(findings.doubts, 10, " "),
         )
 
 
-def _require_some_match(restore: Coordinator, found: Match, plan: Plan) -> None:
-    graph, view, strict = restore.graph, restore.graph_view, restore.restore_options.strict
+def _refuse_or_warn(restore: Coordinator, plan: Plan, opening: str, reason: str) -> None:
+    if restore.restore_options.strict:
+        plan.problems.insert(0, Problem(reason, (AssertionError,)))
+    else:
+        prefix = restore.values.prefix
+        logging.warning("%s %s %s", opening % prefix, reason, plan_lib.advice(prefix))
+
+
+def _why_nothing_matches(restore: Coordinator, found: Match) -> str | None:
+    graph = restore.graph
     if any(graph.path(number) != object_graph.SAVE_COUNTER for number in found.valued):
-        return
+        return None
     is_awaited = any(can_grow(waiting.owner) for waiting in found.waiting)
     if is_awaited and (compat.LEGACY_KERAS or graph.origin is None):
-        return
-    live = view.children_of(view.root)
+        return None
+    live = restore.graph_view.children_of(restore.graph_view.root)
     # An empty Checkpoint is how a program restores the objects that it attaches later.
-    is_deferring = not strict and not live.keys() - {object_graph.SAVE_COUNTER}
-    if is_deferring or all(map(graph.is_incidental, graph.below([0]))):
-        return
-    saved_names, live_names = text.some(graph.edges(0), 8), text.some(live, 8) or "nothing"
+    is_empty = not live.keys() - {object_graph.SAVE_COUNTER}
+    if (is_empty and not restore.restore_options.strict) or all(
+        map(graph.is_incidental, graph.below([0]))
+    ):
+        return None
+    saved_names = text.some(graph.edges(0), 8)
+    live_names = text.some(live, 8) or "nothing"
     message = f"Nothing matches: it has {saved_names}, and the program has {live_names}."
-    message = f"{message} {graph.origin or ''}".rstrip()
-    if strict:
-        plan.problems.insert(0, Problem(message, (AssertionError,)))
-    else:
-        plan_lib.warn_of_no_match(restore.values.prefix, message)
+    return f"{message} {graph.origin or ''}".rstrip()
+
+
+def _why_weights_are_missed(graph: SavedGraph, found: Match) -> str | None:
+    """Keras 3 keeps a model's layers in a list, and a layer's `kernel` behind a property."""
+    for owner, parent, name, _ in found.waiting:
+        if owner is parent and isinstance(owner, compat.KerasLayer):
+            is_hidden = isinstance(getattr(type(owner), name, None), property)
+            is_weight = name in ("kernel", "embeddings") and f"_{name}" not in graph.edge_names
+            if name.startswith(compat.LEGACY_LAYER_EDGE) or (is_hidden and is_weight):
+                return f"It was written by Keras 2, where {owner.name} has another layout."
+    return None
 
 
 def warn_of_untaken_weights(restore: Coordinator, found: Match) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -15,39 +17,82 @@ from tf_ckpt_ext._src.state import identity, seeds, variables, vocabularies
 from tf_ckpt_ext._src.storage import index
 
 
+class Findings(NamedTuple):
+    """Sentences on values that fit their targets."""
+
+    proofs: list[str]  # The checkpoint's own record shows that the load would be wrong.
+    doubts: list[str]  # TensorFlow would load these, and the program may mean that.
+
+
 def find(
-    found: Match, graph: SavedGraph, bound: Mapping[int, Live], entries: Mapping[str, index.Entry]
-) -> list[str]:
+    found: Match,
+    graph: SavedGraph,
+    bound: Mapping[int, Live],
+    entries: Mapping[str, index.Entry],
+    *,
+    strict: bool,
+) -> Findings:
     """`bound` has the pairs of this match and of earlier ones."""
-    doubts: list[str] = []
+    findings = Findings([], [])
+    recorded = graph.identity
     for number, obj in found.composites:
-        if number in graph.identity.optimizers and identity.is_optimizer(obj):
-            doubts += of_optimizer(graph, number, obj, bound)
-        elif number in graph.identity.vocabularies and vocabularies.can_have(obj):
-            doubts += _of_vocabulary(graph.identity.vocabularies[number], obj)
-    if graph.identity.layers:
+        if number in recorded.optimizers and identity.is_optimizer(obj):
+            _add_optimizer(findings, graph, number, obj, bound, strict=strict)
+        if number in recorded.vocabularies and vocabularies.can_have(obj):
+            findings.proofs.extend(_of_vocabulary(recorded.vocabularies[number], obj))
+        if number in recorded.layers and isinstance(obj, compat.KerasLayer):
+            findings.proofs.extend(of_adapters(recorded.adapter_scales.get(number), obj))
+    if recorded.layers:
         for number, live in found.children:
-            doubts += _of_order(graph, number, live)
-    if not doubts:  # Either would be a consequence of those above.
-        doubts += _of_ties(found, graph, entries)
-        doubts += [
+            findings.proofs.extend(_of_children(graph, number, live))
+    if not any(findings):  # Either would be a consequence of those above.
+        findings.doubts.extend(_of_ties(found, graph, entries))
+        findings.doubts.extend(
             f"{graph.describe(number)} was one object and is now two, or weights are in another "
             "order (inconsistent references)."
             for number, obj in found.conflicts
             if not seeds.is_seed(obj)
-        ]
-    return doubts
+        )
+    return findings
 
 
-def of_optimizer(
-    graph: SavedGraph, number: int, optimizer: Live, bound: Mapping[int, Live]
-) -> Iterator[str]:
-    saved, live = graph.identity.optimizers[number], identity.of_optimizer(optimizer)
+def _add_optimizer(
+    findings: Findings,
+    graph: SavedGraph,
+    number: int,
+    optimizer: Live,
+    bound: Mapping[int, Live],
+    *,
+    strict: bool,
+) -> None:
+    """An optimizer that is not built may never be, as in a script that only evaluates."""
+    sentences = list(of_optimizer(graph, number, optimizer, bound))
+    if compat.has_positional_slots(optimizer):
+        has_slots = compat.slot_count(optimizer)
+        if not (has_slots or strict):
+            return  # Its build is checked.
+    else:
+        has_slots = optimizer.get_slot_names()
+    (findings.proofs if has_slots and graph.has_slots(number) else findings.doubts).extend(
+        sentences
+    )
+
+
+def of_class(saved: identity.Optimizer, optimizer: Live) -> Iterator[str]:
+    live = identity.of_optimizer(optimizer)
     if not saved.is_like(live):
         yield (
             f"It was saved with {saved.class_name}, and the program has another optimizer, "
             f"{live.class_name}."
         )
+
+
+def of_optimizer(
+    graph: SavedGraph, number: int, optimizer: Live, bound: Mapping[int, Live]
+) -> Iterator[str]:
+    saved = graph.identity.optimizers[number]
+    if other_class := list(of_class(saved, optimizer)):
+        yield from other_class
         return
     known = {place: node for place, node in enumerate(saved.weights) if node in bound}
     weights = [bound[node] for node in known.values()]  # type: ignore[index]
@@ -63,44 +108,73 @@ def of_optimizer(
     ]
     if moved:
         yield (
-            f"The slots of {text.some(moved)} would go to other weights: {live.class_name} now "
-            "trains other weights, as after freezing a layer, or has them in another order."
+            f"The slots of {text.some(moved)} would go to other weights: "
+            f"{type(optimizer).__name__} now trains other weights, as after freezing a layer, or "
+            "has them in another order."
+        )
+
+
+def of_adapters(saved_scale: float | None, layer: tf.keras.layers.Layer) -> Iterator[str]:
+    if saved_scale is None or not layer.built:
+        return
+    scale = identity.adapter_scale(layer)
+    if scale is None:
+        yield (
+            f"The layer {layer.name} was saved with LoRA adapters, and has none. Call enable_lora "
+            "first, or merge them with a warm start."
+        )
+    elif not math.isclose(scale, saved_scale):
+        yield (
+            f"The layer {layer.name} was saved with lora_alpha / rank = {saved_scale:g}, and has "
+            f"{scale:g}."
         )
 
 
 def _of_vocabulary(saved: identity.VocabularyDigest, layer: tf.keras.layers.Layer) -> Iterator[str]:
     live = vocabularies.of(layer) if tf.executing_eagerly() else None
     if live is not None and live.digest != saved.digest:
-        other = "other bin boundaries" if live.kind != "vocabulary" else "another vocabulary"
-        order = ", or the same words in another order" * (live.kind == "vocabulary")
-        yield f"The layer {layer.name} was saved with {other}{order}."
+        other = "another vocabulary, or the same words in another order"
+        if live.kind != "vocabulary":
+            other = "other bin boundaries"
+        yield f"The layer {layer.name} was saved with {other}."
 
 
-def _of_order(graph: SavedGraph, parent: int, live_children: Mapping[str, Live]) -> Iterator[str]:
-    """Named layers that have changed places among the children of one object."""
-    layers = graph.identity.layers
+def _of_children(
+    graph: SavedGraph, parent: int, live_children: Mapping[str, Live]
+) -> Iterator[str]:
     live = {
         edge: identity.of_layer(child)
         for edge, child in live_children.items()
-        if isinstance(child, compat.LAYERS) and edge != "cell"
+        if isinstance(child, compat.LAYERS)
     }
-    if not any(layer.is_named_by_user for layer in live.values()):
-        return
-    edges = {edge: number for edge, number in graph.edges(parent).items() if number in layers}
-    saved = {edge: layers[number] for edge, number in edges.items() if edge != "cell"}
+    if any(layer.is_named_by_user for layer in live.values()):
+        layers = graph.identity.layers
+        edges = graph.edges(parent)
+        saved = {edge: layers[number] for edge, number in edges.items() if number in layers}
+        yield from of_order(
+            saved, live, lambda edge: not all(map(graph.is_incidental, graph.below([edges[edge]])))
+        )
+
+
+def of_order(
+    saved: Mapping[str, identity.Layer],
+    live: Mapping[str, identity.Layer],
+    has_weights: Callable[[str], bool],
+) -> Iterator[str]:
+    """Named layers that have changed places among the children of one object. All go by edge."""
+    saved = {edge: layer for edge, layer in saved.items() if edge != "cell"}
+    live = {edge: layer for edge, layer in live.items() if edge != "cell"}
     if _is_renumbered(saved, live):
         return
-    saved_names, live_names = (
-        {layer.name for layer in side.values() if layer.is_named_by_user} for side in (saved, live)
-    )
-    for edge in saved.keys() & live.keys():
-        was, now = saved[edge], live[edge]
-        if was.name != now.name and (was.name in live_names or now.name in saved_names):
-            # Inputs that change places take the layers behind them along, named or not.
-            are_inputs = was.class_name == now.class_name == "InputLayer"
-            has_weights = not all(map(graph.is_incidental, graph.below([edges[edge]])))
-            if has_weights or are_inputs:
-                yield f"The layer {now.name} is where {was.name} was, and would get its weights."
+    saved_names = {layer.name for layer in saved.values() if layer.is_named_by_user}
+    live_names = {layer.name for layer in live.values() if layer.is_named_by_user}
+    for edge in sorted(saved.keys() & live.keys()):
+        was = saved[edge]
+        now = live[edge]
+        has_moved = was.name != now.name and (was.name in live_names or now.name in saved_names)
+        # Inputs that change places take the layers behind them along, named or not.
+        if has_moved and (was.class_name == now.class_name == "InputLayer" or has_weights(edge)):
+            yield f"The layer {now.name} is where {was.name} was, and would get its weights."
 
 
 def _is_renumbered(saved: Mapping[str, identity.Layer], live: Mapping[str, identity.Layer]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore import saved_graph
@@ -28,12 +28,13 @@ def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> P
     if absent:
         stored = _keys_by_variable_name(absent, bundle, plan)
         absent -= stored.keys()
-        plan.items, is_older = [], not any(map(children.is_appended, bundle.entries))
+        stored_names = {name for key in bundle.entries for name in key.split("/")}
+        plan.items = []
         for item in items:
             names = [request.key for request in item.requests]
             if len(names) == 1 and names[0] in absent and seeds.is_seed_key(names[0]):
                 plan.absent_seeds += names
-            elif is_older and all(map(children.is_appended, names)):
+            elif _were_never_saved(names, stored_names):
                 plan.never_saved += names
             else:
                 requests = [r._replace(key=stored.get(r.key, r.key)) for r in item.requests]
@@ -45,6 +46,13 @@ def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> P
                 message = f"{key} has no variable to go into. Build the model or optimizer first."
                 plan.problems.append(Problem(message, (ValueError,)))
     return plan
+
+
+def _were_never_saved(keys: Sequence[str], stored_names: Container[str]) -> bool:
+    if all(map(children.is_appended, keys)):
+        return children.APPENDED not in stored_names
+    is_of_a_whole = all(object_graph.ATTRIBUTES in key for key in keys)
+    return is_of_a_whole and all(children.was_overlooked(key, stored_names) for key in keys)
 
 
 def doubled_model(plan: Plan, bundle: Bundle) -> list[Problem]:

@@ -10,7 +10,7 @@ from typing import Protocol
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, stock_ops
-from tf_ckpt_ext._src.restore import checks, deferred
+from tf_ckpt_ext._src.restore import checks, deferred, fresh_slots
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.by_name import NameRestore
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
@@ -78,6 +78,7 @@ class _EagerRestore:
         self, checkpoint: tf.train.Checkpoint, coordinator: Coordinator, found: Match, plan: Plan
     ) -> None:
         self._checkpoint, self._coordinator, self._found = checkpoint, coordinator, found
+        fresh_slots.add_to(plan, found, coordinator.graph)
         self._required = checks.check_root(coordinator, found, plan)
         coordinator.read(found, plan)
         self._assignment = Assignment(plan, coordinator.values, coordinator.restore_options)

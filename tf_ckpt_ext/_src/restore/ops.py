@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors, stock_ops
 from tf_ckpt_ext._src.data import iterator_checks
@@ -13,7 +14,7 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import checks, match_names
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
-from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import layer_state, object_graph, positions, shapes, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
@@ -49,9 +50,23 @@ class StockRestore:
             for iterator in self._restarting.values():
                 iterator._restart()
             layer_state.refresh(self._plan.layers, self._coordinator.values.text)
+            self._warn_of_unbuilt()
         else:
             compat.coordinator_of(status).restore_ops += _restart_ops(self._restarting.values())
         return status
+
+    def _warn_of_unbuilt(self) -> None:
+        owners = (waiting.owner for waiting in self._found.waiting)
+        kinds = (compat.KerasLayer, compat.KerasOptimizer)
+        unbuilt = {owner.name for owner in owners if isinstance(owner, kinds) and not owner.built}
+        if unbuilt:
+            logging.warning(
+                "Because of a DTensor or a registered saver, %s is restored by TensorFlow's ops. "
+                "Those can miss what Keras builds later, and these are not built: %s. Build them "
+                "before the restore.",
+                self._bundle.prefix,
+                text.some(sorted(unbuilt)),
+            )
 
 
 def _of_variable(

@@ -130,7 +130,7 @@ def check(
             elif problem := _misfit(request, entry, item.owner):
                 problems.append(problem)
     if problems:
-        raise mismatch(problems, f"{prefix} does not match the program. {outcome}", _advice(prefix))
+        raise mismatch(problems, f"{prefix} does not match the program. {outcome}", advice(prefix))
     seeds.warn_of_absent(plan.absent_seeds, prefix)
     if plan.never_saved:
         logging.warning(
@@ -152,11 +152,12 @@ def mismatch(
 
 
 def warn_of_no_match(prefix: str, reason: str) -> None:
-    logging.warning("No value of %s was restored. %s %s", prefix, reason, _advice(prefix))
+    logging.warning("No value of %s was restored. %s %s", prefix, reason, advice(prefix))
 
 
-def _advice(prefix: str) -> str:
-    return f'To load the weights alone, or into a changed model: tce.warm_start(model, "{prefix}").'
+def advice(prefix: str) -> str:
+    call = f"tce.warm_start(model, {text.literal(prefix)})"
+    return f"To load the weights alone, or into a changed model: {call}."
 
 
 def missing(key: str, message: str) -> Problem:

@@ -50,6 +50,10 @@ class SavedGraph:
             return node.has_checkpoint_values.value
         return bool(node.children or node.attributes or node.slot_variables)
 
+    def has_slots(self, number: int) -> bool:
+        """Whether an optimizer had been built when it was saved."""
+        return bool(self.identity.optimizers[number].weights or self.nodes[number].slot_variables)
+
     def below(self, numbers: Iterable[int], without: Iterable[int] = ()) -> list[int]:
         """The nodes with values at or below `numbers`, short of the nodes in `without`."""
         reached = walk.reachable(numbers, self.owned_by, without=without)
@@ -58,8 +62,10 @@ class SavedGraph:
     def owned_by(self, number: int) -> list[int]:
         """An optimizer owns its slots, and not the weights of its model."""
         node = self.nodes[number]
-        owned = [edge.node_id for edge in node.children if edge.local_name != object_graph.BORROWED]
-        return owned + [slot.slot_variable_node_id for slot in node.slot_variables]
+        owned = {edge.local_name: edge.node_id for edge in node.children}
+        if number in self.identity.optimizers or not compat.OPTIMIZER_EDGES.isdisjoint(owned):
+            owned.pop(object_graph.BORROWED, None)
+        return [*owned.values()] + [slot.slot_variable_node_id for slot in node.slot_variables]
 
     def path(self, number: int) -> str:
         """Of a node with values."""
@@ -84,17 +90,17 @@ class SavedGraph:
         return keys
 
     @functools.cached_property
-    def _edge_names(self) -> set[str]:
+    def edge_names(self) -> set[str]:
         return {edge.local_name for node in self.nodes for edge in node.children}
 
     @property
     def has_appended(self) -> bool:
-        return children.APPENDED in self._edge_names
+        return children.APPENDED in self.edge_names
 
     @property
     def origin(self) -> str | None:
         """What wrote the file, if a Keras 3 model cannot match it."""
-        names = self._edge_names
+        names = self.edge_names
         if compat.EXPORTED_VARIABLES in names:
             return "It is from Keras's model.export(), which keeps the weights in one flat list."
         if f"{compat.LEGACY_LAYER_EDGE}0" in names:

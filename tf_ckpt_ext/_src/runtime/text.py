@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable
 
@@ -16,6 +17,11 @@ def some(names: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
 def printable(text: str) -> str:
     """Escapes control characters, with which a name from a file could drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def literal(value: str | list[str] | dict[str, str]) -> str:
+    """Returns Python's source for a value, for advice that is to be pasted."""
+    return printable(json.dumps(value, ensure_ascii=False))
 
 
 def natural(name: str) -> tuple[int | str, ...]:

@@ -1,49 +1,71 @@
-"""The layers inside the objects that a Saver saves whole, and their vocabularies."""
+"""What the objects that a Saver saves whole are: their layers, vocabularies and optimizers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-import tensorflow as tf
+import collections
+from collections.abc import Iterator, Mapping
 
 from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.restore import doubts
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
-from tf_ckpt_ext._src.state import vocabularies
+from tf_ckpt_ext._src.state import identity, object_graph, vocabularies
 from tf_ckpt_ext._src.state.layer_state import RestoredLayer
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
-_KEY = records.PREFIX + "vocabularies"
-_RECORD = records.Kind({"digests": {str: str}})  # By the layer's path.
+# Both records go by path.
+_VOCABULARIES_KEY = records.PREFIX + "vocabularies"
+_VOCABULARIES = records.Kind({"digests": {str: str}})
+_IDENTITY_KEY = records.PREFIX + "wholes"
+_IDENTITY = records.Kind(
+    {
+        "layers": {str: (str, str, bool)},
+        "optimizers": {str: (str, [str])},
+        "adapter_scales": {str: float},
+    }
+)
 
 Wholes = Mapping[str, compat.Trackable]
 
 
-def _by_path(wholes: Wholes) -> dict[str, tf.keras.layers.Layer]:
+def _by_path(wholes: Wholes) -> dict[str, compat.Trackable]:
     return {
         f"{name}/{node.path}".rstrip("/"): node.obj
         for name, whole in wholes.items()
         for node in collect.walk_whole(whole)
-        if isinstance(node.obj, compat.LAYERS)
+        if type(node.obj) not in object_graph.LEAVES
     }
 
 
 def records_of(wholes: Wholes) -> dict[str, str | bytes]:
     """The entries to add to a checkpoint, by key."""
-    digests: dict[str, str] = {}
-    words: dict[str, str | bytes] = {}
-    for path, layer in _by_path(wholes).items():
-        if vocabularies.can_have(layer) and (vocabulary := vocabularies.of(layer)):
+    found: dict[str, str | bytes] = {}
+    digests = {}
+    fields: records.Record = {name: {} for name in _IDENTITY.fields}
+    for path, obj in _by_path(wholes).items():
+        if identity.is_optimizer(obj):
+            fields["optimizers"][path] = identity.of_optimizer(obj)[:2]
+        if isinstance(obj, compat.LAYERS):
+            fields["layers"][path] = identity.of_layer(obj)
+        if scale := identity.adapter_scale(obj):
+            fields["adapter_scales"][path] = scale
+        if vocabularies.can_have(obj) and (vocabulary := vocabularies.of(obj)):
             digests[path] = vocabulary.digest
-            words[vocabularies.key_of(vocabulary.digest)] = vocabulary.data
-    return {_KEY: _RECORD.encode(digests=digests), **words} if digests else {}
+            found[vocabularies.key_of(vocabulary.digest)] = vocabulary.data
+    if digests:
+        found[_VOCABULARIES_KEY] = _VOCABULARIES.encode(digests=digests)
+    if any(fields.values()):
+        found[_IDENTITY_KEY] = _IDENTITY.encode(**fields)
+    return found
 
 
 def add_to(plan: Plan, wholes: Wholes, bundle: Bundle) -> None:
-    """Has a plan refresh the layers, and refuse one whose vocabulary is not the saved one."""
-    record = bundle.record(_KEY, _RECORD)
-    for path, layer in _by_path(wholes).items():
-        digest = record and record["digests"].get(path)
+    """Has a plan refresh the layers, and refuse objects that are not the saved ones."""
+    objects = _by_path(wholes)
+    layers = {path: obj for path, obj in objects.items() if isinstance(obj, compat.LAYERS)}
+    digests = (bundle.record(_VOCABULARIES_KEY, _VOCABULARIES) or {}).get("digests", {})
+    for path, layer in layers.items():
+        digest = digests.get(path)
         key = vocabularies.key_of(digest) if digest else ""
         plan.layers.append(RestoredLayer(layer, layer.built, key))
         if digest and vocabularies.can_have(layer):
@@ -51,3 +73,25 @@ def add_to(plan: Plan, wholes: Wholes, bundle: Bundle) -> None:
             if live and live.digest != digest:
                 message = f"{path} was saved with another vocabulary, or other bin boundaries."
                 plan.problems.append(Problem(message, (ValueError,)))
+    if record := bundle.record(_IDENTITY_KEY, _IDENTITY):
+        sentences = [*_other_objects(record, objects), *_moved_layers(record, layers)]
+        plan.problems += [Problem(sentence, (ValueError,)) for sentence in sentences]
+
+
+def _other_objects(record: records.Record, objects: Wholes) -> Iterator[str]:
+    for path, obj in objects.items():
+        if path in record["optimizers"] and identity.is_optimizer(obj):
+            class_name, lineage = record["optimizers"][path]
+            yield from doubts.of_class(identity.Optimizer(class_name, lineage, []), obj)
+        if isinstance(obj, compat.KerasLayer):
+            yield from doubts.of_adapters(record["adapter_scales"].get(path), obj)
+
+
+def _moved_layers(record: records.Record, layers: Wholes) -> Iterator[str]:
+    by_parent: dict[str, list[str]] = collections.defaultdict(list)
+    for path in layers.keys() & record["layers"].keys():
+        by_parent[path.rpartition("/")[0]].append(path)
+    for paths in by_parent.values():
+        saved = {path: identity.Layer(*record["layers"][path]) for path in paths}
+        live = {path: identity.of_layer(layers[path]) for path in paths}
+        yield from doubts.of_order(saved, live, lambda path: bool(layers[path].weights))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -97,9 +97,9 @@ def children(obj: compat.Trackable) -> Children:
         _complete_keras(obj, found)
     elif isinstance(obj, compat.TrackableDataStructure | tuple):
         if len(found) < len(obj):
-            _complete(_items(obj), found, _OVERLOOKED)
+            _complete(obj, _items(obj), found, _OVERLOOKED)
     elif isinstance(obj, tf.Module | tf.train.Checkpoint):
-        _complete(vars(obj).items(), found, _OVERLOOKED)
+        _complete(obj, vars(obj).items(), found, _OVERLOOKED)
         if isinstance(obj, compat.LAYERS):
             found.update(compat.legacy_random_children(obj))
             if compat.legacy_rnn_states(obj) and tf.executing_eagerly():
@@ -117,13 +117,13 @@ def is_unbuilt(obj: compat.Trackable) -> bool:
 
 
 def _complete(
-    items: Iterable[tuple[object, object]], found: Children, kinds: tuple[type, ...]
+    owner: object, items: Iterable[tuple[object, object]], found: Children, kinds: tuple[type, ...]
 ) -> None:
     for name, value in items:
         if (
             isinstance(value, kinds)
             and str(name) not in found
-            and not compat.is_bookkeeping(str(name))
+            and not compat.is_bookkeeping(owner, str(name))
         ):
             node = node_for(value)
             if node is not None:
@@ -131,7 +131,7 @@ def _complete(
 
 
 def _complete_keras(obj: compat.Trackable, found: Children) -> None:
-    _complete(vars(obj).items(), found, (*walk.CONTAINERS, *_OVERLOOKED))
+    _complete(obj, vars(obj).items(), found, (*walk.CONTAINERS, *_OVERLOOKED))
     if isinstance(obj, compat.KerasSequential):
         if compat.functional_model(obj) is None:
             # The path that its layers will have once it is built.
@@ -170,6 +170,19 @@ def is_appended(path: str) -> bool:
     if compat.LEGACY_KERAS and compat.LEGACY_LATE_CHILDREN.search(path):
         return True
     return APPENDED in path and APPENDED in path.split("/")
+
+
+def was_overlooked(path: str, stored_names: Container[str]) -> bool:
+    """Whether a path is beneath a name that releases up to 0.3 took for bookkeeping on any object.
+
+    `stored_names` are all the parts of the paths in the file.
+    """
+    names = [
+        n
+        for n in path.split("/")
+        if n.startswith(compat.TRACKING_PREFIX) or n in compat.MODEL_BOOKS
+    ]
+    return any(name not in stored_names for name in names)
 
 
 def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:

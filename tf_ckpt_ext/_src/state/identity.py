@@ -25,6 +25,7 @@ _RECORD = records.Kind(
         "adapter_scales": records.Optional([(int, float)]),
     }
 )
+_OPTIMIZERS = (*compat.KERAS_OPTIMIZERS, tf.compat.v1.train.Optimizer)
 _FRAMEWORK_MODULES = ("keras.", "tf_keras.", "tensorflow.")
 
 
@@ -100,8 +101,8 @@ def of(objects: Sequence[object]) -> Identity:
             found.layers[number] = of_layer(obj)
             if calls := wiring.of(obj):
                 found.wirings[number] = calls
-            if isinstance(obj, compat.KerasLayer) and vars(obj).get("lora_enabled"):
-                found.adapter_scales[number] = _adapter_scale(obj)
+            if scale := adapter_scale(obj):
+                found.adapter_scales[number] = scale
             if vocabularies.can_have(obj) and tf.executing_eagerly():
                 _add_vocabulary(found, number, obj)
         elif is_optimizer(obj):
@@ -119,8 +120,11 @@ def _add_vocabulary(found: Identity, number: int, layer: tf.keras.layers.Layer) 
         found.words[vocabularies.key_of(digest)] = data
 
 
-def _adapter_scale(layer: tf.keras.layers.Layer) -> float:
-    """A layer of the user's own may have adapters without Keras's two attributes."""
+def adapter_scale(layer: object) -> float | None:
+    """Returns the factor of a layer's LoRA adapters, or None if it has none."""
+    if not (isinstance(layer, compat.KerasLayer) and vars(layer).get("lora_enabled")):
+        return None
+    # A layer of the user's own may have adapters without Keras's two attributes.
     alpha, rank = (vars(layer).get(name) for name in ("lora_alpha", "lora_rank"))
     return float(alpha / rank) if alpha and rank else 1.0
 
@@ -138,7 +142,7 @@ def _layer(cls: type, name: str) -> Layer:
 
 
 def is_optimizer(obj: object) -> bool:
-    return isinstance(obj, compat.KerasOptimizer) or hasattr(type(obj), "apply_gradients")
+    return isinstance(obj, _OPTIMIZERS)
 
 
 def of_optimizer(optimizer: object) -> Optimizer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,24 @@ _LEAVES = frozenset((type(None), bool, int, float, str, np.ndarray))
 class Refill:
     """Pairs each mutable saved value with the live one in its place. Only `run` changes any."""
 
-    def __init__(self, saved: dict[str, Any], live: dict[str, Any]) -> None:
+    def __init__(
+        self, saved: dict[str, Any], live: dict[str, Any], replaced: Collection[str] = ()
+    ) -> None:
+        """The fields in `replaced` get new objects, with only the functions of the live ones."""
         self._saved = saved
         self._targets: dict[int, Any] = {}  # The live value for a saved one, by the latter's id.
         self._sources: dict[int, int] = {}  # The other way round, from id to id.
         self._displaced: dict[int, tuple[Any, str]] = {}  # Live values by id, with their paths.
-        self._factories: dict[int, object] = {}  # By a saved defaultdict's id.
+        self.factories: dict[int, object] = {}  # By a saved defaultdict's id.
         self.resized_deques: list[str] = []
         for name, value in saved.items():
-            self._pair(value, live.get(name), name)
+            if name in replaced:
+                self.factories.update(Refill({name: value}, live).factories)
+            else:
+                self._pair(value, live.get(name), name)
+
+    def displace(self, live: object, path: str) -> None:
+        self._displaced.setdefault(id(live), (live, path))
 
     @property
     def without_factory(self) -> list[str]:
@@ -35,7 +44,7 @@ class Refill:
 
         def lacks_one(value: Any) -> bool:
             is_own = getattr(value, "default_factory", None) is plain_values.programs_own_factory
-            if is_own and id(value) not in self._factories:
+            if is_own and id(value) not in self.factories:
                 return True
             members = walk.members(value) if isinstance(value, walk.CONTAINERS) else ()
             return not _LEAVES.issuperset(map(type, members)) and any(map(lacks_one, members))
@@ -53,7 +62,7 @@ class Refill:
                 # One array in the places of several, such as a blank frame, is a constant.
                 self._targets.pop(self._sources[id(live)], None)
             else:
-                self._displaced.setdefault(id(live), (live, path))
+                self.displace(live, path)
             return
         self._targets[id(saved)], self._sources[id(live)] = live, id(saved)
         if type(live) is collections.deque and live.maxlen != saved.maxlen:
@@ -73,7 +82,7 @@ class Refill:
 
     def _note_factory(self, saved: collections.defaultdict, live: collections.defaultdict) -> None:
         """A defaultdict inside another takes the function of what the outer one would make."""
-        self._factories[id(saved)] = live.default_factory
+        self.factories[id(saved)] = live.default_factory
         inner = [item for item in saved.values() if type(item) is collections.defaultdict]
         sample = live.default_factory() if inner and live.default_factory else None
         if type(sample) is collections.defaultdict:
@@ -109,7 +118,7 @@ class Refill:
         live = done[id(saved)] = saved.copy() if live is None else live
         live.clear()
         if kind is collections.defaultdict:
-            live.default_factory = self._factories.get(id(saved), saved.default_factory)
+            live.default_factory = self.factories.get(id(saved), saved.default_factory)
         if kind in MAPPINGS:
             live.update(dict(zip(keys, items, strict=True)))
         else:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import object_graph, variables, vocabularies
 
 _NORMALIZATIONS = (compat.KerasNormalization, tf.keras.layers.Normalization)
+_STEPS = {
+    "train_function": "make_train_function",
+    "test_function": "make_test_function",
+    "predict_function": "make_predict_function",
+}
 
 
 class RestoredLayer(NamedTuple):
@@ -35,7 +41,7 @@ def owners_of(restored: Iterable[compat.Trackable]) -> list[RestoredLayer]:
         for variable in restored
         if variables.name_of(variable).rpartition("/")[2] in ("mean", "variance")
     }
-    layers = [o for o in gc.get_objects() if issubclass(type(o), _NORMALIZATIONS)] if ids else []
+    layers = _live_instances(_NORMALIZATIONS) if ids else []
     return [
         RestoredLayer(layer, True)
         for layer in layers
@@ -45,14 +51,44 @@ def owners_of(restored: Iterable[compat.Trackable]) -> list[RestoredLayer]:
 
 def refresh(restored: Sequence[RestoredLayer], read: Callable[[str], bytes | None]) -> None:
     """Brings layers up to date, once their variables have been assigned."""
+    changed = set()
     for layer, _, vocabulary_key in restored:
+        if not (isinstance(layer, _NORMALIZATIONS) or vocabularies.can_have(layer)):
+            continue
+        before = _constants(layer)
         if isinstance(layer, _NORMALIZATIONS):
             layer.finalize_state()  # It computes with copies of its variables.
-        elif vocabularies.can_have(layer):
-            if vocabulary_key and vocabularies.of(layer) is None and (data := read(vocabulary_key)):
-                vocabularies.give(layer, data)
-            if "idf_weights" in vars(layer):
-                layer.idf_weights_const = layer.idf_weights.value()
+        elif vocabulary_key and vocabularies.of(layer) is None and (data := read(vocabulary_key)):
+            vocabularies.give(layer, data)
+        if "idf_weights" in vars(layer):
+            layer.idf_weights_const = layer.idf_weights.value()
+        if not all(map(np.array_equal, before, _constants(layer))):
+            changed.add(id(layer))
+    _finish_feature_spaces(restored)
+    if changed:
+        _trace_anew(changed)
+
+
+def _constants(layer: tf.keras.layers.Layer) -> list[np.ndarray]:
+    """Returns what a trace of the layer holds in place of its variables."""
+    found = map(vars(layer).get, ("mean", "variance", "idf_weights_const"))
+    return [value.numpy() for value in found if isinstance(value, compat.EagerTensor)]
+
+
+def _trace_anew(layers: set[int]) -> None:
+    """Has each model with one of `layers`, by id, drop its traces. It may not be in the restore."""
+    for model in _live_instances(compat.MODELS):
+        makers = [maker for step, maker in _STEPS.items() if vars(model).get(step)]
+        if makers and any(id(layer) in layers for layer in compat.layers_within(model)):
+            for maker in makers:
+                getattr(model, maker)(force=True)
+
+
+def _live_instances(classes: tuple[type, ...]) -> list[Any]:
+    return [obj for obj in gc.get_objects() if issubclass(type(obj), classes)]
+
+
+def _finish_feature_spaces(restored: Sequence[RestoredLayer]) -> None:
     with_values = {id(layer) for layer, has_values, _ in restored if has_values}
     for layer, *_ in restored:
         if isinstance(layer, compat.KerasFeatureSpace) and not compat.is_adapted(layer):

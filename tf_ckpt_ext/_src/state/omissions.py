@@ -183,7 +183,7 @@ def _own_attributes(obj: object) -> list[tuple[str, object]]:
     return [
         (name, value)
         for name, value in vars(obj).items()
-        if _may_matter(value.__class__) and not compat.is_bookkeeping(name)
+        if _may_matter(value.__class__) and not compat.is_bookkeeping(obj, name)
     ]
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
-_RECORD = records.Kind({"fields": dict}, version=2)
+_RECORD = records.Kind({"fields": dict, "rebound": records.Optional([str])}, version=2)
 
 
 class State(tf.train.experimental.PythonState):
@@ -28,7 +29,8 @@ class State(tf.train.experimental.PythonState):
     A field may hold numbers, strings, bytes, None, enums, lists, tuples, namedtuples, dicts, sets,
     deques, OrderedDicts, defaultdicts, Counters, NumPy arrays and scalars, and Python's and NumPy's
     random generators, nested up to 100 deep. Any other value is an error at the save. A restore
-    gives each back with its type, and in place wherever the live value has that type and shape.
+    gives each back with its type, and in place wherever the live value has that type and shape,
+    unless the field had been given another object than its first by the time of the save.
 
     >>> state = tce.State(step=0, epsilon=1.0, rng=np.random.default_rng(0))
     >>> state.epsilon *= 0.5
@@ -45,16 +47,22 @@ class State(tf.train.experimental.PythonState):
         ValueError: A field has the name of one of this class's methods.
     """
 
+    __slots__ = ("_tf_ckpt_history",)  # Not among the fields.
+
     def __init__(self, **fields: object) -> None:
         if taken := [name for name in fields if hasattr(State, name)]:
             raise ValueError(f"A State cannot have a field named {taken[0]}, as a method is.")
-        self.__dict__.update(fields)
+        for name, value in fields.items():
+            State.__setattr__(self, name, value)
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
-        def __setattr__(self, name: str, value: object) -> None: ...
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if _can_be_filled(value) and name not in compat.TRACKING_ATTRIBUTES:
+            _history(self).first.setdefault(name, value)
 
     def __repr__(self) -> str:
         return f"State({', '.join(f'{name}={value!r}' for name, value in fields_of(self).items())})"
@@ -76,21 +84,67 @@ class State(tf.train.experimental.PythonState):
         Raises:
             CheckpointError: The string is not one that `serialize` returned.
         """
-        prepare(self, _decode(string_value, (), "The saved State"), "of this checkpoint")()
+        fields, rebound = _decode(string_value, (), "The saved State")
+        prepare(self, fields, "of this checkpoint", rebound=rebound)()
 
 
 class Bookkeeping(State):
     """Each worker gets its own back. On another number of workers the chief's will do."""
 
 
+@dataclasses.dataclass
+class _History:
+    """What tells a buffer that the program works in from a value that it has moved on from."""
+
+    first: dict[str, object] = dataclasses.field(default_factory=dict)  # Each field's first object.
+    is_in_use: bool = False  # Whether the State has been saved or restored.
+
+
+def _history(state: State) -> _History:
+    if not hasattr(state, "_tf_ckpt_history"):
+        object.__setattr__(state, "_tf_ckpt_history", _History())
+    return getattr(state, "_tf_ckpt_history")  # noqa: B009
+
+
+def _can_be_filled(value: object) -> bool:
+    return type(value) in plain_values.MUTABLE or isinstance(value, tuple)
+
+
 def fields_of(state: State) -> dict[str, Any]:
-    return {k: v for k, v in vars(state).items() if not k.startswith(compat.TRACKING_PREFIX)}
+    return {k: v for k, v in vars(state).items() if k not in compat.TRACKING_ATTRIBUTES}
 
 
-def prepare(state: State, fields: dict[str, object], where: str, *, strict: bool = False) -> Action:
-    """Checks saved fields against a State. Returns a function that gives them to it."""
-    refill, problems = in_place.Refill(fields, fields_of(state)), []
-    if strict and (absent := [name for name in fields_of(state) if name not in fields]):
+def _rebound_fields(state: State) -> list[str]:
+    first = _history(state).first
+    fields = fields_of(state).items()
+    return sorted(n for n, v in fields if _can_be_filled(v) and first.get(n, v) is not v)
+
+
+def prepare(
+    state: State,
+    fields: dict[str, object],
+    where: str,
+    *,
+    rebound: Collection[str] = (),
+    strict: bool = False,
+) -> Action:
+    """Checks saved fields against a State. Returns a function that gives them to it.
+
+    The fields in `rebound` held another object than their first. That one is left as it is.
+    """
+    history = _history(state)
+    if history.is_in_use:
+        refill = in_place.Refill(fields, {**fields_of(state), **history.first}, rebound)
+    else:
+        refill = in_place.Refill(fields, fields_of(state), rebound)
+        # The program's set-up has rebound these, so it may hold them under other names too.
+        for name in set(rebound).intersection(_rebound_fields(state)):
+            refill.displace(getattr(state, name), name)
+    problems = []
+    absent = [name for name in fields_of(state) if name not in fields]
+    # Releases up to 0.3 did not save such a field.
+    absent = [name for name in absent if not name.startswith(compat.TRACKING_PREFIX)]
+    if strict and absent:
         problems.append(
             f"The checkpoint has no value for {text.some(absent, 20)} of the State {where}. Pass "
             "strict=False to keep the present value of a new field."
@@ -108,7 +162,12 @@ def prepare(state: State, fields: dict[str, object], where: str, *, strict: bool
         raise errors.MismatchError(message)._with_tf_types(AssertionError)
 
     def assign() -> None:
+        history.is_in_use = True
         for name, value in refill.run().items():
+            if name in rebound:
+                history.first.setdefault(name, None)
+            elif name in history.first:
+                history.first[name] = value
             setattr(state, name, value)
         if refill.resized_deques:
             logging.warning("%s It gets the newest items that fit.", resized)
@@ -116,8 +175,8 @@ def prepare(state: State, fields: dict[str, object], where: str, *, strict: bool
             logging.warning(
                 "In the State %s, %s could not be restored in place, and the program still holds "
                 "the old value. The saved one has another type or shape, or the live one is "
-                "read-only, shared or part of a larger array. Take it from the State "
-                "after a restore.",
+                "read-only, shared, part of a larger array or not the field's first. Take it from "
+                "the State after a restore.",
                 where,
                 text.some(held),
             )
@@ -129,13 +188,21 @@ def _encode(state: State, arrays: list[np.ndarray] | None) -> str:
     encoder = plain_values.Encoder(arrays)
     # In the order of the record's keys, in which they will be decoded and numbered.
     fields = {name: encoder.encode(value, name) for name, value in sorted(fields_of(state).items())}
+    _history(state).is_in_use = True
+    if rebound := _rebound_fields(state):
+        return _RECORD.encode(fields=fields, version=encoder.version, rebound=rebound)
     return _RECORD.encode(fields=fields, version=encoder.version)
 
 
-def _decode(data: str | bytes, arrays: Sequence[np.ndarray], what: str) -> dict[str, object]:
-    fields, decoder = _RECORD.decode(data, what)["fields"], plain_values.Decoder(arrays)
+def _decode(
+    data: str | bytes, arrays: Sequence[np.ndarray], what: str
+) -> tuple[dict[str, object], list[str]]:
+    """Returns the fields, and the names of those that had been rebound."""
+    record = _RECORD.decode(data, what)
+    decoder = plain_values.Decoder(arrays)
     with records.interpreting(what):
-        return {name: decoder.decode(value) for name, value in fields.items()}
+        fields = {name: decoder.decode(value) for name, value in record["fields"].items()}
+    return fields, record.get("rebound") or []
 
 
 def stored_fields(bundle: Bundle, path: str) -> dict[str, object]:
@@ -146,7 +213,7 @@ def stored_fields(bundle: Bundle, path: str) -> dict[str, object]:
     if keys[0] not in bundle.entries:
         return {}
     first, *arrays = (tensor.numpy() for tensor in bundle.read(list(map(TensorRequest, keys))))
-    return _decode(first, list(map(np.asarray, arrays)), f"The State {path}")
+    return _decode(first, list(map(np.asarray, arrays)), f"The State {path}")[0]
 
 
 class StateSaveable(saveables.CheckedSaveable):
@@ -184,5 +251,5 @@ class StateSaveable(saveables.CheckedSaveable):
     ) -> Action:
         where = object_graph.path_of(self.name)
         arrays = [compat.numpy_view(tensor) for tensor in tensors[1:]]
-        fields = _decode(tensors[0].numpy(), arrays, f"The State {where}")
-        return prepare(self.op, fields, where, strict=options.strict)
+        fields, rebound = _decode(tensors[0].numpy(), arrays, f"The State {where}")
+        return prepare(self.op, fields, where, rebound=rebound, strict=options.strict)

@@ -77,7 +77,7 @@ def of_model(model: tf.keras.Model) -> Settings:
         keyed(LOSS, "", {"loss": loss, "loss_weights": given.get("loss_weights")}, automatic)
     )
     for name, value in vars(model).items():  # A model with its own train step holds its own.
-        is_own = name != "loss" and not compat.is_bookkeeping(name)
+        is_own = name != "loss" and not compat.is_bookkeeping(model, name)
         if is_own and isinstance(value, tf.keras.losses.Loss):
             found[Key(LOSS, "", name)] = _loss(value)
     return found

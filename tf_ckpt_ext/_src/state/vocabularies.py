@@ -28,7 +28,9 @@ _by_table: weakref.WeakKeyDictionary[object, Vocabulary] = weakref.WeakKeyDictio
 
 
 def can_have(layer: object) -> bool:
-    return hasattr(type(layer), "adapt") and (_is_lookup(layer) or "bin_boundaries" in vars(layer))
+    if not isinstance(layer, compat.VOCABULARY_LAYERS):
+        return False
+    return _is_lookup(layer) or "bin_boundaries" in vars(layer)
 
 
 def _is_lookup(layer: object) -> bool:

@@ -1,10 +1,12 @@
-"""Reads the arrays and the names in a file of Keras. Its config is never looked at."""
+"""Reads a file of Keras as data: arrays, names, config and words. Nothing is built from it."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import itertools
+import json
+import re
 import struct
 import zipfile
 import zlib
@@ -16,11 +18,16 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import diagnosis, files, index, layout, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 _Result = TypeVar("_Result")
+_SHARD_INDEX = ".weights.json"
 _ARCHIVED_WEIGHTS = "model.weights.h5"
+_ARCHIVED_INDEX = "model" + _SHARD_INDEX
+_VOCABULARY = re.compile(r"assets/(.*)/vocabulary\.txt")
+_MOST_TEXT_BYTES = 256 << 20
 # h5py gives the errors of its C library as any of Python's own.
 _SYMPTOMS = (OSError, LookupError, RuntimeError, TypeError, ValueError, OverflowError, EOFError)
 
@@ -30,12 +37,8 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
     path = files.user_path(path)
     if not _is_keras_file(path):
         return locate.read(path, use)
-    # Given a name, HDF5 would lock the file, and clash with any other use of it in this process.
-    local = files.on_disk(path)
-    with (
-        open(local, "rb") if local else io.BytesIO(files.read(path) or b"") as stream,
-        contextlib.closing(KerasFile(path, stream)) as file,
-    ):
+    with contextlib.ExitStack() as open_files:
+        file = KerasFile(path, open_files)
         result = use(file)
         file.require_unchanged()
         return result
@@ -49,35 +52,76 @@ def _is_keras_file(path: str) -> bool:
         return True
     if path.endswith(".keras") and files.read(path, 0, 2) == b"PK":  # It was packed again.
         return True
-    return path.endswith((".h5", ".hdf5", ".keras")) and not diagnosis.other_kind(path)
+    return path.endswith((".h5", ".hdf5", ".keras", _SHARD_INDEX)) and not diagnosis.other_kind(
+        path
+    )
 
 
 class KerasFile(Bundle):
     """Stands in for a checkpoint where only whole tensors are read. Their keys are their paths."""
 
-    def __init__(self, path: str, stream: BinaryIO) -> None:
+    def __init__(self, path: str, open_files: contextlib.ExitStack) -> None:
         self.prefix, self.entries = path, {}
         self.groups: dict[str, str] = {}  # By path: its layer's name, if Keras has recorded that.
         self.lists: dict[str, list[str]] = {}  # In the older format: names in order, by group.
+        self.config: object = None  # The model's, as JSON, if the file has it.
+        self.keras_version = ""
+        self.vocabularies: dict[str, str] = {}  # By a layer's path: its words, one to a line.
         self._arrays: dict[str, h5py.Dataset] = {}
-        self._status = files.status(path)
+        self._statuses: dict[str, files.Status | None] = {}
+        self._open_files = open_files
         with self.explaining():
-            self._file = h5py.File(_WithCheckedHeaps(self._content(stream)), "r")
-            self._add_group("", self._file, {self._file.id})
+            stream = self._open(path)
+            if stream.read(2) == b"PK":
+                self._add_archive(open_files.enter_context(zipfile.ZipFile(stream)))
+            elif path.endswith(_SHARD_INDEX):
+                for name in _shard_names(files.read(path, 0, _MOST_TEXT_BYTES) or b""):
+                    self._add_hdf5(self._open(files.join(files.split(path)[0], name)))
+            else:
+                attributes = self._add_hdf5(stream).attrs
+                self.config = json.loads(attributes.get("model_config", "null"))
+                self.keras_version = _text(attributes.get("keras_version", ""))
 
-    def _content(self, stream: BinaryIO) -> BinaryIO:
-        if stream.read(2) != b"PK":
-            return stream
-        with zipfile.ZipFile(stream) as archive:
-            if _ARCHIVED_WEIGHTS not in archive.namelist():
+    def _open(self, path: str) -> BinaryIO:
+        """Given a name, HDF5 would lock the file, and clash with any other use of it."""
+        self._statuses[path] = files.status(path)
+        if self._statuses[path] is None:
+            raise diagnosis.error([f"{path}, a shard of {self.prefix}, is missing."], missing=True)
+        if files.on_disk(path):
+            return self._open_files.enter_context(files.open_to_read(path))
+        return io.BytesIO(files.read(path) or b"")
+
+    def _add_archive(self, archive: zipfile.ZipFile) -> None:
+        def text_of(name: str) -> bytes:
+            if archive.getinfo(name).file_size > _MOST_TEXT_BYTES:
+                raise ValueError(f"its {name} has over {_MOST_TEXT_BYTES:,} bytes")
+            return archive.read(name)
+
+        names = archive.namelist()
+        shards = [_ARCHIVED_WEIGHTS]
+        if _ARCHIVED_INDEX in names:
+            shards = _shard_names(text_of(_ARCHIVED_INDEX))
+        for shard in shards:
+            if shard not in names:
                 raise errors.CorruptCheckpointError(
-                    f"{self.prefix} has no {_ARCHIVED_WEIGHTS}. If its weights are in shards, load "
-                    "it with Keras, and save them as one file."
+                    f"{self.prefix} has no {text.printable(shard)}."
                 )
-            return io.BytesIO(archive.read(_ARCHIVED_WEIGHTS))  # Whole, to check its checksum.
+            self._add_hdf5(io.BytesIO(archive.read(shard)))  # Whole, to check its checksum.
+        if {"config.json", "metadata.json"} <= set(names):
+            self.config = json.loads(text_of("config.json"))
+            self.keras_version = str(json.loads(text_of("metadata.json"))["keras_version"])
+        for match in filter(None, map(_VOCABULARY.fullmatch, names)):
+            words = text_of(match[0]).decode(errors="replace")
+            self.vocabularies[match[1]] = words.replace("\r\n", "\n")
+
+    def _add_hdf5(self, stream: BinaryIO) -> h5py.File:
+        file = self._open_files.enter_context(h5py.File(_WithCheckedHeaps(stream), "r"))
+        self._add_group("", file, {file.id})
+        return file
 
     def _add_group(self, path: str, group: h5py.Group, seen: set[object]) -> None:
-        self.groups[path] = _text(group.attrs.get("name", ""))
+        # Of the shards that have a group, only one has its name.
+        self.groups[path] = self.groups.get(path) or _text(group.attrs.get("name", ""))
         for title in ("layer_names", "weight_names"):
             pieces = (f"{title}{number}" for number in itertools.count())  # Of a long list.
             stored = [title] if title in group.attrs else pieces
@@ -121,7 +165,7 @@ class KerasFile(Bundle):
         return tf.constant(array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype))
 
     def unchanged(self) -> bool:
-        return files.status(self.prefix) == self._status
+        return all(files.status(path) == status for path, status in self._statuses.items())
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -132,8 +176,13 @@ class KerasFile(Bundle):
                 raise
             raise diagnosis.error([f"{self.prefix} is a damaged Keras file: {symptom}."]) from None
 
-    def close(self) -> None:
-        self._file.close()
+
+def _shard_names(index_text: bytes) -> list[str]:
+    """Returns the files that an index of shards lists. They must lie beside it."""
+    listed = tf.nest.flatten(json.loads(index_text)["weight_map"])
+    if elsewhere := [name for name in listed if re.search(r"[/\\:]", name)]:
+        raise ValueError(f"its shard {elsewhere[0]!r} is in another directory")
+    return sorted(set(listed))
 
 
 class _WithCheckedHeaps:

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
+from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
-from tf_ckpt_ext._src.runtime import walk
+from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import layer_state, object_graph, variables
 from tf_ckpt_ext._src.state.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, final, keras_files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start import conversions, optimizers
+from tf_ckpt_ext._src.warm_start import conversions, moving_averages, optimizers
 from tf_ckpt_ext._src.warm_start.average import Average
 from tf_ckpt_ext._src.warm_start.pairing import Rename
 from tf_ckpt_ext._src.warm_start.planning import Planner
@@ -72,7 +73,7 @@ def warm_start(
     Raises:
         MismatchError: The target is not built, or a weight would get no value or a wrong one. It
             lists every problem, with the argument that would settle it.
-        CheckpointError: The checkpoint is missing or damaged.
+        CheckpointError: The checkpoint is missing or damaged, or a run's directory lacks its end.
         ValueError: `source`, `rename` or `optimizer` is given with a dict, or there is no path.
         TypeError: `source` or a key of `rename` is not a name.
     """
@@ -84,7 +85,7 @@ def warm_start(
 
     def plan_for(bundle: Bundle, path: str) -> Planner:
         if locate.as_directory(path):
-            bundle = final.or_last(bundle)
+            bundle = final.of_run(bundle)
         planner = Planner(bundle, patterns, cast=cast, resize=resize)
         if isinstance(target, Mapping):
             for name, obj in target.items():
@@ -159,9 +160,19 @@ def _report(planner: Planner, last: Bundle) -> WarmStartReport:
         item.target.name: "; ".join([item.source, *(step.note for step in item.conversions)])
         for item in planner.items
     }
-    heading = (
-        f"The run has finished. These are the final weights that tce.fit returned, from "
-        f"{planner.bundle.prefix}, and not those of its last checkpoint, {last.prefix}."
-    )
-    is_final = planner.bundle is not last
-    return WarmStartReport(loaded, planner.skipped(), planner.unused(), heading * is_final)
+    remarks = list(planner.other_activations)
+    if remarks:
+        logging.warning(
+            "The model will not compute what the one in %s did. %s",
+            last.prefix,
+            text.printable(text.some(remarks, 6, " ")),
+        )
+    if planner.bundle is last:
+        keys = {request.key for item in planner.items for request in item.requests}
+        remarks += moving_averages.remarks(keys, last.entries, planner.graph)
+    else:
+        remarks.append(
+            "The run has finished. These are the final weights that tce.fit returned, from "
+            f"{planner.bundle.prefix}, and not those of its last checkpoint, {last.prefix}."
+        )
+    return WarmStartReport(loaded, planner.skipped(), planner.unused(), remarks)

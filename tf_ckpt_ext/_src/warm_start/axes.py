@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ class Axes(NamedTuple):
     joined_by: str = ""  # The layer that has put its inputs together from several axes or tensors.
 
 
-def of_resized(objects: Iterable[object], resized: Collection[int]) -> Iterator[tuple[int, Axes]]:
+def of_resized(objects: Sequence[object], resized: Collection[int]) -> Iterator[tuple[int, Axes]]:
     """For the weights of the layers among `objects`. Both go by the ids of the weights."""
     for layer in objects:
         if not isinstance(layer, compat.LAYERS) or not _has_any(layer, resized):
@@ -31,7 +31,10 @@ def of_resized(objects: Iterable[object], resized: Collection[int]) -> Iterator[
         gates = (
             recurrent.shape[-1] // recurrent.shape[-2] if variables.is_variable(recurrent) else 1
         )
-        joiner = _joiner_before(layer, resized)
+        if compat.inbound_nodes(layer):
+            joiner = _joiner_before(layer, resized)
+        else:
+            joiner = _possible_flatten(layer, objects, resized)
         if joiner or gates > 1:
             for weight in layer.weights:
                 reads_input = weight is not recurrent and (
@@ -63,6 +66,22 @@ def _joiner_before(layer: tf.keras.layers.Layer, resized: Collection[int]) -> st
         if has_moved:
             return operation.name
     return ""
+
+
+def _possible_flatten(layer: Any, objects: Sequence[Any], resized: Collection[int]) -> str:
+    """In a subclass, a Dense may follow any Flatten, unless it fits a layer that grows with it."""
+    flattens = [obj for obj in objects if isinstance(obj, tf.keras.layers.Flatten)]
+    if not flattens or not isinstance(layer, tf.keras.layers.Dense):
+        return ""
+    others = [obj for obj in objects if isinstance(obj, tf.keras.layers.Dense) and obj is not layer]
+    widths = {other.units for other in others if _has_any(other, resized)}
+    return "" if layer.weights[0].shape[0] in widths else flattens[0].name
+
+
+def feeders(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
+    """Returns the layers whose features reach `layer` unmixed, in a functional model."""
+    parents = (parent for call in compat.inbound_nodes(layer) for parent in call.parent_nodes)
+    return list(map(compat.operation_of, _sources(parents)))
 
 
 def _sources(calls: Iterable[Any]) -> Iterator[Any]:

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
-from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Conversion, Item, Problem
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import saveables, variables
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 from tf_ckpt_ext._src.warm_start.axes import Axes
 
+Shape = tuple[int, ...]
 STEP = "optimizer/iterations"  # Its integer type differs between releases of Keras.
 
 
@@ -59,49 +60,66 @@ def merging(shape: tuple[int, ...], scale: float) -> Conversion:
     return Conversion(merge, shape, f"merged with its LoRA adapters, at a scale of {scale:g}")
 
 
+def skipping(name: str) -> str:
+    return f"skip={text.literal([name])}"
+
+
 def adapted(
     item: Item, bundle: Bundle, axes: Axes, *, cast: bool, resize: bool
 ) -> tuple[Item, list[str]]:
     """The item with the conversions that its weight needs, and a problem for each not allowed."""
-    name, variable, entry = item.target.name, item.target.op, bundle.entries[item.requests[0].key]
-    steps, problems, skip = list(item.conversions), [], f'skip=["{name}"]'
+    name = item.target.name
+    variable = item.target.op
+    stored = bundle.entries[item.requests[0].key].dtype
+    dtype = tf.as_dtype(variable.dtype).base_dtype
     shape = stored_shape(item, bundle)
-    wanted, dtype = tuple(variable.shape), tf.as_dtype(variable.dtype).base_dtype
-    if entry.dtype != dtype:
-        can_cast = entry.dtype.is_floating and dtype.is_floating
+    wanted = tuple(variable.shape)
+    steps = list(item.conversions)
+    problems = []
+    if stored != dtype:
+        can_cast = stored.is_floating and dtype.is_floating
         apply = functools.partial(_cast, name, bundle.prefix, dtype)
-        steps.append(Conversion(apply, shape, f"cast from {entry.dtype.name} to {dtype.name}"))
+        steps.append(Conversion(apply, shape, f"cast from {stored.name} to {dtype.name}"))
         if not (cast and can_cast) and name != STEP:
             problems.append(
-                f"{name} is {entry.dtype.name} in the file and {dtype.name} in the program. "
-                f"Pass {'cast=True or ' * can_cast}{skip}."
+                f"{name} is {stored.name} in the file and {dtype.name} in the program. "
+                f"Pass {'cast=True or ' if can_cast else ''}{skipping(name)}."
             )
+    if shape != wanted or axes.rows is not None:
+        apply = functools.partial(_resize, variable, axes)
+        steps.append(Conversion(apply, wanted, _resize_note(shape, wanted, axes)))
+        problems += _resize_problems(name, shape, wanted, axes, resize=resize)
+    return item._replace(conversions=steps), problems
+
+
+def _resize_note(shape: Shape, wanted: Shape, axes: Axes) -> str:
     notes = []
     if shape != wanted:
-        can_resize = len(shape) == len(wanted) and shape[-1] % axes.gates == 0
-        notes.append(f"resized from {shape} to {wanted}" + ", gate by gate" * (axes.gates > 1))
-        shapes = f"{name} has shape {shape} in the file and {wanted} in the program."
-        do_rows_move = can_resize and axes.joined_by and shape[-2:][0] != wanted[-2:][0]
-        if do_rows_move:
-            shapes += f" Its rows come from {axes.joined_by}, so they change their meaning."
-            notes.append(f"its rows come from {axes.joined_by}, and may have changed their meaning")
-        if not (resize and can_resize):
-            advice = "resize=True or " if can_resize and not do_rows_move else ""
-            problems.append(f"{shapes} Pass {advice}{skip}.")
-        elif do_rows_move:
-            logging.warning("%s Unless the new ones all come last, pass %s.", shapes, skip)
-    elif axes.rows is not None and not resize:
-        problems.append(
-            f"{name} was saved with another vocabulary. Pass resize=True, so that its rows "
-            f"follow their words, or {skip}."
+        notes.append(
+            f"resized from {shape} to {wanted}{', gate by gate' if axes.gates > 1 else ''}"
         )
     if axes.rows is not None:
         notes.append(f"{len(axes.rows[0]):,} rows follow their words")
-    if notes:
-        steps.append(
-            Conversion(functools.partial(_resize, variable, axes), wanted, "; ".join(notes))
-        )
-    return item._replace(conversions=steps), problems
+    return "; ".join(notes)
+
+
+def _resize_problems(
+    name: str, shape: Shape, wanted: Shape, axes: Axes, *, resize: bool
+) -> list[str]:
+    shapes = f"{name} has shape {shape} in the file and {wanted} in the program."
+    if len(shape) != len(wanted) or shape[-1] % axes.gates:
+        return [f"{shapes} Pass {skipping(name)}."]
+    if axes.joined_by and shape[-2:][0] != wanted[-2:][0]:
+        cause = f"Its rows come from {axes.joined_by}, so they change their meaning."
+        return [f"{shapes} {cause} Pass {skipping(name)}."]
+    if resize:
+        return []
+    if shape != wanted:
+        return [f"{shapes} Pass resize=True or {skipping(name)}."]
+    return [
+        f"{name} was saved with another vocabulary. Pass resize=True, so that its rows follow "
+        f"their words, or {skipping(name)}."
+    ]
 
 
 def _cast(name: str, prefix: str, dtype: tf.DType, stored: tf.Tensor) -> tf.Tensor:

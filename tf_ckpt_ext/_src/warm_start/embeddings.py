@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -10,113 +10,146 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.plan import Item
-from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.state import vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
+from tf_ckpt_ext._src.warm_start import axes, conversions, lookups
 from tf_ckpt_ext._src.warm_start.axes import RowMapping
+from tf_ckpt_ext._src.warm_start.lookups import Lookup
+from tf_ckpt_ext._src.warm_start.target import Target
 
 
-def follow_words(
-    items: Sequence[Item],
-    bundle: Bundle,
-    saved: tuple[SavedGraph, int],
-    live: tuple[SavedGraph, int],
-    objects: Sequence[compat.Trackable],
-) -> tuple[dict[int, RowMapping], list[str]]:
-    """The rows of each embedding whose vocabulary has changed, by its id, and the problems.
+class Follower:
+    """Compares the vocabularies of a file and a target, and sees to the weights that read them."""
 
-    `saved` and `live` are each a graph and the node of the model in it.
-    """
-    old, new = _lookups(*saved), _lookups(*live)
-    lookups = [obj for obj in objects if vocabularies.can_have(obj)]
-    empty = [layer.name for layer in lookups if not vocabularies.of(layer)]
-    if empty and saved[0].identity.vocabularies:
-        logging.warning(
-            "A warm start loads no vocabulary, and these layers have none: %s. Adapt them before "
-            "the warm start, or restore %s with a Checkpoint.",
-            text.some(empty),
-            bundle.prefix,
-        )
-    if not old or not new:
-        return {}, []
-    pairs = {number: old.get(name) for name, number in new.items()}
-    if None in pairs.values() and len(old) == len(new):
-        pairs = dict(zip(new.values(), old.values(), strict=True))
-    was, now = saved[0].identity.vocabularies, live[0].identity.vocabularies
-    digests = {was[number].digest for number in old.values()}
-    changed = {
-        n
-        for n, s in pairs.items()
-        if (now[n].digest != was[s].digest if s else now[n].digest not in digests)
-    }
-    if not changed:
-        return {}, []
-    by_variable, found, problems = {id(item.owner): item for item in items}, {}, []
-    for layer in objects:
-        is_embedding = isinstance(layer, tf.keras.layers.Embedding) and layer.weights
-        item = by_variable.get(id(layer.weights[0])) if is_embedding else None
-        readers = _feeding(layer, {number: objects[number] for number in pairs}) if item else []
-        if item is None or not changed.intersection(readers):
-            continue
-        name, variable = item.target.name, item.target.op
-        source = pairs[readers[0]]
-        if len(readers) > 1 or source is None:
-            problems.append(
-                f"A vocabulary has changed, and it is not known which one {name} belongs to. "
-                f'Pass skip=["{name}"], and load it from a file with that vocabulary alone.'
-            )
-            continue
-        words = bundle.text(vocabularies.key_of(was[source].digest)) or b""
-        old_words = _indices(words, was[source].first_index)
-        new_words = _indices(
-            live[0].identity.words[vocabularies.key_of(now[readers[0]].digest)],
-            now[readers[0]].first_index,
-        )
-        special = range(min(was[source].first_index, now[readers[0]].first_index))
-        rows = [
-            *zip(special, special, strict=True),
-            *((new_words[w], old_words[w]) for w in new_words if w in old_words),
+    def __init__(
+        self, saved: Sequence[Lookup], target: Target, items: Sequence[Item], bundle: Bundle
+    ) -> None:
+        self.rows: dict[int, RowMapping] = {}  # By the id of an embedding's table.
+        self.problems: list[str] = []
+        self._saved = saved
+        self._target = target
+        self._items = {id(item.owner): item for item in items}
+        self._bundle = bundle
+
+    def follow(self) -> None:
+        if not self._saved:
+            return
+        self._warn_of_empty()
+        live = lookups.of_graph(self._target.graph, 1, self._target.graph.identity.words.get)
+        sources = _pair(self._saved, live)
+        changed = [
+            lookup
+            for lookup, source in sources.items()
+            if not any(map(lookup.is_same, [source] if source else self._saved))
         ]
-        limits = variable.shape[0], bundle.entries[item.requests[0].key].shape[0]
-        kept = np.array(
-            [row for row in rows if row[0] < limits[0] and row[1] < limits[1]], int
-        ).reshape(-1, 2)
-        found[id(variable)] = kept[:, 0], kept[:, 1]
-    return found, problems
+        if changed:
+            followed = self._follow_embeddings(sources, changed)
+            for lookup in changed:
+                if sources[lookup]:
+                    self._refuse_other_readers(lookup, is_followed=lookup in followed)
+
+    def _warn_of_empty(self) -> None:
+        layers = filter(vocabularies.can_have, self._target.objects)
+        if empty := [layer.name for layer in layers if not vocabularies.of(layer)]:
+            logging.warning(
+                "A warm start loads no vocabulary, and these layers have none: %s. Adapt them "
+                "before the warm start, or load all of %s.",
+                text.some(empty),
+                self._bundle.prefix,
+            )
+
+    def _follow_embeddings(
+        self, sources: Mapping[Lookup, Lookup | None], changed: Sequence[Lookup]
+    ) -> set[Lookup]:
+        """Returns the lookups that some embedding reads."""
+        layers = {each: self._target.objects[each.node] for each in sources if not each.is_bins}
+        followed: set[Lookup] = set()
+        for layer in self._target.objects:
+            if not (isinstance(layer, tf.keras.layers.Embedding) and layer.weights):
+                continue
+            readers = _feeding(layer, layers)
+            followed.update(readers)
+            item = self._items.get(id(layer.weights[0]))
+            if item is None or set(changed).isdisjoint(readers):
+                continue
+            source = sources[readers[0]]
+            if len(readers) == 1 and source:
+                stored_rows = self._bundle.entries[item.requests[0].key].shape[0]
+                self.rows[id(item.owner)] = _rows(readers[0], source, layer.input_dim, stored_rows)
+            else:
+                self.problems.append(
+                    f"A vocabulary has changed, and it is not known which one {item.target.name} "
+                    f"belongs to. Pass {conversions.skipping(item.target.name)}, and load it from "
+                    "a file with that vocabulary alone."
+                )
+        return followed
+
+    def _refuse_other_readers(self, lookup: Lookup, *, is_followed: bool) -> None:
+        """Such as a Dense behind a multi-hot encoding, whose rows we cannot move."""
+        layer = self._target.objects[lookup.node]
+        other = "other bin boundaries" if lookup.is_bins else "another vocabulary"
+        opening = f"{layer.name if '/' in lookup.label else lookup.label} was saved with {other}"
+        readers = [
+            reader
+            for reader in self._target.objects
+            if isinstance(reader, compat.LAYERS)
+            and reader.weights
+            and _holds(axes.feeders(reader), layer)
+        ]
+        tables = [id(reader.weights[0]) for reader in readers]
+        if names := [
+            self._items[t].target.name for t in tables if t in self._items and t not in self.rows
+        ]:
+            self.problems.append(
+                f"{opening}, so the rows of {text.some(names)} change their meaning. Give it the "
+                f"saved one, or pass skip={text.literal(names)}."
+            )
+        elif not (readers or is_followed or self._target.skipped):
+            self.problems.append(
+                f"{opening}. Give it the saved one, or pass the weights that depend on it in skip=."
+            )
 
 
-def _indices(data: bytes, first: int) -> dict[object, int]:
-    return {word: index for index, word in enumerate(vocabularies.values(data).tolist(), first)}
+def _pair(saved: Sequence[Lookup], live: Sequence[Lookup]) -> dict[Lookup, Lookup | None]:
+    """Returns each live one's source: by their labels, or else by their order."""
+    by_label = {lookup.label: lookup for lookup in saved}
+    sources = {lookup: by_label.get(lookup.label) for lookup in live}
+    spare = [lookup for lookup in saved if lookup not in sources.values()]
+    for source in [source for source in spare if not source.is_in_order]:
+        if twin := next(
+            (each for each in live if not sources[each] and each.is_same(source)), None
+        ):
+            sources[twin] = source
+            spare.remove(source)
+    unpaired = [lookup for lookup in live if sources[lookup] is None]
+    if len(spare) == len(unpaired):
+        sources.update(zip(unpaired, spare, strict=True))
+    return sources
 
 
-def _lookups(graph: SavedGraph, root: int) -> dict[str, int]:
-    """The nodes with a vocabulary under `root`, by their given name or else their path."""
-    found, paths = {}, {root: ""}
-    for number in walk.reachable([root], graph.owned_by):
-        layer, path = graph.identity.layers.get(number), paths.get(number, "")
-        path = layer.name if layer and layer.is_named_by_user and number != root else path
-        vocabulary = graph.identity.vocabularies.get(number)
-        if vocabulary and vocabulary.kind == "vocabulary":
-            found[path] = number
-        for name, child in graph.edges(number).items():
-            paths.setdefault(child, f"{path}/{name}")
-    return found
+def _rows(live: Lookup, saved: Lookup, live_count: int, saved_count: int) -> RowMapping:
+    old = {word: row for row, word in enumerate(saved.words, saved.first_index)}
+    pairs = [(row, row) for row in range(min(live.first_index, saved.first_index))]
+    pairs += [(row, old[w]) for row, w in enumerate(live.words, live.first_index) if w in old]
+    kept = np.array([p for p in pairs if p[0] < live_count and p[1] < saved_count], int)
+    return kept.reshape(-1, 2)[:, 0], kept.reshape(-1, 2)[:, 1]
 
 
 def _feeding(
-    embedding: tf.keras.layers.Embedding, lookups: dict[int, compat.Trackable]
-) -> list[int]:
+    embedding: tf.keras.layers.Embedding, layers: Mapping[Lookup, compat.Trackable]
+) -> list[Lookup]:
     """The lookups whose indices an embedding may read, by a functional model's graph or size."""
-    upstream = _layers_before(embedding)
-    if upstream:
-        inner = {id(layer) for outer in upstream for layer in (outer, *vars(outer).values())}
-        return [number for number, lookup in lookups.items() if id(lookup) in inner]
-    fitting = [
-        n for n, lookup in lookups.items() if lookup.vocabulary_size() <= embedding.input_dim
-    ]
-    exact = [n for n in fitting if lookups[n].vocabulary_size() == embedding.input_dim]
-    return exact or fitting
+    if upstream := _layers_before(embedding):
+        return [lookup for lookup, layer in layers.items() if _holds(upstream, layer)]
+    sizes = {k: v.vocabulary_size() for k, v in layers.items() if v.output_mode == "int"}
+    exact = [lookup for lookup, size in sizes.items() if size == embedding.input_dim]
+    return exact or [lookup for lookup, size in sizes.items() if size <= embedding.input_dim]
+
+
+def _holds(outers: Sequence[tf.keras.layers.Layer], layer: tf.keras.layers.Layer) -> bool:
+    """Returns whether `layer` is one of `outers`, or is inside one, as in a TextVectorization."""
+    return any(layer is inner for outer in outers for inner in (outer, *vars(outer).values()))
 
 
 def _layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:

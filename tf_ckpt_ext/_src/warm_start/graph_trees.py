@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -53,7 +54,7 @@ def is_weightless(obj: object) -> bool:
     """Whether a live object's variables are other state than weights."""
     is_generator = isinstance(obj, tf.random.Generator)
     is_tool = isinstance(obj, _WEIGHTLESS) or is_generator or vocabularies.can_have(obj)
-    return is_tool or (identity.is_optimizer(obj) and not isinstance(obj, compat.LAYERS))
+    return is_tool or identity.is_optimizer(obj)
 
 
 class _Builder:
@@ -65,24 +66,26 @@ class _Builder:
         graph, layer = self._graph, self._graph.identity.layers.get(number)
         self._seen.add(number)
         is_position = edge is None or edge.isdigit() or edge.startswith(compat.LEGACY_LAYER_EDGE)
-        unit = Unit(number, parent, [], None if is_position else (edge or "").strip("_"))
+        unit = Unit(number, parent, [], None if is_position else edge)
         unit.obj, unit.wiring = self._object(number), graph.identity.wirings.get(number, ())
         if layer:
             (unit.class_name, unit.name, unit.is_named_by_user), unit.is_layer = layer, True
         edges = [pair for pair in self._edges(number, unit) if not self._is_left_out(unit, *pair)]
+        plain = _without_underscores(edges)
         for name, child in edges:
             if is_variable(graph, child) and child not in self._seen:
                 self._seen.add(child)
-                attributes = [other.strip("_") for other, node in edges if node == child]
+                attributes = [plain[other] for other, node in edges if node == child]
                 stored = graph.nodes[child].attributes[0]
                 key, own = stored.checkpoint_key, leaf(stored.full_name)
                 labels = [own, *attributes] if name.isdigit() or layer else [*attributes, own]
                 facts = key, stored.full_name, attributes, self._shape(child, key)
                 weight = Weight(child, unit, unique(labels), *facts, obj=self._object(child))
                 unit.weights.append(weight)
+        _prefer_unique_labels(unit.weights)
         for name, child in edges:
             if child not in self._seen and graph.has_values(child):
-                part = self.unit(child, unit, name)
+                part = self.unit(child, unit, plain[name])
                 if self._is_part(part):
                     unit.parts.append(part)
         _absorb_cell(unit)
@@ -105,13 +108,16 @@ class _Builder:
             unit.layer_count += len(self._graph.edges(edges[compat.OPERATIONS]))
         for name in filter(edges.__contains__, _MODEL_LAYERS):
             yield from self._edges(edges[name], unit)
-        repeats = {*layers, *all_layers, *_MODEL_LAYERS, *_UNNAMED}
+        # On a Keras object, these repeat other edges. On a module they are the user's own.
+        last = [name for name in edges if name in compat.MODEL_BOOKS]
+        repeats = {*layers, *all_layers, *_MODEL_LAYERS, *_UNNAMED, *compat.TRACKING_ATTRIBUTES}
         for name, child in edges.items():
             is_cell_again = name.startswith("cell-") and "cells" in edges
-            if not (name in repeats or is_cell_again or compat.is_bookkeeping(name)):
+            if not (name in repeats or name in last or is_cell_again):
                 yield name, child
         for name in filter(edges.__contains__, _UNNAMED):
             yield from self._edges(edges[name], unit)
+        yield from ((name, edges[name]) for name in last)
 
     def _object(self, number: int) -> compat.Trackable:
         return None
@@ -173,13 +179,35 @@ class SavedBuilder(_Builder):
             return True
         if is_variable(graph, child):
             return graph.is_incidental(child)
-        return is_optimizer(graph, child) or child in graph.identity.vocabularies
+        if child in graph.identity.vocabularies:
+            return True
+        is_known = child in graph.identity.optimizers or graph.nodes[child].slot_variables
+        holds_own = any(name.strip("_") in self._wanted for name in graph.edges(child))
+        return is_optimizer(graph, child) and not is_own and (is_known or not holds_own)
 
     def _is_part(self, unit: Unit) -> bool:
         names = {leaf(weight.variable_name) for weight in unit.all_weights}
         return not all(map(_METRIC_VARIABLES.fullmatch, names)) or (
             bool(names) and names.issubset(self._wanted)
         )
+
+
+def _without_underscores(edges: Sequence[tuple[str, int]]) -> dict[str, str]:
+    """So `_kernel` is `kernel`, unless the object has both. Returns the new names by the old."""
+    children_by_name = collections.defaultdict(set)
+    for name, child in edges:
+        children_by_name[name.strip("_")].add(child)
+    return {
+        name: name if len(children_by_name[name.strip("_")]) > 1 else name.strip("_")
+        for name, _ in edges
+    }
+
+
+def _prefer_unique_labels(weights: Sequence[Weight]) -> None:
+    """In a flat list of variables, many are called "kernel", and only their places differ."""
+    if len({weight.labels[0] for weight in weights}) < len(weights):
+        for weight in weights:
+            weight.labels = unique([*weight.attributes, *weight.labels])
 
 
 def _absorb_cell(unit: Unit) -> None:

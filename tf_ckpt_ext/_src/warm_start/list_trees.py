@@ -15,6 +15,7 @@ from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight, leaf, stem, 
 
 _Listed = tuple[int, str, str]  # A weight's number, its key and its variable's name.
 _Entries = Mapping[str, index.Entry]
+_WEIGHTLESS_GROUPS = {"optimizer", "metrics", *compat.TRACKING_ATTRIBUTES}
 
 
 def of_export(graph: SavedGraph, entries: _Entries) -> Unit:
@@ -108,6 +109,7 @@ class _ByClass:
         return self._fill(Unit(0, None, [], layout=Layout.CLASSES), "")
 
     def _fill(self, unit: Unit, path: str) -> Unit:
+        unit.group = path
         members = {name: f"{path}/{name}".lstrip("/") for name in self._members[path]}
         if own := members.pop("vars", None):
             unit.is_layer, unit.name = True, self._file.groups.get(own, "")
@@ -120,7 +122,7 @@ class _ByClass:
                 unit.layer_count = len(self._members[inner])
                 for member in self._members[inner]:
                     self._add_part(unit, member, f"{inner}/{member}", is_attribute=False)
-            elif not (name in ("optimizer", "metrics") or compat.is_bookkeeping(name)):
+            elif name not in _WEIGHTLESS_GROUPS:
                 self._add_part(unit, name, inner, is_attribute=unit.is_layer)
         return unit
 

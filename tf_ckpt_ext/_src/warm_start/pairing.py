@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from tf_ckpt_ext._src.runtime import text
@@ -69,7 +68,7 @@ class Pairing:
             self.problems.append(
                 "Some layers have one shape and no names, and the file does not say which is "
                 "which. Name them, or check this guess and pass it: "
-                f"rename={json.dumps(names, ensure_ascii=False)}"
+                f"rename={text.literal(names)}"
             )
 
     @property
@@ -267,6 +266,8 @@ def choose_source(root: Unit, pair_with: Callable[[Unit], Pairing]) -> Unit:
     scores = {unit: pair_with(unit).score for unit in chain}
     last = chain[-1]
     if not any(scores.values()) and not last.is_layer and len(last.parts) > 1:
-        choices = text.some((f'source="{name_of(part, root)}"' for part in last.parts), 20)
+        choices = text.some(
+            (f"source={text.literal(name_of(part, root))}" for part in last.parts), 20
+        )
         raise NoSuchName(f"The file has several models. Pass one of: {choices}.")
     return max(reversed(chain), key=scores.__getitem__)

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
-from absl import logging
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore import doubts
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.runtime import text, warn
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.keras_files import KerasFile
 from tf_ckpt_ext._src.warm_start import (
+    activations,
     axes,
+    configs,
     conversions,
     embeddings,
     graph_trees,
     list_trees,
+    lookups,
     pairing,
     tf1,
 )
-from tf_ckpt_ext._src.warm_start.conversions import item_for
+from tf_ckpt_ext._src.warm_start.conversions import item_for, skipping
 from tf_ckpt_ext._src.warm_start.pairing import NoSuchName, Pairing, Rename, name_of
 from tf_ckpt_ext._src.warm_start.target import Skip, Target
 from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf
@@ -39,11 +43,18 @@ class Planner:
         self.saved_weights: dict[Weight, str] = {}  # Of the file's model, with their names.
         self.sources: list[tuple[Weight, Item]] = []  # Each item, with its weight in the file.
         self.has_kept_order = False  # Whether the layers are listed as in the file.
+        self.other_activations: list[str] = []  # A sentence for each.
         self._targets: list[Target] = []
+        self._names: set[str] = set()
 
     @property
     def _has_tree(self) -> bool:
         return self.graph is not None or isinstance(self.bundle, KerasFile)
+
+    @functools.cached_property
+    def _configs(self) -> configs.Configs:
+        assert isinstance(self.bundle, KerasFile)
+        return configs.Configs(self.bundle)
 
     def _file_tree(self, target: Target, names: Iterable[str]) -> Unit:
         if isinstance(self.bundle, KerasFile):
@@ -57,7 +68,7 @@ class Planner:
         return graph_trees.SavedBuilder(self.graph, self.bundle.entries, wanted).unit(0)
 
     def _target(self, obj: object, *, is_entry: bool) -> Target:
-        self._targets.append(Target(obj, self._skip, is_entry=is_entry))
+        self._targets.append(Target(obj, self._skip, self._names, is_entry=is_entry))
         return self._targets[-1]
 
     def add_model(
@@ -84,47 +95,68 @@ class Planner:
             self.saved_weights[found] = name_of(found, root)
             return self._add_key(target, found.key, name_of(found, root))
         self.saved_weights.update({weight: name_of(weight, root) for weight in found.all_weights})
-        self._add_pairs(target, Pairing(found, target, rename), found)
-        if self.graph is not None:
-            saved, live = (self.graph, found.number), (target.graph, 1)
-            rows, problems = embeddings.follow_words(
-                self.items, self.bundle, saved, live, target.objects
-            )
-            self.axes.update({variable: axes.Axes(each) for variable, each in rows.items()})
-            self.problems += problems
+        pairs = Pairing(found, target, rename)
+        self._add_pairs(target, pairs, found)
+        saved: list[lookups.Lookup] = []
+        if self.graph:
+            saved = lookups.of_graph(self.graph, found.number, self.bundle.text)
+        elif isinstance(self.bundle, KerasFile):
+            loaded = {w: source for w, source in pairs.sources.items() if w not in target.skipped}
+            with self.bundle.explaining():
+                saved = lookups.of_keras_file(self.bundle, self._configs, found.group)
+                self.other_activations += activations.differences(
+                    self._configs, self.bundle.keras_version, obj if found is root else None, loaded
+                )
+        follower = embeddings.Follower(saved, target, self.items, self.bundle)
+        follower.follow()
+        self.axes.update({table: axes.Axes(rows) for table, rows in follower.rows.items()})
+        self.problems += follower.problems
 
     def _add_pairs(self, target: Target, pairs: Pairing, source_root: Unit) -> None:
         self.problems += pairs.problems
         self.has_kept_order = pairs.has_kept_order
-        taken = set(pairs.sources.values())
-        spare = [name_of(w, source_root) for w in source_root.all_weights if w not in taken]
+        lacking = []
         for weight, name in target.names.items():
-            source = pairs.sources.get(weight)
-            if source is not None and weight not in target.skipped:
+            if weight in target.skipped:
+                continue
+            if source := pairs.sources.get(weight):
                 self.items.append(self._item(name, weight, source))
                 self.sources.append((source, self.items[-1]))
-            elif weight not in target.skipped and weight not in pairs.undecided:
-                more = f", or rename= one of {text.some(spare, 4)} to it" if spare else ""
-                self.problems.append(
-                    f'{name} has no value in the file. Pass skip=["{name}"]{more}.'
-                )
+            elif weight not in pairs.undecided:
+                lacking.append(weight)
+        taken = set(pairs.sources.values())
+        spare = {name_of(w, source_root): w for w in source_root.all_weights if w not in taken}
+        more = f", or rename= one of {text.some(spare, 4)} to it" if spare else ""
+        names = [target.names[weight] for weight in lacking]
+        self.problems += [f"{n} has no value in the file. Pass {skipping(n)}{more}." for n in names]
+        if lacking and [w.shape for w in lacking] == [w.shape for w in spare.values()]:
+            self.problems.append(
+                "The file's unused weights have those shapes, in that order. If they are the same, "
+                f"pass rename={text.literal(dict(zip(spare, names, strict=True)))}"
+            )
 
     def _item(self, name: str, weight: Weight, source: Weight) -> Item:
         """LoRA's adapters are merged into their weight, unless the live layer has its own."""
         keys = [source.key, *(adapter.key for adapter in source.adapters)]
-        if len(keys) != 3 or weight.adapters:
-            return item_for(name, weight.obj, self.saved_weights[source], keys[:1])
-        scales = self.graph.identity.adapter_scales if self.graph else {}
-        scale = scales.get(source.parent.number) if source.parent else None
+        plain = item_for(name, weight.obj, self.saved_weights[source], keys[:1])
+        if len(keys) != 3 or not (source.parent and weight.parent):
+            return plain
+        if self.graph:
+            scale = self.graph.identity.adapter_scales.get(source.parent.number)
+        else:
+            with self.bundle.explaining():
+                scale = self._configs.adapter_scale(source.key)
+        if weight.adapters:
+            self.problems += doubts.of_adapters(scale, weight.parent.obj)
+            return plain
         if not self.bundle.entries[source.key].dtype.is_floating:
             self.problems.append(f"{name} is quantized and has adapters. Call enable_lora on it.")
-        elif scale is None and warn.is_new(self, "scale"):
-            logging.warning(
-                "%s does not record the scale of its LoRA adapters, so they are merged as if "
-                "lora_alpha were the rank. If it was not, call enable_lora before the warm start.",
-                self.bundle.prefix,
+        elif scale is None:
+            self.problems.append(
+                f"{name} has LoRA adapters, and the file does not record their lora_alpha, so they "
+                "cannot be merged. Call enable_lora on its layer first, as it was for the save."
             )
-        merge = conversions.merging(source.shape, 1.0 if scale is None else scale)
+        merge = conversions.merging(source.shape, scale or 1.0)
         return item_for(name, weight.obj, self.saved_weights[source], keys, merge)
 
     def add_entry(self, name: str, obj: object) -> None:
@@ -133,8 +165,8 @@ class Planner:
         if self._has_tree and name not in entries:
             return self.add_model(obj, name, {}, is_entry=True)
         target, found = self._target(obj, is_entry=True), tf1.members(name, entries)
-        if name in entries:
-            return self._add_key(target, name, name)
+        if key := tf1.stored_key(name, entries):
+            return self._add_key(target, key, key)
         if not found:
             self.problems.append(f"The file has no {name}. It has {text.some(entries, 8)}.")
             return
@@ -155,7 +187,7 @@ class Planner:
             else:
                 self.problems.append(
                     f"{weight_name} has no value under {name}, which has {text.some(found, 6)}. "
-                    f'{tf1.advice(weight_name)}, or pass skip=["{weight_name}"].'
+                    f"{tf1.advice(weight_name)}, or pass {skipping(weight_name)}."
                 )
 
     def _add_key(self, target: Target, key: str, source: str) -> None:
@@ -167,6 +199,10 @@ class Planner:
             )
         elif weights:
             (weight,) = weights
+            if not self._has_tree and (
+                why := tf1.why_not_directly(key, weight.obj, self.bundle.entries)
+            ):
+                return self.problems.append(why)
             self.items.append(item_for(target.names[weight], weight.obj, source, [key]))
 
     def finish(self) -> None:

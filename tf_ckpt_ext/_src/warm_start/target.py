@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import fnmatch
+import glob
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -23,8 +25,13 @@ Skip: TypeAlias = str | tf.Module | tf.keras.layers.Layer | tf.Variable
 class Target:
     """A live layer, module, variable or list of those."""
 
-    def __init__(self, obj: compat.Trackable, skip: Sequence[Skip], *, is_entry: bool) -> None:
-        """An entry of a dict has its own name in front of the names of its weights."""
+    def __init__(
+        self, obj: compat.Trackable, skip: Sequence[Skip], taken: set[str], *, is_entry: bool
+    ) -> None:
+        """Gives its weights names that are not `taken`, and adds them to those.
+
+        An entry of a dict has its own name in front of the names of its weights.
+        """
         self.graph, self.objects = graph_trees.live_graph(obj)
         if not self.graph.edges(0):
             raise TypeError(
@@ -38,7 +45,7 @@ class Target:
             self._add_weight(obj)
         known = [*(w.number for w in self.root.below()), *self.graph.below(builder.left_out)]
         # No weight is passed over in silence: one that the walk has missed gets no value.
-        accounted = {id(variables.unwrapped(self.objects[number])) for number in known}
+        accounted = {id(part) for number in known for part in _parts_of(self.objects[number])}
         for variable in _declared_weights(obj):
             if id(variables.unwrapped(variable)) not in accounted:
                 self._add_weight(variable)
@@ -47,7 +54,7 @@ class Target:
             raise _not_built(getattr(obj, "name", "The target"))
         self._named = {id(named.obj): named for named in (self.root, *self.root.below())}
         stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.LAYERS) else ""
-        self.names = {weight: stem + weight.names_under(self.root)[0] for weight in self.weights}
+        self.names = {w: _take(stem + w.names_under(self.root)[0], taken) for w in self.weights}
         self.skipped: set[Weight] = set()
         self.matched: set[int] = set()  # The places in `skip` of what has matched.
         for place, pattern in enumerate(skip):
@@ -76,12 +83,16 @@ class Target:
         """A pattern may stand for a weight, or for a layer with all of its weights."""
         if not isinstance(pattern, str):
             return self._weights_of(pattern)
-        forms = pattern, f"{pattern.rstrip('/')}/*"
-        return [
-            weight
-            for weight in self.weights
-            if any(fnmatch.fnmatchcase(n, form) for n in self._spellings(weight) for form in forms)
-        ]
+        spellings = {weight: self._spellings(weight) for weight in self.weights}
+        for form in (glob.escape(pattern), pattern):  # A name may have brackets.
+            globs = [form, f"{form.rstrip('/')}/*"]
+            if found := [
+                weight
+                for weight, names in spellings.items()
+                if any(fnmatch.fnmatchcase(name, each) for name in names for each in globs)
+            ]:
+                return found
+        return []
 
     def _spellings(self, weight: Weight) -> list[str]:
         paths = weight.names_under(self.root)
@@ -146,15 +157,29 @@ class Target:
         known = self.named(obj)
         if not isinstance(known, Unit):
             known = Unit(0, parent, [attribute or ""], obj=obj)
-            known.class_name = "container" if isinstance(obj, walk.CONTAINERS) else ""
+        if isinstance(obj, walk.CONTAINERS):  # So Keras calls a list inside a list.
+            known = dataclasses.replace(known, class_name="container")
         weights = self._weights_of(obj)
         return dataclasses.replace(known, attribute=attribute, weights=weights, parts=[])
 
 
+def _take(name: str, taken: set[str]) -> str:
+    options = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
+    free = next(option for option in options if option not in taken)
+    taken.add(free)
+    return free
+
+
+def _parts_of(obj: compat.Trackable) -> list[compat.Trackable]:
+    if isinstance(obj, compat.ShardedVariable):
+        return [obj, *obj.variables]
+    return [variables.unwrapped(obj)]
+
+
 def _declared_weights(obj: compat.Trackable) -> list[compat.Trackable]:
-    """Those that a layer says it has. Legacy Keras counts those of its metrics among them."""
+    """Those that a layer or a module says it has. Legacy Keras counts its metrics' among them."""
     if not isinstance(obj, compat.LAYERS):
-        return []
+        return list(tf.Module.variables.fget(obj)) if isinstance(obj, tf.Module) else []
     of_metrics = {id(variable) for metric in obj.metrics for variable in metric.variables}
     return [w for w in obj.weights if variables.is_variable(w) and id(w) not in of_metrics]
 

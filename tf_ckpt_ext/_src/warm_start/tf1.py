@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.plan import Conversion
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import children
@@ -19,6 +22,8 @@ _OLD_NAMES = {
     "pointwise_weights": "pointwise_kernel",
 }
 _SWITCHES = {"gamma": "scale", "beta": "center", "bias": "use_bias"}  # That leave a weight out.
+_PORT = ":0"
+_CELL = re.compile(r"(lstm|gru)_?cell", re.IGNORECASE)
 _FORGET_BIAS = 1.0  # TF1's default. It adds this at each step, so it is not in the file.
 _UNSUPPORTED = {"w_f_diag": "peepholes", "projection": "a projection", "layer_norm": "layer norm"}
 
@@ -34,10 +39,29 @@ def members(scope: str, entries: Mapping[str, index.Entry]) -> dict[str, str]:
     """What lies under `scope`, in today's names. An optimizer's slots lie under their variables."""
     stem, found = scope.rstrip("/") + "/", {}
     for key in entries:
-        if key.startswith(stem) and key.rpartition("/")[0] not in entries:
-            *scopes, leaf = key.removeprefix(stem).lower().split("/")
+        if key.startswith(stem) and not stored_key(key.rpartition("/")[0], entries):
+            *scopes, leaf = key.removeprefix(stem).removesuffix(_PORT).lower().split("/")
             found["/".join([*scopes, _OLD_NAMES.get(leaf, leaf)])] = key
     return found
+
+
+def stored_key(name: str, entries: Container[str]) -> str | None:
+    """A Saver that was given `{v.name: v}` has stored each name with its port."""
+    return next((key for key in (name, name + _PORT) if key in entries), None)
+
+
+def why_not_directly(key: str, variable: Any, entries: Mapping[str, index.Entry]) -> str | None:
+    """Says so if `key` is a weight of a TF1 cell, which means something else to `variable`."""
+    scope = key.rpartition("/")[0]
+    if not _CELL.search(scope) or "recurrent_kernel" in members(scope, entries):
+        return None
+    is_keras_cell = isinstance(variable, compat.KerasVariable) and _CELL.search(variable.path)
+    if not is_keras_cell and entries[key].shape == tuple(variable.shape):
+        return None
+    return (
+        f"{key} is of a TF1 cell, whose rows and gates are laid out in its own way. Pass the "
+        f"cell's scope with the whole layer, as in {{{text.literal(scope)}: layer}}."
+    )
 
 
 def key_for(names: Sequence[str], found: Members) -> str | None:

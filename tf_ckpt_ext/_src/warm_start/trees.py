@@ -76,6 +76,7 @@ class Unit(Named):
     parts: list[Unit] = dataclasses.field(default_factory=list)
     layout: Layout = Layout.OBJECTS
     wiring: Wiring = ()
+    group: str = ""  # Its path in a Keras file.
     layer_count: int = 0  # Of a model, with the layers that have no weights.
 
     def below(self) -> Iterator[Unit | Weight]:

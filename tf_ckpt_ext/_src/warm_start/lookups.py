@@ -1,0 +1,115 @@
+"""The vocabularies and bin boundaries of a file or a model, in a form that can be compared."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.state import vocabularies
+from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.warm_start.configs import Configs, LayerConfig
+
+_SPECIAL_WORDS = {"", "[UNK]", "-1"}  # Keras's defaults for the mask and for unknown words.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lookup:
+    label: str  # Its given name, or else its path.
+    first_index: int  # Lower indices are those of the mask and of unknown words.
+    words: Sequence[str]
+    is_bins: bool = False
+    is_in_order: bool = True  # Whether its place among the others is that in its model.
+    node: int = 0
+
+    def is_same(self, other: Lookup) -> bool:
+        """By the joined words, since a Keras file cannot tell a line break from a word's end."""
+        return self.first_index == other.first_index and (
+            "\n".join(self.words) == "\n".join(other.words)
+        )
+
+
+def of_graph(graph: SavedGraph, root: int, read: Callable[[str], bytes | None]) -> list[Lookup]:
+    """Returns those under a node, depth first. `read` gives the stored words for a key."""
+    found = []
+    seen = set()
+    stack = [(root, "")]
+    while stack:
+        number, path = stack.pop()
+        if number in seen:
+            continue
+        seen.add(number)
+        layer = graph.identity.layers.get(number)
+        if layer and layer.is_named_by_user and number != root:
+            path = layer.name
+        if vocabulary := graph.identity.vocabularies.get(number):
+            values = vocabularies.values(read(graph.vocabulary_key(number)) or b"")
+            is_bins = vocabulary.kind != "vocabulary"
+            label = path.removesuffix(f"/{compat.LOOKUP_EDGE}")
+            found.append(
+                Lookup(label, vocabulary.first_index, _as_words(values), is_bins, node=number)
+            )
+        stack += [(child, f"{path}/{name}") for name, child in graph.edges(number).items()][::-1]
+    return found
+
+
+def of_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Lookup]:
+    """Returns those under a group. Given words are in the config, and adapted ones in assets."""
+    layers = saved.by_group
+    assets = {
+        p: text for p, text in file.vocabularies.items() if not p.endswith(compat.LOOKUP_EDGE)
+    }
+    found: list[Lookup] = []
+    for path in dict.fromkeys([*layers, *assets]):
+        if not f"{path}/".startswith(f"{group}/".lstrip("/")):
+            continue
+        if path in layers:
+            found += _of_layer(layers[path], assets.get(path))
+        else:  # In a subclass, whose config lists no layers.
+            words = assets[path].split("\n")
+            count = _count_special(
+                words, _SPECIAL_WORDS | ({"0"} if words[1:2] == ["-1"] else set())
+            )
+            found.append(
+                Lookup(
+                    "/" + path.removeprefix(group).lstrip("/"),
+                    count,
+                    words[count:],
+                    is_in_order=False,
+                )
+            )
+    return found
+
+
+def _of_layer(layer: LayerConfig, asset: str | None) -> Iterator[Lookup]:
+    settings = layer.settings
+    if bins := _as_list(settings.get("bin_boundaries")):
+        yield Lookup(layer.name, 0, _as_words(np.asarray(bins, np.float64)), is_bins=True)
+    words = asset.split("\n") if asset else list(map(str, _as_list(settings.get("vocabulary"))))
+    if words and layer.class_name.endswith(("Lookup", "TextVectorization")):
+        mask = settings.get("mask_token", "")
+        specials = [str(settings.get("oov_token", "[UNK]"))] * settings.get("num_oov_indices", 1)
+        if mask is not None and settings.get("output_mode") == "int":
+            specials.insert(0, str(mask))
+        yield Lookup(layer.name, len(specials), words[_count_special(words, set(specials)) :])
+
+
+def _as_list(value: object) -> list[object]:
+    """Keras wraps an array or a tuple. A string is the path of a file, which is not opened."""
+    if isinstance(value, dict) and isinstance(inner := value.get("config"), dict):
+        value = inner.get("value")
+    elif isinstance(value, dict):
+        value = value.get("items", value.get("config"))
+    return value if isinstance(value, list) else []
+
+
+def _count_special(words: Sequence[str], specials: set[str]) -> int:
+    return len(list(itertools.takewhile(specials.__contains__, words)))
+
+
+def _as_words(values: np.ndarray) -> list[str]:
+    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.tolist()]
