@@ -109,8 +109,9 @@ class LoraTest(util.TestCase):
     @util.parameterized.parameters("ours", ".weights.h5", ".h5")
     def test_adapters_are_merged(self, how):
         tuned, plain = self.make(rank=2, lora_alpha=6), self.make()
+        path = write(tuned, self.prefix, how)
         with self.assertSilent():
-            report = tce.warm_start(plain, write(tuned, self.prefix, how))
+            report = tce.warm_start(plain, path)
         self.assertAllClose(plain(X), tuned(X), rtol=1e-5)
         self.assertEqual(
             (report.unused, str(report).count("merged")), ([], 4 * (how != ".weights.h5"))
