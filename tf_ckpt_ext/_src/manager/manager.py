@@ -455,12 +455,13 @@ class CheckpointManager(tf.train.CheckpointManager):
             if choice.is_ours:
                 newest = locate.newest(directory.path, series=directory.series, use=prepare)
                 directory.continue_from(newest)
-                choice.result, restore = newest.prefix, newest.result
+                choice.result = self._latest_checkpoint  # Workers may differ in the full path.
+                restore = newest.result
         if choice.result is None:
             if self._init_fn is not None:
                 self._init_fn()
             return None
-        prefix = self._spelled(choice.result)
+        prefix: str = choice.result
         self._assign(lambda: restore or locate.read(prefix, prepare))
         if layout.parse(prefix).series != directory.series:
             logging.warning(
