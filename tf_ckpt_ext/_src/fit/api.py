@@ -18,7 +18,7 @@ from tf_ckpt_ext._src.fit import overriding, sources
 from tf_ckpt_ext._src.fit.batches import Reading
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
-from tf_ckpt_ext._src.fit.earlier_calls import EarlierCall
+from tf_ckpt_ext._src.fit.last_call import EarlierCall
 from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.run import Run
 from tf_ckpt_ext._src.fit.store import Store

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src.fit.batches import Source
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
-from tf_ckpt_ext._src.fit.earlier_calls import EarlierCall
+from tf_ckpt_ext._src.fit.last_call import EarlierCall
 from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.store import Store

@@ -28,7 +28,7 @@ from tf_ckpt_ext._src.fit import feed, overriding, running, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.fit.start import Start
+from tf_ckpt_ext._src.fit.resume import Start
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 
