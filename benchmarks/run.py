@@ -213,6 +213,7 @@ def small_steps(folder: str, rounds: int) -> None:
         for title, kind, steps in [
             ("a dataset, `steps_per_execution=20`", "dataset", 20),
             ("a dataset", "dataset", 1),
+            ("arrays, `steps_per_execution=20`", "arrays", 20),
             ("arrays", "arrays", 1),
             ("a PyDataset that waits", "PyDataset", 1),
             ("a generator that waits", "generator", 1),

@@ -1,9 +1,11 @@
 """A second call of tce.fit says what it does, and notices what has changed since the first."""
 
+import contextlib
 import functools
 import re
 import shutil
 import time
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -33,16 +35,25 @@ class SayingTest(FitCase):
             output = self.go_on((1, 0), small(), epochs=2)
         self.assertRegex(output, r"^Resuming at epoch 2, step 6, from .*ckpt-6\.\n")
         self.assertIn("The 3 steps that were done again are identical.", output)
+        with self.assertSilent():
+            output = self.go_on(None, model := small(), epochs=2)
+        self.assertRegex(output, "^Restored .*ckpt-12, at step 12. The run has done 2 epochs")
         with self.assertWarnsOnce("trained nothing.*done 2 epochs.*`epochs`.*another directory"):
-            self.assertEqual(self.go_on(None, small(), epochs=2, verbose=0), "")
+            self.assertEqual(self.go_on(None, model, epochs=2, verbose=0), "")
+
+    def test_finished_phases_in_one_directory_are_passed_quietly(self):
+        for _ in range(2):
+            with self.assertSilent():
+                self.fit(model := small(), epochs=1)
+                self.fit(model, epochs=2)
 
     def test_a_stopped_run_names_the_callback_and_goes_on_with_more_patience(self):
         def hooks(patience):
             return {"epochs": 4, "callbacks": [callbacks.EarlyStopping("loss", 9, patience)]}
 
-        self.fit(small(), **hooks(1))
+        self.fit(model := small(), **hooks(1))
         with self.assertWarnsOnce("stopped by EarlyStopping in epoch 2.*edit or remove"):
-            self.go_on(None, small(), **hooks(1))
+            self.go_on(None, model, **hooks(1))
         with self.assertSilent():
             output = self.go_on((2, 0), model := small(), **hooks(5))
         self.assertIn("EarlyStopping: patience was 1, is 5", output)
@@ -83,6 +94,26 @@ class CheckTest(FitCase):
             self.go_on((1, 0), small(optimizers.SGD(0.01)), epochs=2)
 
 
+class Keyed(layers.Layer):
+    def __init__(self, **arguments):
+        super().__init__()
+        self.arguments = lambda: arguments
+
+    def get_config(self):
+        return {**super().get_config(), **self.arguments()}
+
+    def call(self, x):
+        return x
+
+
+def rows_of(labels):
+    return tf.data.Dataset.from_tensor_slices((X, labels)).batch(4)
+
+
+def with_new_option(self, get_config):
+    return {**get_config(self), "new_option": None}
+
+
 def varied():
     """Lambdas, addresses, automatic names and drawn seeds, all new in each call."""
     inputs = keras.Input([4])
@@ -109,7 +140,6 @@ class SettingsTest(FitCase):
         with self.assertSilent():
             self.stop_at((1, 3), epochs=2, **varied())
             self.assertNotIn("Edited", self.go_on((1, 0), epochs=2, **varied()))
-        with self.assertWarnsOnce("trained nothing"):
             self.go_on(None, epochs=2, **varied())
 
     def test_an_edited_rate_takes_effect_and_an_unedited_one_keeps_its_saved_value(self):
@@ -144,6 +174,74 @@ class SettingsTest(FitCase):
             self.go_on((1, 0), make(0.2, "mae"), epochs=2)
         with self.assertSilent():
             self.go_on((2, 0), make(0.2, keras.losses.MeanAbsoluteError()), epochs=3)
+
+    def test_class_weights_steps_and_long_lists_are_settings_too(self):
+        def run(epochs, weight=2.0, steps=5, scale=1.0):
+            model = small(middle=lambda: [Keyed(scales=[scale] + [1.0] * 99)])
+            labels = (Y > 0).astype("float32")
+            options = {"class_weight": {0: 1.0, 1: weight}, "steps_per_epoch": steps}
+            self.fit(model, x=rows_of(labels).repeat(), epochs=epochs, **options)
+
+        with self.assertSilent():
+            run(1), run(2)
+        with self.assertWarnsOnce("scales was 100 values.*class_weight was .*epoch was 5, is 4"):
+            run(3, 9.0, 4, 2.0)
+
+    def test_a_layers_strings_are_compared_and_not_stored(self):
+        self.fit(small(middle=lambda: [Keyed(token="hunter2", extra={"key": ["hunter3"]})]))
+        self.assertNotIn(b"hunter", b"".join(p.read_bytes() for p in (self.dir / "run").iterdir()))
+        with self.assertWarnsOnce(r"the Keyed at \S+ token has changed\.$"):
+            self.fit(small(middle=lambda: [Keyed(token="x", extra={"key": ["hunter3"]})]), epochs=2)
+
+    def test_an_option_that_keras_adds_is_no_edit(self):
+        def phases():
+            for epochs, rate in [(1, 0.05), (2, 0.01)]:
+                self.fit(
+                    small(optimizers.SGD(optimizers.schedules.CosineDecay(rate, 9))), epochs=epochs
+                )
+
+        phases()
+        with contextlib.ExitStack() as stack, self.assertSilent():
+            for cls in (
+                keras.initializers.GlorotUniform,
+                optimizers.schedules.CosineDecay,
+                layers.Dense,
+            ):
+                upgraded = functools.partialmethod(with_new_option, cls.get_config)
+                stack.enter_context(mock.patch.object(cls, "get_config", upgraded))
+            phases()
+
+    def test_scores_on_new_validation_data_are_not_ranked_against_the_old(self):
+        def run(epochs, scale):
+            hooks = [
+                callbacks.EarlyStopping(patience=1, restore_best_weights=True),
+                callbacks.ReduceLROnPlateau(patience=1),
+                callbacks.ModelCheckpoint(str(best), save_best_only=True, save_weights_only=True),
+            ]
+            options = {"best_metric": "val_loss", "max_to_keep": 1}
+            data = (X, Y * scale)
+            self.fit(
+                model := small(),
+                epochs=epochs,
+                validation_data=data,
+                callbacks=hooks,
+                manager_options=options,
+            )
+            return model
+
+        best = self.dir / "best.weights.h5"
+        run(2, 1)
+        with self.assertWarnsOnce("validation_data was"):
+            run(3, 9)
+        with self.assertSilent():
+            model = run(4, 9)
+        losses = model.history.history["val_loss"]
+        self.assertTrue(losses[1] < losses[3] < losses[2], losses)
+        self.assertAllClose(rate_of(model), 0.05)
+        self.assertEndsWith(tce.best_checkpoint(self.dir / "run"), "ckpt-24")
+        self.assertIn("ckpt-12.index", self.names(self.dir / "run"))
+        (loaded := small()).load_weights(str(best))
+        self.assertSameValues(loaded.weights, model.weights)
 
     def test_another_trial_is_refused_and_stays_as_it_was(self):
         self.fit(small(optimizers.Adam(0.01)))
@@ -189,7 +287,7 @@ class SettingsTest(FitCase):
         self.fit(small(optimizers.Adam(0.01)))
         refused = small(optimizers.Adam(optimizers.schedules.CosineDecay(0.01, 20)))
         before = [weight.tobytes() for weight in refused.get_weights()]
-        pattern = "Nothing was restored. Edited .*learning_rate was 0.01, is CosineDecay"
+        pattern = "(?s)Nothing was restored.*Edited .*learning_rate was 0.01, is CosineDecay"
         self.assertRaisesRegex(tce.errors.MismatchError, pattern, self.fit, refused, epochs=2)
         self.assertEqual([weight.tobytes() for weight in refused.get_weights()], before)
         self.assertEqual(int(refused.optimizer.iterations), 0)
@@ -254,7 +352,7 @@ class SettingsTest(FitCase):
             ]
 
         self.fit(small(), validation_data=VALIDATION, callbacks=hooks())
-        with self.assertWarnsOnce("validation_data was 7 rows.*is 22 rows.*best value on the old"):
+        with self.assertWarnsOnce("validation_data was 7 rows.*is 22 rows"):
             self.go_on((1, 0), small(), epochs=2, validation_data=(X, Y), callbacks=hooks())
         best.unlink()
         with self.assertWarnsOnce("best.weights.h5 is gone"):
@@ -269,7 +367,7 @@ class SettingsTest(FitCase):
                 self.fit(model, directory, epochs=epochs)
 
         script(1, 1)
-        with self.assertWarnsOnce("trained nothing"):
+        with self.assertSilent():
             script(1, 2)
         self.assertRaisesRegex(
             tce.errors.MismatchError, "weights that it started from", script, 2, 2
@@ -293,6 +391,38 @@ class SameProcessTest(FitCase):
             self.go_on((epoch, 0), **same)
         self.assertEqual(values(same["model"]), values(whole["model"]))
         self.assertEqual(same["model"].history.history, whole["model"].history.history)
+
+    @util.parameterized.parameters("weight", "State", "variable")
+    def test_values_that_were_set_between_two_calls(self, what):
+        model, state = small(), {"own": tce.State(round=0), "count": tf.Variable(0)}
+        with self.assertSilent():
+            self.fit(model, state=state)
+            model.evaluate(X, Y, verbose=0)
+            self.go_on((1, 0), model, epochs=2, state=state)
+        if what == "weight":
+            model.weights[0].assign(model.weights[0].numpy() * np.eye(4, 3, dtype="float32"))
+        state["own"].round += what == "State"
+        state["count"].assign_add(int(what == "variable"))
+        before = values(model)
+        for _ in range(2):
+            with self.assertRaisesRegex(
+                tce.errors.MismatchError, "(?s)has changed .* directory of its own"
+            ):
+                self.fit(model, epochs=3, state=state)
+        self.assertEqual(values(model), before)
+        self.go_on((0, 0), model, "next", state=state)
+        self.go_on(
+            (2, 0), small(), epochs=3, state={"own": tce.State(round=0), "count": tf.Variable(0)}
+        )
+
+    def test_a_retry_after_a_refused_first_save(self):
+        self.fit(expected := small(), "whole")
+        model = small(optimizers.SGD(1e30))
+        self.assertRaises(tce.errors.NonFiniteError, self.fit, model)
+        model.optimizer.learning_rate = 0.05
+        with self.assertSilent():
+            self.go_on((0, 0), model)
+        self.assertEqual(values(model), values(expected))
 
     @util.parameterized.parameters("replayed", "function", "py_dataset")
     def test_more_epochs_on_the_same_data(self, name):

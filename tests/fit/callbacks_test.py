@@ -49,14 +49,31 @@ class StateTest(FitCase):
         self.assertEqual(values(model), values(whole))
         self.assertSameValues(last.parts["shadow"].weights, first.parts["shadow"].weights)
 
-    def test_a_random_op_in_the_test_step(self):
+    @util.parameterized.parameters({}, {"jit_compile": True}, {"steps_per_execution": 4})
+    def test_random_ops_in_the_steps(self, **options):
         class Noisy(keras.Sequential):
+            def train_step(self, data):
+                seeded = tf.random.uniform([], seed=3)
+                return super().train_step((data[0] + tf.random.normal([]) + seeded, data[1]))
+
             def test_step(self, data):
                 return super().test_step((data[0] + tf.random.normal([]), data[1]))
 
-        (model := Noisy([keras.layers.Dense(1)])).compile("sgd", "mse")
-        with self.assertWarnsOnce("its test step calls RandomStandardNormal"):
-            self.fit(model, epochs=2, validation_data=VALIDATION)
+        def make():
+            keras.utils.set_random_seed(1)
+            model = Noisy([keras.Input([4]), keras.layers.Dense(1)])
+            model.compile("sgd", "mse", **{"jit_compile": False, **options})
+            return model
+
+        arguments = {"epochs": 3, "validation_data": VALIDATION}
+        with self.assertSilent():
+            self.fit(whole := make(), "whole", **arguments)
+            self.stop_at((1, 4), make(), **arguments)
+            resumed = make()
+            resumed.fit(*VALIDATION, verbose=0)  # Its trace has TensorFlow's own ops.
+            self.go_on((1, 0), resumed, **arguments)
+        self.assertEqual(values(resumed), values(whole))
+        self.assertEqual(resumed.history.history, whole.history.history)
 
     def test_every_built_in_callback_is_handled(self):
         """A new one must be added to the tables in compat, and then here."""

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import signal
+import threading
 import unittest
 
 import numpy as np
@@ -276,15 +277,17 @@ class BehaviourTest(FitCase):
 
             def on_train_batch_end(self, batch, logs=None):
                 self.count += 1
+                self.lock = threading.Lock()
 
-        noisy = keras.Sequential(
-            [keras.layers.Dense(1), keras.layers.Lambda(lambda x: x + tf.random.normal([]))]
-        )
+        def sampled(x):
+            return x + tf.random.uniform_candidate_sampler([[0]], 1, 1, True, 9)[1]
+
+        noisy = keras.Sequential([keras.layers.Dense(1), keras.layers.Lambda(sampled, (1,))])
         noisy.compile("sgd", "mse")
         for number, (arguments, pattern) in enumerate(
             [
-                ({"callbacks": [Counting("loss", patience=9)]}, "Counting .*: count. Keep"),
-                ({"model": noisy}, "RandomStandardNormal"),
+                ({"callbacks": [Counting("loss", patience=9)]}, "Counting .* be saved: lock. So"),
+                ({"model": noisy}, "UniformCandidateSampler"),
                 (
                     {"validation_data": programs.generator(), "validation_steps": 1},
                     "is a generator",

@@ -49,6 +49,11 @@ class CachingTask(keras.Sequential):
         return {**logs, "doubled": 2 * logs["loss"]}
 
 
+class NamingItsBase(keras.Sequential):
+    def fit(self, *arguments, **options):
+        return keras.Sequential.fit(self, *arguments, **options)
+
+
 class Summing(keras.Model):
     def __init__(self):
         super().__init__()
@@ -127,6 +132,9 @@ if not LEGACY:
 
 
 class LikeKerasTest(FitCase):
+    def test_a_fit_that_names_its_base_class_is_refused(self):
+        self.assertRaisesRegex(ValueError, "Call super", self.fit, task(NamingItsBase))
+
     def check(self, make, arguments, where=(1, 2), **options):
         options = {"epochs": 2, "shuffle": False, **options}
         expected = (plain := make()).fit(**arguments(), **options, verbose=0)
@@ -268,15 +276,12 @@ class BestTest(FitCase):
         self.assertGreater(len(directions), 25)
         self.assertEqual({name: modes.by_name(f"val_{name}") for name in directions}, directions)
 
-    def test_a_manager_warns_of_a_default_that_keeps_the_worst(self):
+    def test_a_manager_keeps_the_highest_accuracy(self):
         def manager(**options):
             return tce.CheckpointManager(tce.Checkpoint(), self.dir, 1, **options)
 
-        with self.assertWarnsOnce("lowest val_accuracy is kept"):
-            manager(best_metric="val_accuracy")
         with self.assertSilent():
-            manager(best_metric="val_accuracy", best_mode="min"), manager(best_metric="loss")
-            automatic = manager(best_metric="val_accuracy", best_mode="auto")
+            automatic = manager(best_metric="val_accuracy")
         paths = [automatic.save(metrics={"val_accuracy": value}) for value in (0.1, 0.9, 0.5)]
         self.assertEqual(automatic.best_checkpoint, paths[1])
         self.assertRaisesRegex(

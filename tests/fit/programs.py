@@ -109,6 +109,10 @@ class Watcher(callbacks.Callback):
 
 
 class Steps:
+    """With no `__dict__`, it is not saved with its callback."""
+
+    __slots__ = ("epoch", "taken")
+
     def __init__(self):
         self.taken = []
 

@@ -177,14 +177,6 @@ def strategy_scope_of(weight: object) -> contextlib.AbstractContextManager[objec
     return strategy.scope() if strategy else contextlib.nullcontext()
 
 
-def settle_build(optimizer: object) -> None:
-    """For an optimizer whose build a refused restore may have cut short."""
-    if isinstance(optimizer, symbols.KerasOptimizer):
-        optimizer.built |= bool(slot_count(optimizer))  # It was cut after the last slot.
-    elif "_built" in vars(optimizer) and len(_optimizer_variables(optimizer)) <= 1:
-        attributes.writer("_built")(optimizer, False)  # Keras 2's, before the first slot.
-
-
 def has_positional_slots(optimizer: object) -> bool:
     """The older optimizers keep their slots by variable instead."""
     return isinstance(optimizer, OPTIMIZERS)

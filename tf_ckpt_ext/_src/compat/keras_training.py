@@ -50,14 +50,15 @@ _CALLBACK_STATE = {
 # The other attributes that they set while they run, and that a resumed run sets again.
 _CALLBACK_SCRATCH = {
     "BaseLogger": ("seen", "totals"),
-    "Callback": ("params",),
-    "CSVLogger": ("append_header",),
-    "MonitorCallback": ("min_delta",),
+    "Callback": ("params", "model", "_model"),
+    "CSVLogger": ("append", "append_header", "csv_file", "writer", "_writer"),
+    "EarlyStopping": ("monitor_op",),
+    "MonitorCallback": ("min_delta", "monitor_op"),
     "ModelCheckpoint": ("_write_filepath",),
     "OrbaxCheckpoint": ("_async_futures",),
     "ProgbarLogger": (
         *("epochs", "seen", "stateful_metrics", "target", "verbose", "_call_batch_hooks"),
-        *("_called_in_fit", "_predict_step", "_test_step", "_train_step"),
+        *("progbar", "_called_in_fit", "_predict_step", "_test_step", "_train_step"),
     ),
     "SidecarEvaluatorModelExport": ("export_index",),
     "TensorBoard": (
@@ -139,6 +140,31 @@ def cached_for_evaluate(
         yield {"_use_cached_eval_dataset": True}
     finally:
         del vars(model)[name]
+
+
+@contextlib.contextmanager
+def around_training(model: tf.keras.Model) -> Iterator[None]:
+    """Does what Keras's `fit` does to a model before its first step, but for the build."""
+    if not symbols.LEGACY_KERAS:
+        attributes.caller("_assert_compile_called")(model, "fit")
+        yield
+        return
+    attributes.caller("_assert_compile_was_called")(model)
+    as_compiled = symbols.load(
+        "tf_keras.src.engine.training_utils", "RespectCompiledTrainableState"
+    )
+    with model.distribute_strategy.scope(), as_compiled(model):
+        step_counters(model)[0].assign(0)
+        yield
+
+
+def builds_symbolically(model: tf.keras.Model) -> bool:
+    """Whether Keras's `fit` builds it before any callback runs: Keras 3's, under a strategy."""
+    return not symbols.LEGACY_KERAS and attributes.reader("_distribute_strategy")(model) is not None
+
+
+def build_symbolically(model: tf.keras.Model, batch: object) -> None:
+    attributes.caller("_maybe_symbolic_build")(model, data_batch=batch)
 
 
 def step_counters(model: tf.keras.Model) -> list[tf.Variable]:

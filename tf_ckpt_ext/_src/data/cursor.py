@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +59,8 @@ class Cursor:
         self._cache_locks.claim()
         place = Place(self.place.epoch, self.place.position + 1)
         recent = [*self.recent, element][-DIGESTED:]
-        self.place, self._fetched, self.recent = place, [], recent  # No handler runs in between.
+        rest = self._fetched[1:]
+        self.place, self._fetched, self.recent = place, rest, recent  # No handler runs in between.
         return element
 
     def is_at_end(self) -> bool:
@@ -65,6 +68,11 @@ class Cursor:
         if not self._fetched:
             self._fetch()
         return self._fetched[0] is END
+
+    def look_ahead(self, count: int) -> None:
+        """Fetches up to `count` elements, which `place` does not count until they are given out."""
+        while len(self._fetched) < count and not (self._fetched and self._fetched[-1] is END):
+            self._fetch()
 
     def _fetch(self) -> None:
         iterator = self._iterator or interrupts.finish_once(self._open)
@@ -86,6 +94,13 @@ class Cursor:
         self._iterator = self._call = None
         self._cache_locks.release()
 
+    def close_in_background(self) -> None:
+        """For an iterator that writes nothing. Its end waits for the tuner, which may be asleep."""
+        if self._is_local and self._iterator is not None:
+            interrupts.start_thread(
+                threading.Thread(target=_empty, args=[self._iterator, self._dataset])
+            )
+
     def state(self) -> IteratorState | None:
         """Returns the iterator's state, unless it is not open or is ahead of `place`."""
         if self._iterator is None or self._fetched:
@@ -96,6 +111,14 @@ class Cursor:
     def restore(self, state: IteratorState) -> None:
         iterator_ops.restore(self._open(), tf.io.parse_tensor(state.data, tf.variant))
         self.place = state.place
+
+
+def _empty(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
+    """Ends an iterator's work inside an op, which unlike a destructor lets Python run meanwhile."""
+    resource = compat.iterator_resource(iterator)
+    with compat.eagerly_on(resource.device), contextlib.suppress(tf.errors.OpError):
+        nothing = compat.variant(dataset.take(0))
+        tf.raw_ops.MakeIterator(dataset=nothing, iterator=resource)
 
 
 def _packer(spec: object) -> Callable[[list[tf.Tensor]], Element]:

@@ -93,6 +93,14 @@ class Reader:
             self._end_epoch()
         return element
 
+    def look_ahead(self, count: int) -> None:
+        """Fetches the next elements early, where no save or restore could tell."""
+        current = self._open
+        if current is None or self._pending:
+            return
+        if _is_stateless(current.source) and not self._stores_state(current.source):
+            current.cursor.look_ahead(count)
+
     def end_epoch_if_read(self) -> None:
         """Goes on to the next epoch, if this one is known to have no element left."""
         current = self._open
@@ -112,6 +120,8 @@ class Reader:
         """Safe to repeat after Ctrl-C."""
         assert self._open is not None
         source, cursor = self._open.source, self._open.cursor
+        if _is_stateless(source) and not source.traits.cache_files:
+            cursor.close_in_background()
         cursor.close()
         self._last_elements = self.recent if self._needs_earlier_epochs() else []
         if self._seeds is None and source.traits.random_stages:
@@ -348,3 +358,8 @@ def _reporting_progress(target: Place) -> Iterator[None]:
         yield
     finally:
         is_done.set()
+
+
+def _is_stateless(source: Source) -> bool:
+    """Whether nothing can tell when a pipeline's work is done."""
+    return not (source.traits.has_side_effects or source.bindings.variables)

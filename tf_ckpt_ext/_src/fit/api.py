@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import numbers
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -14,11 +16,11 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit import overriding, sources
+from tf_ckpt_ext._src.checkpoint import Checkpoint
+from tf_ckpt_ext._src.fit import last_call, overriding, sources
 from tf_ckpt_ext._src.fit.batches import Reading
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
-from tf_ckpt_ext._src.fit.last_call import EarlierCall
 from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.run import Run
 from tf_ckpt_ext._src.fit.store import Store
@@ -60,8 +62,8 @@ def fit(
 
     Kill the program at any moment and run it again: the weights, the optimizer, the history and
     the callbacks end as they would have without the stop. Once training has finished, another call
-    trains nothing, warns, and leaves the model as it was at the end. With more `epochs` it goes on.
-    The arguments before `directory` are those of `model.fit`.
+    trains nothing, says so, and leaves the model as it was at the end. With more `epochs` it goes
+    on. The arguments before `directory` are those of `model.fit`.
 
     >>> model = keras.Sequential([keras.layers.Dense(1)])
     >>> model.compile("sgd", "mse")
@@ -83,7 +85,7 @@ def fit(
             `datetime.timedelta` here adds saves in between.
         state: More objects to checkpoint, by name.
         manager_options: Arguments for the `CheckpointManager`. By default it keeps three
-            checkpoints, and has `require_finite=True`, `check_resume=True` and `best_mode="auto"`.
+            checkpoints, and has `require_finite=True` and `check_resume=True`.
             Each epoch's logs are its `metrics`.
         on_pipeline_change: What to do if the data is not that of the saved run. "error" raises.
             "restart_epoch" keeps all else, and reads the current epoch from its start.
@@ -96,7 +98,7 @@ def fit(
     Raises:
         ValueError: An argument is not valid, or a callback is `BackupAndRestore`.
         MismatchError: The checkpoint in `directory` is of another model or optimizer, or of a
-            finished run with other settings.
+            finished run with other settings. Or the program has set weights that it would replace.
         PipelineChangedError: It is of a run on other data.
         NonFiniteError: A weight has become NaN or infinite. The last good checkpoint stays.
         SystemExit: SIGTERM came, or the time is up. A checkpoint is on disk, and the status is 143.
@@ -115,17 +117,15 @@ def fit(
         validation_data, validation_batch_size or batch_size, validation_steps, validation_freq
     )
     path, verbosity = files.user_path(directory), 1 if verbose == "auto" else int(verbose)
-    earlier = EarlierCall.of(model, files.canonical(path))
-    earlier.rewind()
     legacy = {n: fit_arguments.pop(n) for n in sources.LEGACY_ARGUMENTS if n in fit_arguments}
+    if fit_arguments:
+        raise TypeError(f"fit() got an unexpected keyword argument {next(iter(fit_arguments))!r}.")
+    run_directory = files.canonical(path)
+    last_call.rewind(run_directory, model)
+    last = last_call.find(run_directory, model)
+    past = last.data_past if last.data() is x else None
     reading = Reading(
-        files.canonical(path),
-        batch_size,
-        shuffle,
-        class_weight,
-        steps_per_epoch,
-        initial_epoch,
-        **legacy,
+        batch_size, shuffle, class_weight, steps_per_epoch, initial_epoch, past, **legacy
     )
     source = sources.of(*data, reading)
     if "data" in (state or ()) and source.is_in_checkpoint:
@@ -145,7 +145,10 @@ def fit(
         callbacks=hooks,
         logs=Logs(hooks, path),
         store=store,
-        earlier=earlier,
+        directory=run_directory,
+        state=Checkpoint(**(state or {})),
+        last=last,
+        class_weight=class_weight,
         epochs=epochs,
         initial_epoch=initial_epoch,
         steps_per_epoch=steps_per_epoch,
@@ -155,7 +158,12 @@ def fit(
         options=options,
         say=say,
     )
-    return Run(call).train(fit_arguments)
+    try:
+        return Run(call).train()
+    finally:
+        with contextlib.suppress(TypeError):  # No weak reference can be made to it.
+            last.data = weakref.ref(x)
+            last.data_past = source.past
 
 
 def _require_support(model: tf.keras.Model) -> None:

@@ -62,6 +62,12 @@ class ArraySource(IndexedSource):
             "batch_size": self._batch_size,
             "the digest of all rows": self._rows.digest(),
         }
+        first = self._rows.gather(np.arange(min(1, count)))
+        if all(isinstance(part, tf.Tensor) for part in tf.nest.flatten(first)):
+            rows = None if count % self._batch_size else self._batch_size
+            self.element_spec = tf.nest.map_structure(
+                lambda part: tf.TensorSpec([rows, *part.shape[1:]], part.dtype), first
+            )
         # The class weights are in the arrays already.
         super().__init__(dataclasses.replace(reading, class_weight=None), identity)
 
@@ -76,13 +82,21 @@ class ArraySource(IndexedSource):
         if self._position >= self.length:
             self._pass, self._position, self._order = self._pass + 1, 0, None
             return END
+        return self._rows.gather(self._take(1))
+
+    def next_stacked(self, count: int) -> Batch | None:
+        if (self._position + count) * self._batch_size > self._rows.count:
+            return None
+        return self._rows.gather(self._take(count).reshape(count, -1))
+
+    def _take(self, count: int) -> np.ndarray:
+        """Returns the rows of the next `count` batches."""
         if self._order is None:
-            count = self._rows.count
-            order = self._permutation(count) if self._shuffle else np.arange(count)
+            rows = self._rows.count
+            order = self._permutation(rows) if self._shuffle else np.arange(rows)
             if self._shuffle == "batch":  # Each batch keeps its rows.
                 order = order[np.argsort(order // self._batch_size, kind="stable")]
             self._order = order
         start = self._position * self._batch_size
-        batch = self._rows.gather(self._order[start : start + self._batch_size])
-        self._position += 1
-        return batch
+        self._position += count
+        return self._order[start : start + count * self._batch_size]

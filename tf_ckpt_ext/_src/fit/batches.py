@@ -23,12 +23,12 @@ Batch = Any  # A nest of tensors.
 class Reading:
     """The arguments of `model.fit` that say how its data is read."""
 
-    directory: str  # In one spelling. It stands for the run.
     batch_size: int | None
     shuffle: bool | str
     class_weight: Mapping[int, float] | None
     steps_per_epoch: int | None
     initial_epoch: int
+    past: Any  # The `past` of the last call's Source, if that read the same object for this run.
     # Legacy Keras takes these for a Sequence. A PyDataset has its own.
     workers: int = 1
     use_multiprocessing: bool = False
@@ -44,6 +44,8 @@ class Source:
 
     element_spec: object = None  # If all its batches are known to be dense tensors of one spec.
     is_in_checkpoint = False  # Whether `attach` adds anything.
+    past: Any = None  # What reading has done to the user's object, for a second call to know.
+    finds_changes_late = False  # Whether only going to a position shows that the data is other.
     has_restarted = False  # Whether it has started afresh, because its data had changed.
 
     def __init__(self, class_weight: Mapping[int, float] | None) -> None:
@@ -74,8 +76,12 @@ class Source:
         """The next batch, or END once at the end of each pass."""
         raise NotImplementedError
 
-    def start_next(self) -> None:
-        """Before a step, during which it may load the next batch."""
+    def next_stacked(self, count: int) -> Batch | None:
+        """Returns `count` batches with one more axis in front, if that is quicker than `next`."""
+        return None
+
+    def start_next(self, count: int) -> None:
+        """Before `count` steps, during which it may load up to as many batches."""
 
     def settle(self) -> None:
         """After that step."""

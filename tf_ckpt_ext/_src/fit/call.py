@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src.fit.batches import Source
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
-from tf_ckpt_ext._src.fit.last_call import EarlierCall
+from tf_ckpt_ext._src.fit.last_call import LastCall
 from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.store import Store
@@ -27,7 +27,10 @@ class Call:
     callbacks: Callbacks
     logs: Logs
     store: Store
-    earlier: EarlierCall
+    directory: str  # In one spelling. It stands for the run.
+    state: tf.train.Checkpoint  # With the user's other objects.
+    last: LastCall
+    class_weight: Mapping[int, float] | None
     epochs: int
     initial_epoch: int
     steps_per_epoch: int | None
@@ -37,9 +40,15 @@ class Call:
     options: RestoreOptions
     say: Callable[[str], object]
 
-    def settings(self) -> Settings:
-        of_callbacks = settings.of_callbacks(self.callbacks.named)
-        return {**settings.of_model(self.model), **of_callbacks, **self.validation.settings}
+    def settings(self, keyer: settings.Keyer | None = None) -> Settings:
+        weights = sorted((int(k), float(v)) for k, v in (self.class_weight or {}).items())
+        arguments = {"class_weight": weights or None, "steps_per_epoch": self.steps_per_epoch}
+        return {
+            **settings.of_model(self.model, keyer),
+            **settings.keyed(settings.TRAINING, "", arguments),
+            **settings.of_callbacks(self.callbacks.named),
+            **self.validation.settings,
+        }
 
     def is_over(self, progress: Progress) -> bool:
         return progress.stopped_among is not None or progress.epoch >= self.epochs

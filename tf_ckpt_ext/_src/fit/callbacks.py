@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -15,9 +17,12 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.fit import holders
+from tf_ckpt_ext._src.fit.attributes import Attributes
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.state import plain_state
 from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.state.settings import Key
+from tf_ckpt_ext._src.storage import records
 
 _keras = tf.keras.callbacks
 CallbackStates = dict[str, dict[str, Any]]  # By the callback's name, and then by its attribute.
@@ -81,7 +86,7 @@ class Callbacks:
         )
         self.named = dict(_with_names(c for c in self.hooks.callbacks if c is not self._last_logs))
         self.hooks.callbacks = self._turns = _Turns(self.hooks.callbacks, model)
-        self._first_seen: dict[str, dict[str, object]] = {}
+        self._attributes: dict[str, Attributes] = {}
         self._undirected: list[tf.keras.callbacks.Callback] = []
 
     def of_class(self, cls: type) -> dict[str, Any]:
@@ -104,17 +109,28 @@ class Callbacks:
     def has_met_nan(self) -> bool:
         return isinstance(self._turns.stopper, _keras.TerminateOnNaN)
 
-    def begin_training(self, later: Collection[str] = (), epoch: int | None = None) -> None:
-        """Calls `on_train_begin` and perhaps `on_epoch_begin`, of all but those named `later`."""
-        self._turns.left_out = {id(self.named[name]) for name in later}
-        self.hooks.on_train_begin()
-        if epoch is not None:
+    def begin_training(self, names: Collection[str]) -> None:
+        """Calls `on_train_begin` of those named. What they change after that is their state."""
+        with self._only(names):
+            self.hooks.on_train_begin()
+        self._attributes.update(self._watch(names))
+
+    def begin_epoch(self, epoch: int, names: Collection[str]) -> None:
+        with self._only(names):
             self.hooks.on_epoch_begin(epoch)
+
+    @contextlib.contextmanager
+    def _only(self, names: Collection[str]) -> Iterator[None]:
+        self._turns.left_out = {id(c) for name, c in self.named.items() if name not in names}
+        yield
         self._turns.left_out = ()
 
-    def watch_attributes(self) -> None:
-        """From here on, a plain attribute that changes is state that would be lost."""
-        self._first_seen = {name: _fingerprints(c) for name, c in self.named.items()}
+    def _watch(self, names: Iterable[str]) -> dict[str, Attributes]:
+        """Keras's own callbacks have their state in known attributes."""
+        own = [name for name in names if not compat.is_from_keras(type(self.named[name]))]
+        return {
+            n: Attributes(self.named[n], compat.callback_attributes(self.named[n])) for n in own
+        }
 
     def leave_out_of_timing(self, steps: int) -> None:
         for logger in self.of_class(_keras.ProgbarLogger).values():
@@ -144,36 +160,87 @@ class Callbacks:
             built_in = {
                 n: attributes[n] for n in compat.callback_state(callback) if n in attributes
             }
+            held = self._holders(callback)
             saved[name] = {
                 "built_in": tf.nest.map_structure(plain, built_in),
-                "own": {path: holders.read(h) for path, h in self._holders(callback).items()},
+                "own": {path: holders.read(holder) for path, holder in held.items()},
+                "rebound": {
+                    path: plain_state.rebound_fields(holder)
+                    for path, holder in held.items()
+                    if isinstance(holder, plain_state.State)
+                },
+                "attributes": self._plain_state(name),
             }
-            self._warn_of_changes(name, callback)
         return saved
+
+    def _plain_state(self, name: str) -> records.Record | None:
+        if name not in self._attributes:
+            return None
+        record, refused = self._attributes[name].save()
+        if refused:
+            warn.once(
+                self.named[name],
+                "The callback %s changes attributes that cannot be saved: %s. So a resumed run "
+                "starts all its plain attributes over. Make those objects in on_train_begin.",
+                name.partition("/")[0],
+                text.some(refused),
+            )
+        return record
 
     def undo_from_here(self) -> Action:
         saved = copy.deepcopy(self.save())
-        return lambda: self.restore(saved)
+        actions = [attributes.undo_from_here() for attributes in self._watch(self.named).values()]
 
-    def restore(self, saved: CallbackStates) -> None:
+        def undo() -> None:
+            for action in actions:
+                action()
+            self.restore(saved)
+
+        return undo
+
+    def restore(self, saved: CallbackStates, edits: Collection[Key] = ()) -> None:
         """A callback that is new starts afresh, and the state of one that is gone is dropped."""
         for name in self.named.keys() & saved.keys():
             callback, built_in = self.named[name], saved[name]["built_in"]
             _warn_of_lost_best(callback, built_in)
             for attribute, value in built_in.items():
                 setattr(callback, attribute, value)
-            self._restore_holders(name, saved[name]["own"])
+            self._restore_holders(name, saved[name])
+            self._restore_attributes(name, saved[name], edits)
             # Keras sets this at an epoch's end, and a save by steps may now come before one.
             saves_by_steps = isinstance(getattr(callback, "save_freq", None), int)
             lacks_direction = vars(callback).get("monitor_op", 1) is None
             if saves_by_steps and lacks_direction and built_in.get("best") is not None:
                 self._undirected.append(callback)
 
-    def _restore_holders(self, name: str, saved: Mapping[str, Any]) -> None:
+    def forget_validation_scores(self) -> None:
+        """For new validation data, on which the scores so far say nothing."""
+        for callback in self.named.values():
+            state = compat.callback_state(callback)
+            if "best" in state and callback.monitor.startswith("val_"):
+                fresh = {"best": _worst_score(callback), "best_weights": None, "wait": 0}
+                vars(callback).update({name: fresh[name] for name in fresh if name in state})
+
+    def _restore_attributes(self, name: str, saved: records.Record, edits: Collection[Key]) -> None:
+        if not (saved.get("attributes") and name in self._attributes):
+            return
+        edited = [key.name for key in edits if key.owner == name]
+        if lost := self._attributes[name].restore(saved["attributes"], edited):
+            logging.warning(
+                "The plain attributes of the callback %s start over, since it has no place for %s.",
+                name.partition("/")[0],
+                text.some(lost),
+            )
+
+    def _restore_holders(self, name: str, state: records.Record) -> None:
+        saved = state["own"]
         live, misfits = self._holders(self.named[name]), []
         for path, holder in live.items():
             if isinstance(holder, plain_state.State):
-                plain_state.prepare(holder, saved.get(path, {}), f"{name}/{path}")()
+                rebound = state.get("rebound", {}).get(path, ())
+                plain_state.prepare(
+                    holder, saved.get(path, {}), f"{name}/{path}", rebound=rebound
+                )()
             elif path in saved and holder.numpy().shape == np.shape(saved[path]):
                 holder.assign(saved[path])
             else:
@@ -196,18 +263,6 @@ class Callbacks:
         in_model = holders.find({"model": [model, model.optimizer]})
         saved_with_model = set(map(id, in_model.values()))
         return {path: held for path, held in found.items() if id(held) not in saved_with_model}
-
-    def _warn_of_changes(self, name: str, callback: tf.keras.callbacks.Callback) -> None:
-        now = _fingerprints(callback)
-        before = self._first_seen.get(name, now)
-        if changed := [attribute for attribute in now if now[attribute] != before.get(attribute)]:
-            warn.once(
-                callback,
-                "The callback %s changes its plain attributes during training, and a resumed run "
-                "would start them over: %s. Keep them in a tce.State attribute.",
-                type(callback).__name__,
-                ", ".join(changed),
-            )
 
 
 def plain(value: object) -> object:
@@ -248,5 +303,8 @@ def _own_attributes(callback: tf.keras.callbacks.Callback) -> dict[str, Any]:
     return {name: value for name, value in vars(callback).items() if name not in known}
 
 
-def _fingerprints(callback: tf.keras.callbacks.Callback) -> dict[str, object]:
-    return {name: holders.fingerprint(value) for name, value in _own_attributes(callback).items()}
+def _worst_score(callback: tf.keras.callbacks.Callback) -> float | None:
+    """Keras 3 chooses a direction only at the first score."""
+    if callback.monitor_op is None:
+        return None
+    return math.inf if callback.monitor_op(0.0, 1e30) else -math.inf

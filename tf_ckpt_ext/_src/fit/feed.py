@@ -1,20 +1,21 @@
-"""Hands batches to `model.fit` one group at a time, so that nothing is read ahead of training."""
+"""Hands batches to Keras's train function a group at a time, and reads none ahead of that."""
 
 from __future__ import annotations
 
 import collections
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit.batches import Batch, Source
+from tf_ckpt_ext._src.random import swapping
 
 
 class _Iterator:
-    """Apart from the feed, which legacy Keras would otherwise take for a generator too."""
-
     def __init__(self, get_next: Callable[[], Batch]) -> None:
         self._get_next = get_next
 
@@ -39,8 +40,11 @@ class _Queue(_Iterator, tf.distribute.DistributedIterator):
         rows = [tf.nest.flatten(batch) for batch in group]
         with tf.device("CPU:0"):
             for _, alike in itertools.groupby(rows, lambda row: list(map(compat.shape_tuple, row))):
-                stacked = [tf.raw_ops.Pack(values=column) for column in zip(*alike, strict=True)]
-                tf.raw_ops.QueueEnqueueManyV2(handle=self._queue.queue_ref, components=stacked)
+                self.put_stacked([tf.raw_ops.Pack(values=c) for c in zip(*alike, strict=True)])
+
+    def put_stacked(self, parts: Sequence[tf.Tensor]) -> None:
+        with tf.device("CPU:0"):
+            tf.raw_ops.QueueEnqueueManyV2(handle=self._queue.queue_ref, components=parts)
 
     def get_next_as_optional(self) -> tf.experimental.Optional:
         def take() -> tf.experimental.Optional:
@@ -56,29 +60,59 @@ class _Queue(_Iterator, tf.distribute.DistributedIterator):
             )
 
 
-class Feed(compat.ShardedDataset):
-    """To Keras this is a distributed dataset, which it neither rebatches nor prefetches."""
+class Feed:
+    """Holds the batches of the next call of the train function."""
 
-    cardinality = tf.data.INFINITE_CARDINALITY
-
-    def __init__(self, model: tf.keras.Model, sample: Callable[[], Batch], spec: object) -> None:
-        """`sample` gives a batch for Keras to build the model on. `spec` fits all, or is None."""
-        self._model, self._sample = model, sample
-        self._group: collections.deque[Batch] | None = None
+    def __init__(self, model: tf.keras.Model, source: Source) -> None:
+        self._model = model
+        self._source = source
+        self._group: collections.deque[Batch] = collections.deque()
         self._spec: object = None  # What legacy Keras's train function has been traced for.
         self._iterator = _Iterator(self._next)
-        is_grouped = not compat.LEGACY_KERAS and model.steps_per_execution > 1
+        self.count = 0
+        self.last_batch: Batch = None  # As the source gave it.
+        steps = model.steps_per_execution  # Under legacy Keras, a variable.
+        self.group_size = int(compat.host_value(steps) if tf.is_tensor(steps) else steps or 1)
+        is_grouped = not compat.LEGACY_KERAS and self.group_size > 1
         is_plain = not model.run_eagerly and model.distribute_strategy.num_replicas_in_sync == 1
-        if spec is not None and is_grouped and is_plain:
-            self._iterator = _Queue(self._next, spec)
+        if source.element_spec is not None and is_grouped and is_plain:
+            self._iterator = _Queue(self._next, source.element_spec)
 
-    def offer(self, group: Sequence[Batch]) -> None:
-        """Sets the batches of the next call of the train function."""
-        self._group = collections.deque(group)
+    def fill(self, size: int) -> bool:
+        """Reads until it holds `size` batches. Returns False if the source's pass ends first."""
+        if isinstance(self._iterator, _Queue) and size and not self.count:
+            stacked = self._source.next_stacked(size)
+            if stacked is not None:
+                self._iterator.put_stacked(tf.nest.flatten(stacked))
+                self.count = size
+                if self.last_batch is None:
+                    self.last_batch = tf.nest.map_structure(lambda part: part[0], stacked)
+        while self.count < size:
+            batch = self._source.next()
+            if batch is END:
+                return False
+            self.last_batch = self._source.with_class_weights(batch)
+            self._group.append(self.distributed(self.last_batch))
+            self.count += 1
+        return True
+
+    def train(self) -> dict[str, Any]:
+        """Takes a step on each batch that it holds, and returns the logs."""
         if compat.LEGACY_KERAS:
-            self._fit_legacy_function(group)
+            self._fit_legacy_function(self._group)
         elif isinstance(self._iterator, _Queue):
-            self._iterator.put(group)
+            self._iterator.put(self._group)
+            self._group.clear()
+        self.count = 0
+        with swapping.stateless_draws("train_step"):  # Any call may trace.
+            return self._model.train_function(self._iterator)
+
+    def close(self) -> None:
+        if compat.LEGACY_KERAS and self.group_size > 1:
+            self._model.steps_per_execution = self.group_size
+
+    def distributed(self, batch: Batch) -> Batch:
+        return _distribute(batch, self._model.distribute_strategy, self._source)
 
     def _fit_legacy_function(self, group: Sequence[Batch]) -> None:
         if self._model.steps_per_execution.numpy() != len(group):
@@ -91,16 +125,7 @@ class Feed(compat.ShardedDataset):
         if traced is not None and traced != self._spec:
             self._model.make_train_function(force=True)
 
-    @property
-    def element_spec(self) -> object:
-        return self._spec
-
-    def __iter__(self) -> _Iterator:
-        return self._iterator
-
     def _next(self) -> Batch:
-        if self._group is None:
-            return self._sample()
         if not tf.executing_eagerly():  # Legacy Keras reads its input inside the train function.
             return self._next_in_graph()
         if not self._group:
@@ -131,7 +156,7 @@ def _common(first: tf.TypeSpec | None, second: tf.TypeSpec | None) -> tf.TypeSpe
     return first if first == second else first.most_specific_common_supertype([second])  # type: ignore[union-attr]
 
 
-def distribute(batch: Batch, strategy: tf.distribute.Strategy, source: Source) -> Batch:
+def _distribute(batch: Batch, strategy: tf.distribute.Strategy, source: Source) -> Batch:
     """Shares a batch among the replicas, as `experimental_distribute_dataset` would."""
     replicas = strategy.num_replicas_in_sync
     leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None] if replicas > 1 else []

@@ -1,20 +1,17 @@
-"""Finds the state that a callback or a loss holds, and tells when its plain attributes change."""
+"""Finds the state that a callback or a loss holds: variables and States."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import (
     children,
-    generators,
     plain_state,
-    random_state,
     settings,
     variables,
 )
@@ -62,17 +59,3 @@ def of_losses(model: tf.keras.Model) -> dict[str, object]:
 def read(holder: Any) -> object:
     is_state = isinstance(holder, plain_state.State)
     return plain_state.fields_of(holder) if is_state else holder.numpy()
-
-
-def fingerprint(value: Any, depth: int = 0) -> object:
-    """Changes when a plain value does. Other objects, such as an open file, are passed over."""
-    if isinstance(value, int | float | complex | str | bytes | np.generic):
-        return repr(value)
-    if isinstance(value, np.ndarray):
-        return value.shape, hash(value.flat[:: max(1, value.size // 4096)].tobytes())
-    if isinstance(value, generators.KINDS):
-        return random_state.states_of([value])
-    if isinstance(value, walk.CONTAINERS):
-        items = list(walk.members(value))
-        return len(items), [fingerprint(item, depth + 1) for item in items[-64:] if depth < 2]
-    return id(value) if isinstance(value, tf.Tensor) else None

@@ -1,88 +1,150 @@
-"""What earlier calls of `fit` in this process did to the objects that a new call is given.
+"""What the last call of `fit` for a directory has left in this process.
 
-A new process would make those objects afresh. With this, a second call comes to the same result.
+A new process would make the model and the data afresh. With this, a second call that is given the
+same objects comes to the same result, or can tell that it would not.
 """
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import tensorflow as tf
 
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.fit import attributes
 from tf_ckpt_ext._src.runtime import digests
-from tf_ckpt_ext._src.state import object_graph, samples
+from tf_ckpt_ext._src.state import object_graph, plain_state, samples, variables
 from tf_ckpt_ext._src.state import settings as settings_lib
 from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.state.settings import Settings
 
-# By the digest of a weight's value, the directories whose calls have ended with it.
-_left_by: dict[str, set[str]] = collections.defaultdict(set)
+_UNDO = "_tf_ckpt_undo"  # On the model, since it holds the model's variables.
+_by_directory: dict[str, LastCall] = {}  # The latest comes last.
 
 
 @dataclasses.dataclass
-class _Calls:
-    """It lives on the model, since it refers to the model. Keras does not look into it."""
-
-    by_directory: dict[str, EarlierCall] = dataclasses.field(default_factory=dict)
-
-
-class EarlierCall:
-    """The last call with one model and one directory, if there was any."""
-
-    def __init__(self, model: tf.keras.Model, directory: str) -> None:
-        self._model, self._directory = model, directory
-        self._left: Settings = {}
-        self._in_force: Settings = {}  # For the settings that the call itself has changed.
-        self._made: set[settings_lib.Key] = set()  # Of the layers that a build has added.
-        self._weights: list[str] = []
-        self.undo: Action | None = None  # Of all that it did, while it has not saved.
-
-    @classmethod
-    def of(cls, model: tf.keras.Model, directory: str) -> EarlierCall:
-        calls = vars(model).setdefault("_tf_ckpt_calls", _Calls())
-        return calls.by_directory.setdefault(directory, cls(model, directory))
-
-    def rewind(self) -> None:
-        """Takes back the steps of a call that never saved, unless the weights were set since."""
-        undo, self.undo = self.undo, None
-        if undo and list(_weight_digests(self._model).values()) == self._weights:
-            now = settings_lib.of_model(self._model)
-            undo()
-            edits = {key: value for key, value in now.items() if value != self._left.get(key)}
-            settings_lib.assign(self._model, edits)
+class LastCall:
+    model: Callable[[], object] = lambda: None  # A weak reference, as `data` is.
+    data: Callable[[], object] = lambda: None
+    data_past: Any = None  # What reading has done to `data`. Its Source knows the form.
+    finished_epochs: float = -1  # A later call with no more `epochs` than this is a mere repeat.
+    train_function: int = 0  # Its id.
+    settings_left: Settings = dataclasses.field(default_factory=dict)
+    # The user's own values of the settings that a callback or a restore has changed.
+    user_settings: Settings = dataclasses.field(default_factory=dict)
+    settings_of_build: set[settings_lib.Key] = dataclasses.field(default_factory=set)
+    # By the id of each weight and State: a weak reference to it, and the digest of its value.
+    values: dict[int, tuple[Callable[[], object], str]] = dataclasses.field(default_factory=dict)
+    trained_samples: set[str] = dataclasses.field(default_factory=set)
 
     def as_meant(self, given: Settings) -> Settings:
         """A rate that a callback or a restore has left behind is no edit by the user."""
-        unedited = [key for key in self._in_force if given.get(key) == self._left[key]]
-        meant = {**given, **{key: self._in_force[key] for key in unedited}}
-        return {key: value for key, value in meant.items() if key not in self._made}
+        unedited = [key for key in self.user_settings if given.get(key) == self.settings_left[key]]
+        meant = {**given, **{key: self.user_settings[key] for key in unedited}}
+        return {key: value for key, value in meant.items() if key not in self.settings_of_build}
 
-    def inherited_weights(self) -> dict[str, str]:
-        """The digests, by path, of the weights that are as a run in another directory left them."""
-        weights = _weight_digests(self._model) if _left_by else {}
-        return {
-            path: digest
-            for path, digest in weights.items()
-            if digest in _left_by and self._directory not in _left_by[digest]
-        }
-
-    def end(self, given: Settings, in_force: Settings, left: Settings, has_trained: bool) -> None:
-        given, self._made = {**in_force, **given}, left.keys() - in_force.keys()
-        changed = {key for key in left.keys() & given.keys() if left[key] != given[key]}
-        changed |= {key for key in self._in_force if left.get(key) == self._left[key]}
-        self._left, self._in_force = left, {key: in_force[key] for key in changed & in_force.keys()}
-        self._weights = list(_weight_digests(self._model).values())
-        if has_trained:
-            for digest in self._weights:
-                _left_by[digest].add(self._directory)
+    def note_settings(self, at_call: Settings, effective: Settings, left: Settings) -> None:
+        at_call = {**effective, **at_call}
+        changed = {key for key in left.keys() & at_call.keys() if left[key] != at_call[key]}
+        changed |= {key for key in self.user_settings if left.get(key) == self.settings_left[key]}
+        self.settings_left = left
+        self.user_settings = {key: effective[key] for key in changed & effective.keys()}
+        self.settings_of_build = left.keys() - effective.keys()
 
 
-def _weight_digests(model: tf.keras.Model) -> Mapping[str, str]:
+def find(directory: str, model: tf.keras.Model) -> LastCall:
+    """Returns the record for a directory, of which only the data's part holds for another model."""
+    last = _by_directory.get(directory, LastCall())
+    return last if last.model() is model else LastCall(data=last.data, data_past=last.data_past)
+
+
+def remember(
+    directory: str, last: LastCall, model: tf.keras.Model, state: object, *, has_trained: bool
+) -> None:
+    last.model = weakref.ref(model)
+    last.values = {
+        id(obj): (weakref.ref(obj), _digest(obj)) for obj in _holders(model, state).values()
+    }
+    last.trained_samples = set(_sample_digests(model).values()) if has_trained else set()
+    _by_directory.pop(directory, None)
+    _by_directory[directory] = last
+
+
+def set_since(model: tf.keras.Model, state: object) -> list[str]:
+    """Returns the paths of the weights and States that changed after this model's last call."""
+    latest = _latest_with(model)
+    if latest is None:
+        return []
+    changed = []
+    for path, obj in _holders(model, state).items():
+        known, digest = latest.values.get(id(obj), (lambda: None, ""))
+        if known() is obj and _digest(obj) != digest:
+            changed.append(variables.name_of(obj) or path)
+    return changed
+
+
+def inherited_weights(directory: str, model: tf.keras.Model) -> dict[str, str]:
+    """Returns the digests, by path, of the weights that a run in another directory has left."""
+    left: set[str] = set()
+    for call in _by_directory.values():
+        left |= call.trained_samples
+    left -= _by_directory.get(directory, LastCall()).trained_samples
+    weights = _sample_digests(model) if left else {}
+    return {path: digest for path, digest in weights.items() if digest in left}
+
+
+def set_undo(model: tf.keras.Model, undo: Action | None) -> None:
+    """Keeps what takes back all of a call, for as long as that has not saved."""
+    vars(model)[_UNDO] = undo
+
+
+def rewind(directory: str, model: tf.keras.Model) -> None:
+    """Takes back the steps of a call that never saved, unless the weights were set since."""
+    undo = vars(model).pop(_UNDO, None)
+    last = find(directory, model)
+    if undo and last is _latest_with(model) and not set_since(model, None):
+        now = settings_lib.of_model(model)
+        undo()
+        edits = {key: value for key, value in now.items() if value != last.settings_left.get(key)}
+        settings_lib.assign(model, edits)
+
+
+def _latest_with(model: tf.keras.Model) -> LastCall | None:
+    return next((call for call in reversed(_by_directory.values()) if call.model() is model), None)
+
+
+def _weights(model: tf.keras.Model) -> dict[str, compat.Trackable]:
     weights = set(map(id, model.weights if model.built else ()))
-    nodes = [node for node in object_graph.walk(model) if id(node.obj) in weights]
-    local = {node.path: samples.local_variable(node.obj) for node in nodes}
+    return {node.path: node.obj for node in object_graph.walk(model) if id(node.obj) in weights}
+
+
+def _holders(model: tf.keras.Model, state: object) -> dict[str, compat.Trackable]:
+    """Returns the model's weights and States, and the variables and States under `state`."""
+    found = _weights(model)
+    for node in object_graph.walk(model):
+        if isinstance(node.obj, plain_state.State):
+            found[node.path] = node.obj
+    for node in object_graph.walk(state) if state is not None else ():
+        if isinstance(node.obj, (plain_state.State, *variables.KINDS)):
+            found[node.path] = node.obj
+    return found
+
+
+def _digest(obj: compat.Trackable) -> str:
+    if isinstance(obj, plain_state.State):
+        return attributes.digest_of(plain_state.fields_of(obj))
+    variable = variables.unwrapped(obj)
+    if isinstance(variable, tf.distribute.DistributedValues):  # To read all takes all workers.
+        variable = variable.distribute_strategy.experimental_local_results(variable)[0]
+    with tf.device("CPU:0"):
+        return digests.fingerprint(tf.identity(variable)).hex()
+
+
+def _sample_digests(model: tf.keras.Model) -> Mapping[str, str]:
+    local = {path: samples.local_variable(weight) for path, weight in _weights(model).items()}
     return {
         path: digests.of_array(samples.of_variable(variable))
         for path, variable in local.items()

@@ -7,16 +7,18 @@ beside the checkpoints notes what is ours before it is written.
 from __future__ import annotations
 
 import contextlib
-import re
 import uuid
 from collections.abc import Iterator, Mapping
+from typing import SupportsFloat
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.fit import csv_rows
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
+from tf_ckpt_ext._src.fit.csv_rows import Row
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.runtime import cluster, digests
+from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.storage import files, records
 
 FILE = "tf-ckpt-logs.json"
@@ -24,8 +26,13 @@ _NOTES = records.Kind(
     {
         "run": str,  # The names of its event files end in this.
         "first_marks": records.Optional({str: {str: int}}),  # Until it has saved.
-        "rows": [(int, int, str)],  # An epoch, where its row starts, and a digest of all before.
-    }
+        # In version 1: an epoch, where its row starts, and a digest of all before.
+        "rows": records.Optional([(int, int, str)]),
+        "tables": records.Optional(
+            {str: [(int, float | None, int)]}
+        ),  # By callback: its last Rows.
+    },
+    version=2,
 )
 _MOST_ROWS = 100
 
@@ -43,12 +50,11 @@ class Logs:
         self._orbaxes = {n: c for n, c in named.items() if compat.is_built_in(c, "OrbaxCheckpoint")}
         self._is_needed = bool(self._tables or self._boards or self._orbaxes)
         self._notes: records.Record = {}
+        self._own_rows: dict[str, dict[int | None, bytes]] = {}  # By callback, and by epoch.
 
     @contextlib.contextmanager
-    def opening(self, progress: Progress, *, will_train: bool) -> Iterator[None]:
-        """Cuts the files back to `progress`. The block is to call `on_train_begin`."""
-        if self._is_needed:
-            self._cut_back(progress, will_train)
+    def appending(self, progress: Progress) -> Iterator[None]:
+        """Around the callbacks' `on_train_begin`."""
         # A resume never starts a file over.
         appends = {c: c.append for name, c in self._tables.items() if name in progress.callbacks}
         for logger in appends:
@@ -59,13 +65,14 @@ class Logs:
             for logger, append in appends.items():
                 logger.append = append
 
-    def _cut_back(self, progress: Progress, will_train: bool) -> None:
+    def cut_back(self, progress: Progress, *, will_train: bool) -> None:
+        if not self._is_needed:
+            return
         with contextlib.suppress(errors.CheckpointError):
             self._notes = _NOTES.decode(files.read(self._path) or b"", self._path)
         if not progress.step and self._notes.get("first_marks") is None:
             self._notes = {}  # They are of a run whose checkpoints have been deleted.
-        for name, logger in self._tables.items():
-            self._cut_table(logger, progress.callbacks.get(name, {}).get("file"), progress.epoch)
+        tables = {name: self._cut_table(name, progress) for name in self._tables}
         marks = progress.log_marks if progress.step else self._notes.get("first_marks", {})
         run = self._notes.setdefault("run", uuid.uuid4().hex[:12])
         for name, board in self._boards.items():
@@ -79,8 +86,7 @@ class Logs:
             for saved in list(orbax.checkpointer.checkpoints):
                 if will_train and saved.step > marks.get(name, {}).get("step", saved.step):
                     orbax.checkpointer.delete(saved.step)  # Orbax refuses to save a step again.
-        rows = [row for row in self._notes.get("rows", ()) if row[0] < progress.epoch]
-        self._write(rows=rows, first_marks=None if progress.step else self.marks())
+        self._write(rows=None, tables=tables, first_marks=None if progress.step else self.marks())
 
     def _cut_events(self, board: tf.keras.callbacks.TensorBoard, sizes: Mapping[str, int]) -> None:
         for path in self._event_files(board):
@@ -88,32 +94,54 @@ class Logs:
             if (files.size(path) or 0) > size:
                 _put(path, files.read(path, 0, size) or b"")
 
-    def _cut_table(
-        self, logger: tf.keras.callbacks.CSVLogger, saved: bytes | None, epoch: int
-    ) -> None:
-        content = found = files.read(logger.filename) or b""
-        rows = self._notes.get("rows", [])
-        if saved is not None and saved.startswith(content):  # It was lost, or left behind.
+    def _cut_table(self, name: str, progress: Progress) -> list[Row]:
+        """Returns the notes on the rows that stay."""
+        path = self._tables[name].filename
+        content = found = files.read(path) or b""
+        saved = progress.callbacks.get(name, {}).get("file")
+        self._own_rows[name] = {csv_rows.epoch_of(row): row for row in csv_rows.split(saved or b"")}
+        if saved and saved.startswith(content):  # It was lost, or left behind.
             content = saved
-        elif saved is not None and not self._notes:  # Release 0.2 noted nothing.
-            rows = [(epoch, len(saved), digests.of_array(saved))]
-        for row_epoch, start, digest in reversed(rows):
-            if row_epoch >= epoch and digests.of_array(content[:start]) == digest:
-                header = b"" if start else rb"epoch.*\n"
-                row = rb"(%s)%d%s.*\n?" % (header, row_epoch, re.escape(logger.sep.encode()))
-                if match := re.match(row, content[start:]):
-                    content = content[:start] + match[1] + content[start + match.end() :]
+        lines = csv_rows.split(content)
+        noted = self._noted_rows(name, content, saved, progress.epoch)
+        for row in reversed(noted):
+            if row.epoch >= progress.epoch and (position := row.position(lines)) is not None:
+                del lines[position]
+        content = b"".join(lines)
+        if content and not content.endswith(b"\n"):
+            content += b"\r\n"
         if content != found:
-            _put(logger.filename, content)
+            _put(path, content)
+        return [row for row in noted if row.epoch < progress.epoch]
 
-    def before_row(self, callback: tf.keras.callbacks.Callback, epoch: int) -> None:
-        if isinstance(callback, tf.keras.callbacks.CSVLogger):
-            content = files.read(callback.filename) or b""
-            row = (epoch, len(content), digests.of_array(content))
-            self._write(rows=[*self._notes["rows"], row][-_MOST_ROWS:])
+    def _noted_rows(self, name: str, content: bytes, saved: bytes | None, epoch: int) -> list[Row]:
+        if self._notes.get("tables") is not None:
+            return [Row(*row) for row in self._notes["tables"].get(name, ())]
+        starts = [row[:2] for row in self._notes.get("rows") or ()]
+        if saved is not None and not self._notes:  # Release 0.2 noted nothing.
+            starts = [(epoch, len(saved))]
+        return [csv_rows.next_row(csv_rows.split(content[:start]), e, None) for e, start in starts]
 
-    def tables(self) -> Mapping[str, bytes | None]:
-        return {name: files.read(logger.filename) for name, logger in self._tables.items()}
+    def before_row(self, callback: tf.keras.callbacks.Callback, epoch: int, loss: object) -> None:
+        for name, logger in self._tables.items():
+            if logger is callback:
+                number = float(loss) if isinstance(loss, SupportsFloat) else None
+                row = csv_rows.next_row(self._lines(name), epoch, number)
+                rows = [*self._notes["tables"][name], row][-_MOST_ROWS:]
+                self._write(tables={**self._notes["tables"], name: rows})
+
+    def tables(self) -> Mapping[str, bytes]:
+        """Returns each CSVLogger's header and this run's own rows, to replace a lost file."""
+        for name, own in self._own_rows.items():
+            for row in (Row(*row) for row in self._notes["tables"][name][-1:]):
+                lines = self._lines(name) if row.epoch not in own else []
+                if (position := row.position(lines)) is not None:
+                    own.setdefault(None, lines[0])
+                    own[row.epoch] = lines[position]
+        return {name: b"".join(own.values()) for name, own in self._own_rows.items()}
+
+    def _lines(self, name: str) -> list[bytes]:
+        return csv_rows.split(files.read(self._tables[name].filename) or b"")
 
     def marks(self) -> Marks:
         """Waits until all that the callbacks have written is in their files."""
@@ -177,4 +205,4 @@ class _LazyWriter(tf.summary.SummaryWriter):
 def _put(path: str, content: bytes) -> None:
     """At one stroke, since the file may hold what others wrote."""
     path = files.canonical(path) if files.is_link(path) else path
-    files.replace(path, content, files.split(path)[0])
+    files.replace(path, content, files.split(path)[0], keep_mode=True)

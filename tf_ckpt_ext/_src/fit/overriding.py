@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,22 +12,12 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-# Their `fit` names its base class, and does not use `super()`. It gets our feed as its input.
-_naming_their_base: weakref.WeakSet[type] = weakref.WeakSet()
-
-
-class _Bypassed(Exception):
-    """Keras's `fit` was reached without passing the class that stands in for it."""
 
 
 def _overrides(model: object, method: str) -> bool:
     classes = [cls for cls in type(model).__mro__ if method in vars(cls)]
     is_own = bool(classes) and not compat.is_from_keras(classes[0])
     return is_own and isinstance(model, tf.keras.Model)
-
-
-def _has_own_fit(model: object) -> bool:
-    return _overrides(model, "fit") and type(model) not in _naming_their_base
 
 
 def evaluate(
@@ -44,24 +33,16 @@ def evaluate(
         return call(**arguments)
 
 
-def keras_fit(model: tf.keras.Model) -> Callable[..., object]:
-    return functools.partial(tf.keras.Model.fit, model) if _has_own_fit(model) else model.fit
-
-
 def through_own_fit(fit: _Function) -> _Function:
     our_names = inspect.getfullargspec(fit).kwonlyargs
 
     @functools.wraps(fit)
     def call(model: tf.keras.Model, *arguments: object, **keywords: object) -> object:
-        if not _has_own_fit(model):
+        if not _overrides(model, "fit"):
             return fit(model, *arguments, **keywords)
         ours = {name: keywords.pop(name) for name in our_names if name in keywords}
         train = functools.partial(fit, model, **ours)
-        try:
-            return _call_own_fit(model, train, arguments, keywords)
-        except _Bypassed:
-            _naming_their_base.add(type(model))
-        return train(*arguments, **keywords)
+        return _call_own_fit(model, train, arguments, keywords)
 
     return cast(_Function, call)
 
@@ -74,6 +55,7 @@ def _call_own_fit(
 ) -> object:
     """Calls it on a twin: the model's attributes, in a class whose `super().fit` is `train`."""
     histories = []
+    cls = type(model)
 
     class Base(tf.keras.Model):
         def fit(self, *arguments: object, **keywords: object) -> object:
@@ -81,9 +63,11 @@ def _call_own_fit(
             return histories[-1]
 
     def bypassed(*arguments: object, **keywords: object) -> None:
-        raise _Bypassed
+        raise ValueError(
+            f"{cls.__name__}.fit calls Keras's fit by the name of its class, which tce.fit cannot "
+            "take over. Call super().fit there."
+        )
 
-    cls = type(model)
     members = {"make_train_function": bypassed, "__module__": cls.__module__}
     twin: Any = object.__new__(type(cls.__name__, (cls, Base), members))
     object.__setattr__(twin, "__dict__", vars(model))

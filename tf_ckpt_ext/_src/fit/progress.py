@@ -19,7 +19,17 @@ _RECORD = records.Kind(
         "batch_spec": bytes,
         "source_kind": str,
         "source": dict,
-        "callbacks": {str: {"built_in": dict, "own": dict, "file": bytes | None}},
+        "callbacks": {
+            str: {
+                "built_in": dict,
+                "own": dict,
+                "file": bytes | None,
+                "rebound": records.Optional({str: [str]}),
+                "attributes": records.Optional(
+                    {"json": str, "arrays": [np.ndarray], "rebound": [str]}
+                ),
+            }
+        },
         "running_values": [np.ndarray],
         # Since version 2:
         "settings": str | None,
@@ -28,8 +38,10 @@ _RECORD = records.Kind(
         "inherited": records.Optional({str: str}),
         "trainable": records.Optional({str: bool}),
         "log_marks": records.Optional({str: {str: int}}),
+        # Since version 3:
+        "validated_since": int | None,
     },
-    version=2,
+    version=3,
 )
 
 
@@ -49,6 +61,7 @@ class Progress:
     phases: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     # The digests of the first weights that came from an earlier `fit`, by path.
     inherited: dict[str, str] = dataclasses.field(default_factory=dict)
+    validated_since: int = 0  # The first step with the present validation data.
     # Filled in at a save:
     batch_spec: bytes = b""
     source_kind: str = ""

@@ -6,7 +6,6 @@ import collections
 import concurrent.futures
 import dataclasses
 import signal
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,16 +16,17 @@ from absl import logging
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import batches
+from tf_ckpt_ext._src.fit.attributes import Attributes
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
 from tf_ckpt_ext._src.fit.read_ahead import ReadAhead
-from tf_ckpt_ext._src.runtime import digests, warn
+from tf_ckpt_ext._src.runtime import digests, text, warn
 from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.storage import records
 
 _BASES = (compat.PyDataset, tf.keras.utils.Sequence)
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
 _in_worker: list[compat.PyDataset] = []  # The dataset of a worker process.
-_pasts: dict[int, _Past] = {}
 
 
 def is_py_dataset(data: object) -> bool:
@@ -51,7 +51,6 @@ def _load_in_worker(index: int) -> object:
 class _Past:
     """What calls for one run have done to a dataset, which a second call must not do again."""
 
-    directory: str
     identity: Mapping[str, object]
     # For each hook that has run, the states that it left, if it drew from the generators.
     hook_results: list[list[Any]] = dataclasses.field(default_factory=list)
@@ -65,7 +64,12 @@ class PyDatasetSource(IndexedSource):
     """
 
     kind = "a PyDataset"
-    fields = {**IndexedSource.fields, "hook_calls": [(str, list)], "generators": list}
+    fields = {
+        **IndexedSource.fields,
+        "hook_calls": [(str, list)],
+        "generators": list,
+        "attributes": records.Optional({str: str}),
+    }
 
     def __init__(self, dataset: compat.PyDataset, reading: Reading) -> None:
         self._dataset, self._shuffle = dataset, reading.shuffle
@@ -83,13 +87,11 @@ class PyDatasetSource(IndexedSource):
         self._hook_calls: list[tuple[str, list[Any]]] = []
         self._order: np.ndarray | None = None
         self.length = self._count()
-        # By id, since a dataset may define equality. An entry ends with its dataset.
-        past = _pasts.get(id(dataset))
-        if past is None or past.directory != reading.directory or not past.hook_results:
-            past = _pasts[id(dataset)] = _Past(reading.directory, self._identify())
-            weakref.finalize(dataset, _pasts.pop, id(dataset), None)
-        self._past = past
-        super().__init__(reading, past.identity)
+        self.past: _Past = reading.past
+        if not (self.past and self.past.hook_results):
+            self.past = _Past(self._identify())
+        self._attributes = Attributes(dataset)
+        super().__init__(reading, self.past.identity)
 
     def _identify(self) -> Mapping[str, object]:
         with random_state.preserving(self._generators) as states:
@@ -121,7 +123,7 @@ class PyDatasetSource(IndexedSource):
         if self.length is not None and self._position >= self.length:
             self._pass, self._position, self._order = self._pass + 1, 0, None
             return END
-        if len(self._hook_calls) < len(self._past.hook_results):
+        if len(self._hook_calls) < len(self.past.hook_results):
             warn.once(
                 self,
                 "An earlier call took this PyDataset past the end of the epoch that is now done "
@@ -134,7 +136,7 @@ class PyDatasetSource(IndexedSource):
     def _load(self) -> object:
         return self._dataset[self._index(self._position)]
 
-    def start_next(self) -> None:
+    def start_next(self, count: int) -> None:
         if self.length is None or self._position < self.length:
             self._ahead.start(self._load)
 
@@ -178,7 +180,7 @@ class PyDatasetSource(IndexedSource):
         if has_hooks(self._dataset) and hasattr(self._dataset, name):
             self.close()  # What the workers have loaded ahead, and their copies, go out of date.
             before = random_state.states_of(self._generators)
-            number, results = len(self._hook_calls), self._past.hook_results
+            number, results = len(self._hook_calls), self.past.hook_results
             if number == len(results):
                 getattr(self._dataset, name)()
                 after = random_state.states_of(self._generators)
@@ -189,7 +191,12 @@ class PyDatasetSource(IndexedSource):
 
     def save(self) -> dict[str, Any]:
         own = random_state.states_of(self._own_generators)
-        return {**super().save(), "hook_calls": self._hook_calls, "generators": own}
+        return {
+            **super().save(),
+            "hook_calls": self._hook_calls,
+            "generators": own,
+            "attributes": self._attributes.digests(),
+        }
 
     def _go_to(self, saved: Mapping[str, Any]) -> None:
         super()._go_to(saved)
@@ -198,3 +205,10 @@ class PyDatasetSource(IndexedSource):
                 random_state.set_states(self._generators, states)
                 self._call_hook(name)
         random_state.set_states(self._own_generators, saved["generators"])
+        if lost := self._attributes.differing(saved.get("attributes", {})):
+            logging.warning(
+                "Training had changed these attributes of the PyDataset, and its hooks have not "
+                "brought them back: %s. If they decide its batches, this run differs from the "
+                "stopped one. Keep them in a tce.State, and pass that in state=.",
+                text.some(lost),
+            )

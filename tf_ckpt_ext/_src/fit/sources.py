@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
-import inspect
 import itertools
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -23,7 +22,6 @@ from tf_ckpt_ext._src.state import generators, random_state
 from tf_ckpt_ext._src.state.positions import Action, Change, Move
 
 LEGACY_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
-_read_by: weakref.WeakKeyDictionary[Iterator[object], str] = weakref.WeakKeyDictionary()
 
 
 def of(x: Any, y: object, sample_weight: object, reading: Reading) -> Source:
@@ -60,6 +58,8 @@ class _Dataset(Source):
         self._data = ResumableDataset(data) if self._is_ours else data
         self._reader = reader_of(self._data)
         self._restarts = self._reader.restarts
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf-ckpt-read-ahead")
+        self._looking: concurrent.futures.Future[None] | None = None
         if self._reader.place == (0, 0):
             self._reader.takes_one_stream = True
             self.start_at(reading.initial_epoch)
@@ -73,7 +73,10 @@ class _Dataset(Source):
 
     def attach(self, checkpoint: tf.train.Checkpoint) -> None:
         checkpoint.data = self._data
-        self.has_restarted = self._reader.restarts > self._restarts
+
+    @property
+    def has_restarted(self) -> bool:  # type: ignore[override]
+        return self._reader.restarts > self._restarts
 
     def start_at(self, epoch: int) -> None:
         self._reader.start_at(epoch)
@@ -82,6 +85,18 @@ class _Dataset(Source):
         if self._is_ours:  # The next call has a ResumableDataset of its own.
             return functools.partial(self._reader.epochs.reset_variables, with_generators=True)
         return self._reader.undo_from_here()
+
+    def start_next(self, count: int) -> None:
+        if count > 1 and self._is_dense:  # For one batch, a thread costs more than it gains.
+            self._looking = self._thread.submit(self._reader.look_ahead, count)
+
+    def settle(self) -> None:
+        looking, self._looking = self._looking, None
+        if looking:
+            looking.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
     def next(self) -> Batch:
         batch = self._reader.next()
@@ -110,11 +125,14 @@ class _Generator(Source):
     """Resumes by running the generator up to where it was."""
 
     kind = "a generator"
+    finds_changes_late = True
     fields = {"count": int, "digest": str, "states": list}
 
     def __init__(self, generator: Iterator[object], reading: Reading) -> None:
         super().__init__(reading.class_weight)
-        self._generator, self._count, self._directory = generator, 0, reading.directory
+        self._generator = generator
+        self._count = 0
+        self.past = reading.past  # True once it has been read.
         self._last: Batch = None
         self._first_states: list[Any] = []  # Of the global generators, which it may draw from.
         self._ahead, self._has_ended = ReadAhead(generators.GLOBAL), False
@@ -122,7 +140,7 @@ class _Generator(Source):
     def _load(self) -> object:
         return next(self._generator, None)
 
-    def start_next(self) -> None:
+    def start_next(self, count: int) -> None:
         self._ahead.start(self._load)
 
     def settle(self) -> None:
@@ -141,20 +159,15 @@ class _Generator(Source):
         return batch
 
     def begin_run(self) -> None:
-        if self._was_read():
+        if self.past:
             logging.warning(
                 "An earlier call has read from this generator, so a new process would not get the "
                 "same batches. Make the generator anew for each call."
             )
 
-    def _was_read(self) -> bool:
-        is_generator = inspect.isgenerator(self._generator)
-        return is_generator and _read_by.get(self._generator) == self._directory
-
     def close(self) -> None:
         self._ahead.close()
-        if self._count and inspect.isgenerator(self._generator):
-            _read_by[self._generator] = self._directory
+        self.past = self.past or (self._count and self.kind == _Generator.kind)
 
     def save(self) -> dict[str, Any]:
         return {

@@ -18,20 +18,28 @@ from tf_ckpt_ext._src.fit import final_model, holders
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
-from tf_ckpt_ext._src.restore import assignment, replacing
+from tf_ckpt_ext._src.restore import assignment, plan
+from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes
-from tf_ckpt_ext._src.runtime import warn
-from tf_ckpt_ext._src.state import identity, layer_state, object_graph
-from tf_ckpt_ext._src.state.plain_state import Bookkeeping
+from tf_ckpt_ext._src.runtime import background, cluster, warn
+from tf_ckpt_ext._src.state import layer_state, object_graph
+from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.state.plain_state import Bookkeeping, StateSaveable
 from tf_ckpt_ext._src.state.positions import Action
 from tf_ckpt_ext._src.state.random_state import GlobalRandomState
-from tf_ckpt_ext._src.storage import files
+from tf_ckpt_ext._src.storage import files, locate
+from tf_ckpt_ext._src.storage.bundle import Bundle, is_intact
+from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _LOSSES = "_tf_ckpt_losses"
+_PROGRESS_KEY = f"fit{object_graph.ATTRIBUTES}py_state"
 
 
 class _Manager(CheckpointManager):
     _saves_unasked = False
+
+    def rank_only_since(self, step: int) -> None:
+        self._scores_since = step
 
 
 class Store:
@@ -49,6 +57,7 @@ class Store:
             **objects, fit=Bookkeeping(progress=None), random=GlobalRandomState()
         )
         options = _manager_options(given_options, save_freq)
+        self._series = options.get("checkpoint_name", "ckpt")
         self._best_metric = options.get("best_metric")
         self._is_evaluated_elsewhere = bool(options.get("keep_unevaluated"))
         is_checked = options.pop("check_resume", True)
@@ -101,18 +110,34 @@ class Store:
 
         return put_back
 
-    def abandon_restore(self) -> None:
-        """Keeps what is built later from getting the values of a restore that was refused."""
-        nodes = self.nodes()
-        replacing.end_waits(nodes)
-        for node in nodes:
-            if identity.is_optimizer(node.obj):
-                compat.settle_build(node.obj)
+    def newest_progress(self) -> tuple[str, Progress] | None:
+        """Reads the progress alone, from the checkpoint that a restore would take."""
+
+        def choose() -> str | None:
+            view = DirectoryView(self.manager.directory)
+            intact = (p for p in locate.candidates(view, self._series) if is_intact(p, view))
+            return next((files.split(prefix)[1] for prefix in intact), None)
+
+        background.wait_for_all()
+        name = cluster.Decision("progress").make(choose)
+        if name is None:
+            return None
+        prefix = files.join(self.manager.directory, name)
+        holder = Bookkeeping(progress=None)
+        values = PendingValues(Bundle(prefix), RestoreOptions())
+        if _PROGRESS_KEY in values.entries:
+            item = plan.item_for(StateSaveable(holder, _PROGRESS_KEY), values.entries)
+            assignment.Assignment(plan.Plan([item]), values, RestoreOptions()).run()
+        if holder.progress is None:
+            return None
+        return prefix, Progress.decode(holder.progress, f"The progress of tce.fit in {prefix}")
 
     def save(self, progress: Progress, metrics: Mapping[str, numbers.Real] | None) -> None:
         """`metrics` are an epoch's logs, if they have to include `best_metric`."""
         self.attach_losses()
         self.checkpoint.fit.progress = progress.encode()
+        if str(self._best_metric).startswith("val_"):
+            self.manager.rank_only_since(progress.validated_since)
         lacks_metric = metrics is not None and not self.is_ranked_by(metrics)
         with self._finite_or_tolerated():
             prefix = self.manager.save(

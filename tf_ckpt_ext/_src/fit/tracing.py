@@ -6,20 +6,19 @@ import contextlib
 from collections.abc import Callable
 
 import tensorflow as tf
-from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import exactness, graphs
 from tf_ckpt_ext._src.fit import feed
 from tf_ckpt_ext._src.fit.batches import Batch
-from tf_ckpt_ext._src.runtime import warn
+from tf_ckpt_ext._src.function import function
 
 
 def encode_spec(batch: Batch, strategy: tf.distribute.Strategy) -> bytes:
-    def local(value: object) -> object:
-        return strategy.experimental_local_results(value)[0]
+    return compat.encode_spec(feed.spec_of(_of_first_replica(batch, strategy))).SerializeToString()
 
-    return compat.encode_spec(feed.spec_of(tf.nest.map_structure(local, batch))).SerializeToString()
+
+def _of_first_replica(batch: Batch, strategy: tf.distribute.Strategy) -> Batch:
+    return tf.nest.map_structure(lambda part: strategy.experimental_local_results(part)[0], batch)
 
 
 def zeros(encoded_spec: bytes) -> Batch:
@@ -45,7 +44,7 @@ def train_step(model: tf.keras.Model) -> Callable[[Batch], object]:
 def build_without_a_step(model: tf.keras.Model, batch: Batch) -> None:
     """Makes the variables of the model, its metrics and its optimizer, where that is possible."""
     if not model.run_eagerly:
-        _trace(model, model.train_step, batch)
+        _trace(model, "train_step", batch)
         return
     is_stock = model.train_step.__module__.startswith("keras.")  # Another may train a subset.
     is_unbuilt = isinstance(model.optimizer, compat.KerasOptimizer) and not model.optimizer.built
@@ -53,24 +52,22 @@ def build_without_a_step(model: tf.keras.Model, batch: Batch) -> None:
         compat.build_optimizer(model.optimizer, model.trainable_variables)
 
 
+def build_symbolically(model: tf.keras.Model, batch: Batch) -> None:
+    compat.build_symbolically(model, _of_first_replica(batch, model.distribute_strategy))
+
+
 def look_into_test_step(model: tf.keras.Model, batch: Batch) -> None:
     if not model.run_eagerly:
         with contextlib.suppress(Exception):  # It may take batches of another form.
-            _trace(model, model.test_step, batch)
+            _trace(model, "test_step", batch)
 
 
-def _trace(model: tf.keras.Model, step: Callable[[Batch], object], batch: Batch) -> None:
+def _trace(model: tf.keras.Model, method: str, batch: Batch) -> None:
+    """The trace names any random op that cannot resume."""
+
     @tf.autograph.experimental.do_not_convert
-    def run(batch: Batch) -> object:
-        return model.distribute_strategy.run(step, args=(batch,))
+    def step(batch: Batch) -> object:
+        return model.distribute_strategy.run(getattr(model, method), args=(batch,))
 
-    graph = tf.function(run).get_concrete_function(batch).graph.as_graph_def()
-    ops = sorted({n.op for n in graphs.all_nodes(graph) if exactness.is_stateful_random(n)})
-    if new := [op for op in ops if warn.is_new(model.history, op)]:  # Each call has a History.
-        logging.warning(
-            "This model cannot resume exactly: its %s calls %s, whose counter no checkpoint can "
-            "hold. Draw from a keras.random.SeedGenerator or a tf.random.Generator. Under legacy "
-            "Keras, call tf.keras.backend.experimental.enable_tf_random_generator().",
-            "train step" if step == model.train_step else "test step",
-            ", ".join(new),
-        )
+    step.__qualname__ = f"The {method} of {model.name}"
+    function(step).get_concrete_function(batch)

@@ -15,6 +15,7 @@ from tf_ckpt_ext._src.data import opener, traits
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.fit import arrays, overriding, py_dataset, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
+from tf_ckpt_ext._src.random import swapping
 from tf_ckpt_ext._src.runtime import cluster, digests
 from tf_ckpt_ext._src.state.settings import VALIDATION, Key, Settings
 
@@ -85,6 +86,11 @@ class Validation:
             return self._data
         return opener.with_fixed_seeds(self._source)
 
+    def _reshuffles(self, source: Source) -> bool:
+        """A shuffle that a split rests on has one order already, which training shares."""
+        is_as_given = self._repeatable_data is self._data
+        return is_as_given and source.traits.reshuffles and not source.split_orders()
+
     def is_skipped(self, epoch: int) -> bool:
         """Whether there is data, and `validation_freq` leaves this epoch out."""
         frequency = self._frequency
@@ -103,9 +109,10 @@ class Validation:
         if self._data is None or self.is_skipped(epoch):
             return {}
         data = self._repeatable_data
-        if data is self._data and self._source and self._source.traits.reshuffles:
+        if self._source and self._reshuffles(self._source):
             data = traits.rewound(data) or data
-        logs = overriding.evaluate(model, data, self._steps, callbacks)
+        with swapping.stateless_draws("test_step"):
+            logs = overriding.evaluate(model, data, self._steps, callbacks)
         if not self._is_traced:
             self._is_traced = True
             is_dataset = isinstance(data, tf.data.Dataset)

@@ -91,9 +91,8 @@ class CheckpointDirectory:
         self.on_disk = self._survey.look(view, sorted(self._prefixes(view) - self._passed_over))
         return self.on_disk
 
-    def recorded_mode(self, metric: str) -> str | None:
-        rankings = policies.rankings_of(self.on_disk)
-        return next((ranking.mode for ranking in rankings if ranking.metric == metric), None)
+    def recorded_ranking(self, metric: str) -> Ranking | None:
+        return next((r for r in policies.rankings_of(self.on_disk) if r.metric == metric), None)
 
     def best(self, ranking: Ranking) -> str | None:
         view = DirectoryView(self.path)

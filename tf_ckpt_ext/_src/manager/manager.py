@@ -109,7 +109,9 @@ class CheckpointManager(tf.train.CheckpointManager):
             which end of `best_metric` is best.
     """
 
-    _saves_unasked = True  # `fit` keeps the generators and the settings in its own way.
+    # For subclasses.
+    _saves_unasked = True  # False if it keeps the generators and the settings in its own way.
+    _scores_since: int | None = None  # The first step whose score is comparable with today's.
 
     def __init__(
         self,
@@ -177,13 +179,16 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._absolute_directory = files.absolute(self._directory)
         self._ranking: policies.Ranking | None = None
         if best_metric:
+            recorded = self._run_directory.recorded_ranking(best_metric)
             mode = modes.resolve(
                 best_metric,
                 best_mode,
                 objects=_objects_under(self._objects),
-                recorded=self._run_directory.recorded_mode(best_metric),
+                recorded=recorded and recorded.mode,
             )
-            self._ranking = policies.Ranking(best_metric, mode, int(keep_best))
+            self._ranking = policies.Ranking(
+                best_metric, mode, int(keep_best), recorded.since if recorded else 0
+            )
             self._run_directory.rank_by(self._ranking)
         self._needs_metric = None if keep_unevaluated else best_metric
         self._preemption = Preemption()
@@ -297,6 +302,9 @@ class CheckpointManager(tf.train.CheckpointManager):
         """
         save.refuse_in_function("CheckpointManager.save")
         numbers = policies.as_numbers(metrics or {})
+        if self._ranking and self._scores_since is not None:
+            self._ranking = self._ranking._replace(since=self._scores_since)
+            self._run_directory.rank_by(self._ranking)
         job, is_alone = save.in_flight(self._objects), cluster.workers() == 1
         # Several workers would see a save end at different calls, so they wait for the next save.
         if job and job.done and is_alone and not self._preemption.requested:
@@ -419,7 +427,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         on_disk = self._run_directory.on_disk  # Without waiting for the save in flight.
         known = {saved.prefix: saved for saved in [*on_disk, self._last_saved] if saved}
         score = self._ranking.score
-        ahead = {s.progress for s in known.values() if score(s.metrics) <= score(metrics)}
+        ranked = filter(self._ranking.ranks, known.values())
+        ahead = {saved.progress for saved in ranked if score(saved.metrics) <= score(metrics)}
         return len(ahead) < self._ranking.keep
 
     def restore_or_initialize(

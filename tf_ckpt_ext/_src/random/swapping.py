@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ class _Swapper:
 
     def __init__(self, trace_name: str) -> None:
         self._trace_name = trace_name
-        self._seeded_ops = 0
+        self._seeded_ops: collections.Counter[tf.Graph] = collections.Counter()  # In each trace.
         self._is_initializing = False
         self._automatic_seeds: set[tuple[tf.Graph, int]] = set()
         self._originals: dict[tf.Operation, tf.Tensor] = {}  # By the op that stands in.
@@ -76,8 +77,9 @@ class _Swapper:
         own_seeds = self._own_seeds(op)
         salt = stateless.salt(cluster.rank(), name, own_seeds)
         if own_seeds:  # Ops that share a seed count in step, as for an image and its mask.
-            self._seeded_ops += 1
-            name += f" {self._trace_name} op {self._seeded_ops} seeds {own_seeds}"
+            trace = _outermost_function(op.graph)
+            self._seeded_ops[trace] += 1
+            name += f" {self._trace_name} op {self._seeded_ops[trace]} seeds {own_seeds}"
         return noise.next_seed(name, device, salt, uses_key=not own_seeds)
 
     def _own_seeds(self, op: tf.Operation) -> tuple[int, int] | None:
@@ -102,6 +104,12 @@ class _Swapper:
             return create(**options)
         finally:
             self._is_initializing = False
+
+
+def _outermost_function(graph: tf.Graph) -> tf.Graph:
+    while graph.building_function and graph.outer_graph.building_function:
+        graph = graph.outer_graph
+    return graph
 
 
 def _device_of_compiled_call(graph: tf.Graph) -> str:

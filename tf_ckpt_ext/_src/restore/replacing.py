@@ -33,14 +33,6 @@ def end_earlier_waits(
                 _end(restore, restore.waits.pop(key))
 
 
-def end_waits(nodes: Sequence[object_graph.Node]) -> None:
-    """For a restore that has been undone: nothing that is built under `nodes` gets its values."""
-    owners = {id(node.obj) for node in nodes}
-    for restore in list(coordinator.unfinished):
-        for key in restore.waits.keys() & owners:
-            _end(restore, restore.waits.pop(key))
-
-
 def _speaks_for(later: Coordinator, owner: Live, number: int | None, keys: set[str]) -> bool:
     """Whether the later file's node for `owner` makes the earlier values under `keys` obsolete."""
     if later.restore_options.is_whole_run or not keys:

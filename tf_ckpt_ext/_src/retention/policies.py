@@ -23,14 +23,18 @@ class Ranking(NamedTuple):
     metric: str
     mode: str  # "min" or "max"
     keep: int
+    since: int = 0  # Scores from before this step were taken on other data.
 
     def score(self, metrics: Mapping[str, float]) -> float:
         """Lower is better. NaN is never best."""
         return metrics.get(self.metric, math.nan) * (1 if self.mode == "min" else -1)
 
+    def ranks(self, saved: Saved) -> bool:
+        return saved.progress >= self.since and not math.isnan(self.score(saved.metrics))
+
     def best(self, checkpoints: Iterable[Saved]) -> list[Saved]:
         """Best first, and one for each step. Of equals, the one that was written earlier."""
-        scored = [saved for saved in checkpoints if not math.isnan(self.score(saved.metrics))]
+        scored = [saved for saved in checkpoints if self.ranks(saved)]
         scored.sort(key=lambda saved: (self.score(saved.metrics), saved.written, saved.progress))
         by_step: dict[int, Saved] = {}
         for saved in scored:
@@ -146,7 +150,8 @@ class Retention:
 
     def best(self, on_disk: Sequence[Saved]) -> set[str]:
         rankings = self.rankings(on_disk)
-        found = {saved.prefix for ranking in rankings for saved in ranking.best(on_disk)}
+        of_all_time = [ranking._replace(since=0) for ranking in rankings if ranking.since]
+        found = {s.prefix for ranking in rankings + of_all_time for s in ranking.best(on_disk)}
         if rankings:
             found.update(saved.prefix for saved in on_disk if saved.has_unreadable_report)
         return found | _extremes_of_unknown_rankings(on_disk, rankings)

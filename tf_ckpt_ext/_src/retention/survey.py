@@ -19,6 +19,7 @@ _RETENTION = records.Kind(
         "rankings": [(str, str, int)],
         **dict.fromkeys(["keep_every_n_steps", "step", "backlog"], int | None),
         "best_metric": str | None,
+        "since": records.Optional({str: int}),
         "contenders": records.Optional([str]),
     }
 )
@@ -65,7 +66,12 @@ def records_of(new: Saved) -> dict[str, str]:
     found = {}
     if new.metrics:
         found[_METRICS_KEY] = _METRICS.encode(metrics=new.metrics)
-    fields = {**new.rules._asdict(), "step": new.step}
+    fields = {
+        **new.rules._asdict(),
+        "step": new.step,
+        "rankings": [ranking[:3] for ranking in new.rules.rankings],
+        "since": {ranking.metric: ranking.since for ranking in new.rules.rankings},
+    }
     if new.metrics or new.step is not None or any(new.rules):
         found[_RETENTION_KEY] = _RETENTION.encode(**{f: fields[f] for f in _RETENTION.fields})
     return found
@@ -89,7 +95,9 @@ def _rules(record: records.Record) -> Rules:
     fields: records.Record = {
         name: record.get(name) for name in Rules._fields if name in _RETENTION.fields
     }
-    return Rules(**fields)._replace(rankings=[Ranking(*row) for row in record["rankings"]])
+    since = record.get("since") or {}
+    rankings = [Ranking(m, mode, keep, since.get(m, 0)) for m, mode, keep in record["rankings"]]
+    return Rules(**fields)._replace(rankings=rankings)
 
 
 def _legacy_rules(record: records.Record, metrics: Iterable[str]) -> Rules:

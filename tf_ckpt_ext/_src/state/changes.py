@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tf_ckpt_ext._src.state import settings as settings_lib
 from tf_ckpt_ext._src.state.settings import CALLBACK, LAYER, OPTIMIZER, VALIDATION, Key, Settings
 from tf_ckpt_ext._src.storage import records
 
-_RECORD = records.Kind({"owners": [(str, str, {str: object})]})
+_RECORD = records.Kind({"owners": [(str, str, {str: object})]}, version=2)
 _SET_BY_BUILD = ("built", "axis")
 
 
@@ -27,10 +28,10 @@ class Edit(NamedTuple):
         return self.key.kind in (OPTIMIZER, CALLBACK) and self.key.name not in ("class", "mode")
 
 
-def encode(settings: Settings) -> str:
+def encode(settings: Settings, version: int = _RECORD.version) -> str:
     groups = itertools.groupby(sorted(settings), lambda key: key[:2])
     owners = [(*owner, {key.name: settings[key] for key in keys}) for owner, keys in groups]
-    return _RECORD.encode(owners=owners)
+    return _RECORD.encode(owners=owners, version=version)
 
 
 def decode(record: str | bytes, what: str) -> Settings:
@@ -41,13 +42,27 @@ def decode(record: str | bytes, what: str) -> Settings:
     }
 
 
+def is_of_version_1(record: str) -> bool:
+    """For a record that `decode` has taken."""
+    return bool(record) and json.loads(record)["version"] == 1
+
+
 def decides_weights(key: Key) -> bool:
     return key.kind not in (CALLBACK, VALIDATION)
 
 
 def digest(settings: Settings) -> str:
-    kept = {key: value for key, value in settings.items() if decides_weights(key)}
+    """Leaves out what is None or False, as an option that Keras adds is by default."""
+    kept: Settings = {
+        key: value
+        for key, value in settings.items()
+        if decides_weights(key) and value is not None and value is not False
+    }
     return digests.short(encode(kept))
+
+
+def digest_as_in_version_1(of_model: Settings) -> str:
+    return digests.short(encode(of_model, version=1))
 
 
 def between(old: Settings, new: Settings) -> list[Edit]:
@@ -68,6 +83,8 @@ def _describe(key: Key, old: Settings, new: Settings) -> str:
         CALLBACK: f"{key.owner.partition('/')[0]}: ",
     }.get(key.kind, "")
     was, now = old.get(key, "absent"), new.get(key, "absent")
+    if any(str(value).startswith(settings_lib.HIDDEN) for value in (was, now)):
+        return text.printable(f"{owner}{key.name} has changed")
     return text.printable(f"{owner}{key.name} was {was}, is {now}")
 
 

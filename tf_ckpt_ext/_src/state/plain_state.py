@@ -114,7 +114,7 @@ def fields_of(state: State) -> dict[str, Any]:
     return {k: v for k, v in vars(state).items() if k not in compat.TRACKING_ATTRIBUTES}
 
 
-def _rebound_fields(state: State) -> list[str]:
+def rebound_fields(state: State) -> list[str]:
     first = _history(state).first
     fields = fields_of(state).items()
     return sorted(n for n, v in fields if _can_be_filled(v) and first.get(n, v) is not v)
@@ -138,7 +138,7 @@ def prepare(
     else:
         refill = in_place.Refill(fields, fields_of(state), rebound)
         # The program's set-up has rebound these, so it may hold them under other names too.
-        for name in set(rebound).intersection(_rebound_fields(state)):
+        for name in set(rebound).intersection(rebound_fields(state)):
             refill.displace(getattr(state, name), name)
     problems = []
     absent = [name for name in fields_of(state) if name not in fields]
@@ -189,7 +189,7 @@ def _encode(state: State, arrays: list[np.ndarray] | None) -> str:
     # In the order of the record's keys, in which they will be decoded and numbered.
     fields = {name: encoder.encode(value, name) for name, value in sorted(fields_of(state).items())}
     _history(state).is_in_use = True
-    if rebound := _rebound_fields(state):
+    if rebound := rebound_fields(state):
         return _RECORD.encode(fields=fields, version=encoder.version, rebound=rebound)
     return _RECORD.encode(fields=fields, version=encoder.version)
 

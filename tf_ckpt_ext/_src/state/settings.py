@@ -7,18 +7,20 @@ import functools
 import inspect
 import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.state import children, identity, object_graph, variables
 
 Scalar = bool | int | float | str | None
 LAYER, LOSS, OPTIMIZER = "layer", "loss", "optimizer"
-CALLBACK, VALIDATION = "callback", "validation"
+CALLBACK, VALIDATION, TRAINING = "callback", "validation", "training"
+HIDDEN = "digest "  # What stands for a layer's string starts with this.
 
 # Automatic names, unseeded or adapted values, and what is described in its own place.
 _LEFT_OUT = re.compile(
@@ -26,6 +28,7 @@ _LEFT_OUT = re.compile(
     r"|(build|compile)_config|batch_(input_)?shape|(function_|output_shape_)?module"
 )
 _LONGEST_LIST = 16
+_DESCRIPTIONS = ("class", "dtype", "frozen weights")  # We add these to a layer's arguments.
 
 
 class Key(NamedTuple):
@@ -35,6 +38,7 @@ class Key(NamedTuple):
 
 
 Settings = dict[Key, Scalar]
+Keyer = Callable[[str, str, Mapping[str, object], Collection[str]], Settings]
 
 
 def nodes_under(root: compat.Trackable) -> list[object_graph.Node]:
@@ -61,20 +65,21 @@ def parts_of(model: tf.keras.Model) -> tuple[dict[str, Any], dict[str, Any]]:
     return layers, optimizers
 
 
-def of_model(model: tf.keras.Model) -> Settings:
+def of_model(model: tf.keras.Model, keyer: Keyer | None = None) -> Settings:
+    keyer = keyer or keyed
     layers, optimizers = parts_of(model)
     automatic = {
         layer.name for layer in layers.values() if not identity.of_layer(layer).is_named_by_user
     }
     found: Settings = {}
     for path, layer in layers.items():
-        found.update(keyed(LAYER, path, _of_layer(layer), automatic))
+        found.update(keyer(LAYER, path, _of_layer(layer), automatic))
     for path, optimizer in optimizers.items():
-        found.update(keyed(OPTIMIZER, path, of_optimizer(optimizer)))
+        found.update(keyer(OPTIMIZER, path, _of_optimizer(optimizer), ()))
     given = compat.compile_arguments(model)
     loss = tf.nest.map_structure(_loss, given.get("loss"))
     found.update(
-        keyed(LOSS, "", {"loss": loss, "loss_weights": given.get("loss_weights")}, automatic)
+        keyer(LOSS, "", {"loss": loss, "loss_weights": given.get("loss_weights")}, automatic)
     )
     for name, value in vars(model).items():  # A model with its own train step holds its own.
         is_own = name != "loss" and not compat.is_bookkeeping(model, name)
@@ -84,8 +89,13 @@ def of_model(model: tf.keras.Model) -> Settings:
 
 
 def of_optimizer(optimizer: object) -> dict[str, Scalar]:
-    values = {"class": type(optimizer).__name__, **_without_left_out(_config(optimizer))}
-    return {name: _plain(value) for name, value in values.items()}
+    return {
+        key.name: value for key, value in keyed(OPTIMIZER, "", _of_optimizer(optimizer)).items()
+    }
+
+
+def _of_optimizer(optimizer: object) -> dict[str, object]:
+    return {"class": type(optimizer).__name__, **_without_left_out(_config(optimizer))}
 
 
 def of_callbacks(callbacks: Mapping[str, tf.keras.callbacks.Callback]) -> Settings:
@@ -120,7 +130,55 @@ def assign_to(optimizers: Mapping[str, object], values: Settings) -> None:
 def keyed(
     kind: str, owner: str, values: Mapping[str, object], names: Collection[str] = ()
 ) -> Settings:
-    return {Key(kind, owner, str(name)): _plain(value, names) for name, value in values.items()}
+    """Gives each option of a nested object a key of its own, so that a new one is no edit."""
+    found = {}
+    for name, value in values.items():
+        for path, leaf, is_argument in _leaves(str(name), value):
+            described = _plain(leaf, names)
+            if kind == LAYER and is_argument and path not in _DESCRIPTIONS and _has_text(leaf):
+                described = HIDDEN + digests.short(str(described))  # It may be a secret.
+            found[Key(kind, owner, path)] = described
+    return found
+
+
+def keyed_as_in_version_1(
+    kind: str, owner: str, values: Mapping[str, object], names: Collection[str]
+) -> Settings:
+    """That record has one text for each option, and only the length of a long list."""
+    found = {Key(kind, owner, str(name)): _plain(value, names) for name, value in values.items()}
+    for key, value in found.items():
+        if isinstance(value, str):
+            found[key] = re.sub(r"(?<=\d values) with digest \w+", "", value)
+    return found
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, object, bool]]:
+    """Yields paths with their values, and whether those are arguments and not classes' names."""
+    if _is_object(value):
+        yield path, value["class_name"], False
+        for name, inner in _without_left_out(value["config"]).items():
+            yield from _leaves(f"{path}.{name}", inner)
+    elif isinstance(value, list | tuple) and any(map(_is_object, value)):
+        yield path, f"{len(value)} values", False
+        for position, inner in enumerate(value):
+            yield from _leaves(f"{path}[{position}]", inner)
+    else:
+        yield path, value, True
+
+
+def _is_object(value: object) -> bool:
+    """Whether a value is what Keras makes of an object with a config, such as an initializer."""
+    if not (isinstance(value, Mapping) and isinstance(value.get("config"), Mapping)):
+        return False
+    return not str(value.get("class_name", "__")).startswith("__")
+
+
+def _has_text(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return bool(value)
+    if isinstance(value, list | tuple):
+        return any(map(_has_text, value))
+    return isinstance(value, str)
 
 
 def _of_layer(layer: tf.keras.layers.Layer) -> dict[str, object]:
@@ -205,10 +263,11 @@ def _plain(value: Any, automatic_names: Collection[str] = ()) -> Scalar:
             return str(kind).strip("_")
         if not isinstance(config, Mapping):
             return _plain(config, automatic_names)
-        items = config.items() if kind == "__tuple__" else _without_left_out(config).items()
-        return _call(kind, items, automatic_names)
+        shown = config if kind == "__tuple__" else _without_left_out(config)
+        return _call(kind, shown.items(), automatic_names)
     if isinstance(value, list | tuple):
+        items = ", ".join(str(_plain(item, automatic_names)) for item in value)
         if len(value) > _LONGEST_LIST:
-            return f"{len(value)} values"
-        return f"[{', '.join(str(_plain(item, automatic_names)) for item in value)}]"
+            return f"{len(value)} values with digest {digests.short(items)}"
+        return f"[{items}]"
     return getattr(value, "__name__", type(value).__name__)

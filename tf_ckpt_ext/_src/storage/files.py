@@ -12,6 +12,7 @@ import errno
 import os
 import pathlib
 import re
+import shutil
 import stat
 import time
 import uuid
@@ -302,9 +303,17 @@ def _scratch(staging: str) -> str:
     return join(staging, f"tf-ckpt-scratch-{uuid.uuid4().hex[:8]}")
 
 
-def replace(path: str, data: bytes, staging: str) -> None:
+def replace(path: str, data: bytes, staging: str, *, keep_mode: bool = False) -> None:
     """Replaces a file at one stroke and durably, by way of the folder `staging`."""
     scratch = _scratch(staging)
+    if (
+        keep_mode
+        and (old := on_disk(path))
+        and (new := on_disk(scratch))
+        and size(path) is not None
+    ):
+        write(scratch, b"")  # Empty for as long as others may read it.
+        shutil.copymode(old, new)
     write(scratch, data)
     rename(scratch, path)
     sync(split(path)[0])

@@ -1,0 +1,259 @@
+"""Brings a call of `fit` to its first step: afresh, or by one restore into a built model."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+from absl import logging
+
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.fit import freezing, last_call, running, tracing
+from tf_ckpt_ext._src.fit.batches import Batch
+from tf_ckpt_ext._src.fit.call import Call
+from tf_ckpt_ext._src.fit.feed import Feed
+from tf_ckpt_ext._src.fit.progress import Progress
+from tf_ckpt_ext._src.fit.resume import Resume
+from tf_ckpt_ext._src.fit.store import Store
+from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.state import changes, object_graph, settings, variables
+from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.state.settings import VALIDATION
+
+
+class Start:
+    def __init__(self, call: Call, feed: Feed) -> None:
+        """Reads the run's progress, and refuses what that shows to be wrong. Nothing changes."""
+        self._call = call
+        self._feed = feed
+        self._at_call = call.settings()
+        self._meant = self._effective = call.last.as_meant(self._at_call)
+        self._undo: list[Action] = []  # For a new run, until it has saved.
+        self._undone_variables: set[int] = set()
+        self.has_begun = False
+        self.resume: Resume | None = None
+        if saved := call.store.newest_progress():
+            self.resume = Resume(call, *saved, self._meant)
+            self.progress = self.resume.progress
+            if call.is_over(self.progress):
+                self._effective = {**self._meant, **self.resume.recorded}
+                self.resume.refuse_another_run(self._at_call)
+            else:
+                self.resume.refuse_to_drop_values()
+        else:
+            inherited = last_call.inherited_weights(call.directory, call.model)
+            self.progress = Progress(call.initial_epoch, inherited=inherited)
+        self._was_over = call.is_over(self.progress)
+
+    def afresh(self, first_batch: Callable[[], Batch]) -> None:
+        call = self._call
+        call.store.manager.restore_or_initialize()  # It raises if all checkpoints are damaged.
+        call.source.attach(call.store.checkpoint)
+        call.source.begin_run()
+        call.say(f"Starting a new run in {call.store.manager.directory}.")
+        self.has_begun = True
+        self._undo = [call.callbacks.undo_from_here(), call.source.undo_from_here()]
+        self._undo.append(freezing.undo_from_here(call.model))
+        self._note_first_values()
+        last_call.set_undo(call.model, self._rewind)
+        if compat.builds_symbolically(call.model) and not call.is_over(self.progress):
+            tracing.build_symbolically(call.model, first_batch())
+        self._begin_training(set(call.callbacks.named))
+
+    def build_new_model(self) -> None:
+        """Before the first step of a new run, once the callbacks have begun its epoch."""
+        tracing.build_without_a_step(
+            self._call.model, self._feed.distributed(self._feed.last_batch)
+        )
+        self._record_settings()
+        self._note_first_values()
+
+    def _note_first_values(self) -> None:
+        store = self._call.store
+        store.attach_losses()
+        found = _variables_of(store)
+        if not found <= self._undone_variables:
+            self._undo.append(store.undo_from_here())
+            self._undone_variables = found
+
+    def _rewind(self) -> None:
+        for action in reversed(self._undo):  # The earliest values win.
+            action()
+        if late := _variables_of(self._call.store) - self._undone_variables:
+            logging.warning(
+                "The last call ended before its first save, and what it did to %d variables "
+                "cannot be taken back, since its first step made them. Make the model anew.",
+                len(late),
+            )
+
+    def after_save(self) -> None:
+        self._undo = []
+        last_call.set_undo(self._call.model, None)
+
+    def from_checkpoint(self, resume: Resume) -> None:
+        """Lets the callbacks set up what they did in the saved run, builds, and restores."""
+        call = self._call
+        progress = self.progress
+        new = (call.callbacks.named.keys() - progress.callbacks.keys()) | resume.edited_callbacks
+        new -= call.callbacks.of_class(tf.keras.callbacks.ProgbarLogger).keys()
+        known = call.callbacks.named.keys() - new
+        sample = tracing.zeros(progress.batch_spec)
+        with self._refusable(resume):
+            move = resume.data_move()
+            if call.source.finds_changes_late:
+                move.seek()
+            self._set_trainable(resume, unfreeze_only=True)
+            if compat.builds_symbolically(call.model):
+                tracing.build_symbolically(call.model, sample)
+            self._begin_training(known)
+            if progress.is_in_epoch:
+                call.callbacks.begin_epoch(progress.epoch, known)
+            self._set_trainable(resume, unfreeze_only=True)  # Those frozen later have slots.
+            tracing.build_without_a_step(call.model, self._feed.distributed(sample))
+            self._restore(resume, sample)
+            if not call.source.finds_changes_late:
+                move.seek()
+        self.has_begun = True
+        resume.announce()
+        self._record_settings()
+        self._set_trainable(resume, unfreeze_only=False)
+        settings.assign(call.model, {edit.key: edit.new for edit in resume.edits})
+        self._restore_callbacks(resume, new)
+        self._restore_epoch(resume)
+
+    @contextlib.contextmanager
+    def _refusable(self, resume: Resume) -> Iterator[None]:
+        """Takes back what was set up for a restore that is then refused, and says more."""
+        call = self._call
+        undo = [call.source.undo_from_here(), freezing.undo_from_here(call.model)]
+        try:
+            yield
+        except errors.CheckpointError as error:
+            for action in undo:
+                action()
+            settings.assign(call.model, self._at_call)
+            more = ""
+            if isinstance(error, errors.PipelineChangedError):
+                more = (
+                    "To train the weights anew, load them with tce.warm_start in a new directory."
+                )
+            elif isinstance(error, errors.MismatchError) and resume.causes:
+                more = f"Edited since the last start: {changes.listed(resume.causes)}."
+            if not more:
+                raise
+            raise type(error)(f"{error}\n{more}") from None
+
+    def _begin_training(self, callbacks: set[str]) -> None:
+        call = self._call
+        call.model.stop_training = False
+        # An earlier trace may be `model.fit`'s, with random ops that do not resume.
+        if call.model.train_function is None or call.last.train_function != id(
+            call.model.train_function
+        ):
+            call.model.make_train_function(force=True)
+            call.model.test_function = None
+        call.logs.cut_back(self.progress, will_train=not call.is_over(self.progress))
+        with call.logs.appending(self.progress):
+            call.callbacks.begin_training(callbacks)
+
+    def _restore(self, resume: Resume, sample: Batch) -> None:
+        call = self._call
+        store = call.store
+        is_same_kind = self.progress.source_kind == call.source.kind
+        if is_same_kind:
+            call.source.attach(store.checkpoint)
+        store.manager.restore_or_initialize(on_pipeline_change=call.options.on_pipeline_change)
+        call.source.attach(store.checkpoint)
+        if call.model.run_eagerly and (self.progress.is_in_epoch or not call.model.built):
+            undo = store.undo_from_here()
+            tracing.train_step(call.model)(self._feed.distributed(sample))  # It builds the metrics.
+            store.read_again(resume.prefix)
+            undo()
+        if (held := store.attach_losses()) and not resume.recorded:
+            logging.warning(
+                "%s is of release 0.2, which did not save %s.", resume.prefix, text.some(held)
+            )
+
+    def _restore_callbacks(self, resume: Resume, new: set[str]) -> None:
+        """What a new one does in `on_train_begin` stays, since the saved run has not seen it."""
+        call = self._call
+        progress = self.progress
+        with call.logs.appending(progress):
+            call.callbacks.begin_training(new)
+        if new and progress.is_in_epoch:
+            undo = call.store.undo_from_here()
+            call.callbacks.begin_epoch(progress.epoch, new)
+            undo()
+        call.callbacks.restore(progress.callbacks, [edit.key for edit in resume.edits])
+        if any(edit.key.kind == VALIDATION for edit in resume.edits) and not call.is_over(progress):
+            call.callbacks.forget_validation_scores()
+            progress.validated_since = progress.step + 1
+
+    def _restore_epoch(self, resume: Resume) -> None:
+        call = self._call
+        progress = self.progress
+        check = call.store.check
+        is_whole = running.restore(call.model, progress.is_in_epoch, progress.running_values)
+        if call.source.has_restarted or progress.source_kind != call.source.kind:
+            progress.batch = 0
+            progress.has_pass_ended = False
+            call.model.reset_metrics()
+            if check:
+                check.forget()
+        else:
+            if progress.is_in_epoch and not is_whole:
+                logging.warning(
+                    "The metrics or the replicas have changed, so the logs of epoch %d cover only "
+                    "the steps from here on.",
+                    progress.epoch + 1,
+                )
+            if check:
+                check.after_restore(resume.prefix, progress.step, resume.causes)
+        call.callbacks.leave_out_of_timing(progress.batch)
+        resume.report_edits()
+
+    def _record_settings(self) -> None:
+        """With whether the layers that the build has made are trainable, to tell an edit later."""
+        call = self._call
+        progress = self.progress
+        now = settings.of_model(call.model)
+        flags = {key: value for key, value in now.items() if key.name == "trainable"}
+        self._effective = {**flags, **self._effective}
+        if not call.is_over(progress):
+            progress.settings = changes.encode(self._effective)
+            progress.epochs = int(call.epochs)
+            phase = (progress.epochs, changes.digest(self._at_call))
+            progress.phases = list(dict.fromkeys([*progress.phases, phase]))
+
+    def trainable_flags(self) -> freezing.Flags:
+        """Those of the layers that the run itself has frozen or unfrozen."""
+        now = freezing.of_model(self._call.model)
+        return dict(now.items() - freezing.among(self._effective).items())
+
+    def _set_trainable(self, resume: Resume, *, unfreeze_only: bool) -> None:
+        edited = freezing.among({edit.key: edit.new for edit in resume.edits})
+        flags = {**freezing.among(self._meant), **self.progress.trainable, **edited}
+        if unfreeze_only:
+            flags = {path: flag for path, flag in flags.items() if flag}
+        freezing.assign(self._call.model, flags)
+
+    def remember_call(self) -> None:
+        call = self._call
+        if self.has_begun:
+            call.last.note_settings(self._at_call, self._effective, call.settings())
+            call.last.train_function = id(call.model.train_function)
+            call.last.finished_epochs = -1
+            if call.is_over(self.progress):
+                call.last.finished_epochs = call.epochs if self._was_over else math.inf
+            has_trained = bool(self.progress.step)
+            last_call.remember(
+                call.directory, call.last, call.model, call.state, has_trained=has_trained
+            )
+
+
+def _variables_of(store: Store) -> set[int]:
+    """Returns their ids, without the counter that a save makes."""
+    nodes = [node for node in store.nodes() if node.path != object_graph.SAVE_COUNTER]
+    return {id(node.obj) for node in nodes if variables.is_variable(node.obj)}
