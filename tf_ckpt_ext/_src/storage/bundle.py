@@ -120,8 +120,7 @@ class Bundle:
 
     def _data_file(self, shard: int) -> str:
         path = layout.data_file(self._source, shard, self._index.shards)
-        is_moved = self._source != self.prefix and files.on_disk(path) is None
-        if is_moved and files.size(path) is None:  # A commit in an object store is half done.
+        if self._source != self.prefix and files.size(path) is None:  # It has been moved already.
             return layout.data_file(self.prefix, shard, self._index.shards)
         return path
 

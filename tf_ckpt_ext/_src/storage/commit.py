@@ -151,6 +151,7 @@ def _seal(folder: str, name: str, update: Update | None, view: DirectoryView) ->
         index_before=journal.fingerprint(files.join(directory, moves[-1])),
         index_after=journal.fingerprint(files.join(folder, moves[-1])),
         prune=prune,
+        lacks_links=not files.can_link(files.join(folder, moves[-1])),
     )
     if update:
         prune += [files.split(path)[1] for path in files.inside(update.prune, directory)]

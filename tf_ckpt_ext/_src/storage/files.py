@@ -335,6 +335,11 @@ def link(source: str, target: str) -> bool:
     return False
 
 
+def can_link(path: str) -> bool:
+    """Tries to link a file in a staging folder. The link goes when the folder does."""
+    return link(path, _scratch(split(path)[0]))
+
+
 def link_or_copy(source: str, target: str) -> None:
     if not link(source, target):
         tf.io.gfile.copy(source, target, overwrite=True)

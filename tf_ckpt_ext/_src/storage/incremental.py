@@ -94,7 +94,7 @@ def _can_link(staging: str) -> bool:
     tf.io.gfile.makedirs(files.split(probe)[0])
     with tf.io.gfile.GFile(probe, "wb") as file:
         file.write(b"")
-    return files.link(probe, probe + "-link")
+    return files.can_link(probe)
 
 
 def _link(part: _Part, part_prefix: str) -> bool:

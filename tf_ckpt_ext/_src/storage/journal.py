@@ -24,6 +24,7 @@ _RECORD = records.Kind(
         **dict.fromkeys(["index_before", "index_after", "state_before", "state_file"], str | None),
         **dict.fromkeys(["moves", "prune"], [str]),
         "set_aside": records.Optional({str: str}),
+        "lacks_links": records.Optional(bool),
     },
     version=2,
 )
@@ -43,12 +44,15 @@ class Journal:
     state_after: str = ""
     prune: list[str] = dataclasses.field(default_factory=list)
     set_aside: dict[str, str] = dataclasses.field(default_factory=dict)  # A rollback's renames.
+    lacks_links: bool = False  # Whether the file system has refused a hard link.
 
     def write(self, staging: str) -> None:
         record = dataclasses.asdict(self)
         if self.moves:  # Only a rollback needs version 2, so release 0.1 can finish a save.
             record["version"] = 1
             del record["set_aside"]
+        if not self.lacks_links:
+            del record["lacks_links"]
         files.write(files.join(staging, FILE), _RECORD.encode(**record).encode())
 
     def is_placed(self, directory: str) -> bool:
@@ -71,8 +75,9 @@ class Journal:
         return self.state_staged.replace(name, f"{name}/{REPLACED}")
 
     def moves_by_rename(self, directory: str) -> bool:
-        """In an object store a copy goes down and up again, and a rename does not."""
-        return files.on_disk(directory) is None and self.moves[-1].endswith(".index")
+        """Whether the files leave staging, since to keep them there would take a copy."""
+        lacks_links = self.lacks_links or files.on_disk(directory) is None
+        return lacks_links and self.moves[-1].endswith(".index")
 
     def counts(self, staging: str) -> bool:
         """False if another program has written here since, or if staged files have been lost."""
