@@ -3,6 +3,7 @@ py_library(
     srcs = glob(["**/*.py"]),
     data = glob([
         "data/from_0_3/**",
+        "fake_device.cc",
         "golden/**",
     ]) + ["//:manual"],
     deps = ["//:library"],

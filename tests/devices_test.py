@@ -1,9 +1,13 @@
-"""State on a device that is not the host: a GPU if there is one, and else XLA_CPU.
+"""State on a device that is not the host: a GPU if there is one, and else two stand-ins.
 
 XLA_CPU has no kernels that save. Under hard placement, a missing copy to the host is an error.
+The device of fake_device.cc is the default one, and has statistics of its memory.
 """
 
+import gc
 import os
+import shutil
+import sys
 import unittest
 
 import numpy as np
@@ -15,15 +19,22 @@ from tests.fit.common import FitCase, small, values
 
 keras, layers = tf.keras, tf.keras.layers
 FLAG = "--tf_xla_enable_xla_devices"
-DEVICES = [d.name for kind in ("GPU", "XLA_CPU") for d in tf.config.list_logical_devices(kind)]
+KINDS = ("GPU", "FAKE", "XLA_CPU")
+DEVICES = [d.name for kind in KINDS for d in tf.config.list_logical_devices(kind)]
+MIB = 1 << 20
 
 
+@unittest.skipIf(DEVICES, "The tests run in this process.")
 class StandInTest(util.TestCase):
-    @unittest.skipIf(DEVICES, "The tests run in this process.")
-    def test_in_a_process_that_has_the_device(self):
+    def test_on_xla_cpu(self):
         self.assertNotIn(FLAG, os.environ.get("TF_XLA_FLAGS", ""))
         done = util.python("-m", "tests.devices_test", "DeviceTest", TF_XLA_FLAGS=FLAG)
-        self.assertRegex(done.stderr, r"Ran 1\d tests .*\n\nOK \(skipped=2\)")
+        self.assertRegex(done.stderr, r"Ran 1\d tests .*\n\nOK \(skipped=1\)")
+
+    @unittest.skipUnless(shutil.which("g++") and sys.platform == "linux", "Needs g++ and Linux.")
+    def test_on_a_pluggable_device(self):
+        done = util.python("-m", "tests.fake_device", self.dir)
+        self.assertRegex(done.stderr, r"Ran 2\d tests .*\n\nOK \(skipped=2\)")
 
 
 @unittest.skipUnless(DEVICES, "StandInTest runs these.")
@@ -31,7 +42,7 @@ class DeviceTest(FitCase):
     def setUp(self):
         super().setUp()
         self.addCleanup(tf.config.set_soft_device_placement, tf.config.get_soft_device_placement())
-        tf.config.set_soft_device_placement("GPU" in DEVICES[0])
+        tf.config.set_soft_device_placement("XLA_CPU" not in DEVICES[0])
 
     def variable(self, value):
         with tf.device(DEVICES[0]):
@@ -150,19 +161,128 @@ class DeviceTest(FitCase):
         live.read(saved.write(self.prefix))
         self.assertEqual([copy.numpy() for copy in live.v.values], [1, 2])
 
-    def test_a_background_save_holds_no_memory_on_the_device(self):
-        if "GPU" not in DEVICES[0]:
-            self.skipTest("XLA_CPU has no statistics of its memory.")
-        variable = self.variable(np.zeros(16 << 20, "f"))
-        before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+
+def wide(optimizer="adam"):
+    """Sixteen matrices of 1 MiB."""
+    model = keras.Sequential([keras.Input([512]), *(layers.Dense(512) for _ in range(16))])
+    model.compile(optimizer, "mse", jit_compile=False)
+    return model
+
+
+@unittest.skipUnless(DEVICES and "XLA_CPU" not in DEVICES[0], "Needs statistics of the memory.")
+class MemoryTest(util.TestCase):
+    X = np.ones((4, 512), "f")
+
+    def in_use(self):
+        tf.test.experimental.sync_devices()
+        return tf.config.experimental.get_memory_info(DEVICES[0])["current"]
+
+    def peak(self, work, model=None):
+        """Of the device's memory while `work` runs on a new model, that model included."""
+        gc.collect()
+        others = self.in_use()
+        if model is None:
+            model = wide()
+            model.optimizer.build(model.trainable_variables)
+        tf.config.experimental.reset_memory_stats(DEVICES[0])
+        work(model)
+        return tf.config.experimental.get_memory_info(DEVICES[0])["peak"] - others
+
+    def assertNearStock(self, ours, stock):
+        most = self.peak(stock)
+        self.assertGreater(most, 48 * MIB)
+        self.assertLess(self.peak(ours), 1.1 * most)
+
+    def stock_save(self, model):
+        return tf.train.Checkpoint(model=model).write(self.prefix)
+
+    def stock_restore(self, model):
+        tf.train.Checkpoint(model=model).read(self.prefix).expect_partial()
+
+    def manager(self, model, **options):
+        return tce.CheckpointManager(tce.Checkpoint(model=model), self.dir / "run", 1, **options)
+
+    @util.parameterized.parameters(False, True)
+    def test_saves_and_checks(self, async_save):
+        def save(model):
+            checks = {"require_finite": True, "check_resume": True, "save_every_seconds": 99}
+            manager = self.manager(model, async_save=async_save, incremental=True, **checks)
+            for _ in range(3):
+                manager.save(check_interval=False)
+                for weight in model.variables:
+                    weight.assign_add(np.ones(weight.shape, "f"))
+                manager.save()
+            manager.sync()
+
+        self.assertNearStock(save, self.stock_save)
+
+    def test_a_background_save_holds_nothing_on_the_device(self):
+        variable = tf.Variable(np.zeros(16 * MIB, "f"))
+        before = self.in_use()
         checkpoint = tce.Checkpoint(v=variable)
         with util.writes_held():
             checkpoint.save(self.prefix, tf.train.CheckpointOptions(enable_async=True))
-            variable.assign_add(tf.ones_like(variable))
-            tf.test.experimental.sync_devices()
-            now = tf.config.experimental.get_memory_info("GPU:0")["current"]
-            self.assertLess(now - before, 8 << 20)
+            variable.assign_add(np.ones(16 * MIB, "f"))
+            self.assertLess(self.in_use() - before, 8 * MIB)
         checkpoint.sync()
+
+    def test_a_saver(self):
+        def save_and_restore(cls):
+            def work(model):
+                variables = [*model.variables, *model.optimizer.variables]
+                saver = cls({str(n): variable.value for n, variable in enumerate(variables)})
+                saver.restore(None, saver.save(None, self.prefix))
+
+            return work
+
+        self.assertNearStock(*map(save_and_restore, (tce.Saver, tf.compat.v1.train.Saver)))
+
+    def test_a_restore_and_a_rollback(self):
+        def restore(model):
+            manager = self.manager(model, check_resume=True)
+            manager.rollback(manager.restore_or_initialize())
+
+        self.peak(self.stock_save)
+        self.peak(lambda model: self.manager(model).save())
+        self.assertNearStock(restore, self.stock_restore)
+
+    def test_a_restore_that_waits_for_the_build(self):
+        def restore(model):
+            model = keras.Sequential([layers.Dense(512) for _ in range(16)])
+            tce.Checkpoint(model=model).read(self.prefix).expect_partial()
+            model.build([1, 512])
+
+        self.peak(self.stock_save)
+        self.assertLess(self.peak(restore, model="none"), 1.1 * 17 * MIB)
+
+    @util.parameterized.parameters("one", "average", "keras", "optimizer")
+    def test_a_warm_start(self, kind):
+        def start(model):
+            source = {"average": [self.prefix] * 3, "keras": f"{self.dir}/m.weights.h5"}
+            optimizer = model.optimizer if kind == "optimizer" else None
+            tce.warm_start(model, source.get(kind, self.prefix), optimizer=optimizer)
+
+        self.peak(self.stock_save)
+        self.peak(lambda model: model.save_weights(self.dir / "m.weights.h5"))
+        self.assertNearStock(start, self.stock_restore)
+
+    def test_fit_and_its_resume(self):
+        """Between the steps: within one, the peak depends on the order in which its ops run."""
+
+        def most_between_steps(fit, **options):
+            gc.collect()
+            others, seen = self.in_use(), []
+            look = keras.callbacks.LambdaCallback(
+                on_train_batch_end=lambda batch, logs: seen.append(self.in_use())
+            )
+            fit(wide(), self.X, self.X, batch_size=1, verbose=0, callbacks=[look], **options)
+            return max(seen) - others
+
+        stock = most_between_steps(keras.Model.fit)
+        self.assertGreater(stock, 48 * MIB)
+        for epochs in (1, 2):
+            ours = most_between_steps(tce.fit, directory=self.dir, epochs=epochs, save_freq=2)
+            self.assertLess(ours, 1.1 * stock)
 
 
 if __name__ == "__main__":

@@ -239,14 +239,9 @@ def own_state_on_another_number(folder):
         tce.Saver({"v": tf.Variable(rank)}).save(None, folder / "saver/m")
         tce.Saver({"v": (v := tf.Variable(-1))}).restore(None, folder / "saver")
         make(rank).save()
-        exchange.MOST_BYTES = 1000
-        tce.Checkpoint(big=tce.State(x=np.full(999, rank)), v=tf.Variable(rank)).write(
-            folder / "big/m"
-        )
         return int(v), said
 
-    (first, warned), (second, _) = on_workers(2, save)
-    assert (first, second, len(warned)) == (0, 1, 1) and "only the chief's big is" in warned[0]
+    assert on_workers(2, save) == [(0, []), (1, [])]
 
     def alone(*_):
         keys = [key for key, _ in tf.train.list_variables(str(folder)) if "worker-" in key]
@@ -266,6 +261,49 @@ def own_state_on_another_number(folder):
         )
 
     assert on_workers(3, on_three) == [(True, 0, 1)] * 3
+
+
+def a_large_state_raises_on_all(folder):
+    def job(strategy, rank):
+        exchange.MOST_BYTES = 1000
+        manager_of(folder / "same", big=tce.State(x=np.ones(999))).save()
+        manager = manager_of(folder / "own", big=tce.State(x=np.full(999, rank)))
+        return refusal(tce.errors.CheckpointError, manager.save), tce.latest_checkpoint(
+            folder / "own"
+        )
+
+    for text, latest in on_workers(2, job):
+        assert "Worker 1" in text and "most of all in big" in text and latest is None, text
+
+
+def a_chief_that_saves_alone_is_told_why(folder):
+    def job(strategy, rank):
+        exchange._PATIENCE_SECONDS = 5.5
+        manager = manager_of(folder, own=tce.State(rank=rank))
+        manager.restore_or_initialize()
+        time.sleep(8 * rank)
+        return refusal(tce.errors.CheckpointError, manager.save), said
+
+    (chiefs, warned), (late, _) = on_workers(2, job)
+    assert all("`if is_chief: manager.save()`" in text for text in (chiefs, late, warned[0]))
+    assert tce.latest_checkpoint(folder) is None
+
+
+def a_sigterm_before_the_block_stops_all(folder):
+    def job(strategy, rank):
+        manager = manager_of(folder, step=(step := tf.Variable(0)))
+        if rank:
+            os.kill(os.getpid(), signal.SIGTERM)
+        manager.restore_or_initialize()
+        with contextlib.suppress(SystemExit), manager.save_on_preemption():
+            while step < 100:
+                step.assign_add(1), time.sleep(0.1), manager.save()
+        with manager.save_on_preemption():  # The signal has had its answer.
+            manager.save(), manager.save()
+        return int(step)
+
+    first, second = on_workers(2, job)
+    assert first == second < 100, (first, second)
 
 
 def golden_workers(folder):
@@ -456,7 +494,13 @@ def fit_goes_on_with_more_workers(folder):
 
 
 GROUPS = {
-    "loops": [a_random_worker_is_stopped, every_outcome_is_the_same_on_all],
+    "loops": [
+        a_random_worker_is_stopped,
+        every_outcome_is_the_same_on_all,
+        a_large_state_raises_on_all,
+        a_chief_that_saves_alone_is_told_why,
+        a_sigterm_before_the_block_stops_all,
+    ],
     "numbers": [
         a_failed_check_raises_on_all,
         own_state_on_another_number,

@@ -75,8 +75,8 @@ class IncrementalTest(util.TestCase):
                 for r in readers
             )
             shapes = [reader.get_variable_to_shape_map() for reader in readers]
-            only_a_managers = "_TF_CKPT_EXT/generators"
-            del found[only_a_managers], shapes[0][only_a_managers]
+            for only_a_managers in ("_TF_CKPT_EXT/generators", "_TF_CKPT_EXT/machine"):
+                del found[only_a_managers], shapes[0][only_a_managers]
             self.assertEqual(found, expected)
             self.assertEqual(*shapes)
             del readers  # On Windows they would keep their files from being replaced.

@@ -17,6 +17,8 @@ from tf_ckpt_ext._src.random.noise import noise
 from tf_ckpt_ext._src.runtime import text, warn
 
 _IN_PIPELINE = -1
+# Whether the program's functions use XLA, by name. Lambdas, and those of one factory, share a name.
+uses_xla: dict[str, set[bool]] = {}
 
 
 def function(func: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +56,7 @@ def function(func: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) 
     traced.__name__ = traced.__name__.strip("<>")  # AutoGraph would look for a lambda in this file.
     compiled = tf.function(traced, *args, **kwargs)
     compiled.__class__ = _Function
+    uses_xla.setdefault(_name_of(func), set()).add(bool(compat.jit_compile_of(compiled)))
     return compiled
 
 
@@ -77,7 +80,7 @@ def _tracing(func: Callable[..., Any], arguments: object) -> Iterator[None]:
     if not _can_hold_counter():
         yield
         return
-    name = getattr(func, "__qualname__", type(func).__name__)
+    name = _name_of(func)
     tensors = filter(tf.is_symbolic_tensor, tf.nest.flatten(arguments))
     specs = ", ".join(f"{tensor.dtype.name}{tensor.shape}" for tensor in tensors)
     with swapping.stateless_draws(f"{name}({specs})"):
@@ -91,6 +94,10 @@ def _tracing(func: Callable[..., Any], arguments: object) -> Iterator[None]:
             name,
             text.some(ops),
         )
+
+
+def _name_of(func: Callable[..., Any]) -> str:
+    return getattr(func, "__qualname__", type(func).__name__)
 
 
 def _can_hold_counter() -> bool:

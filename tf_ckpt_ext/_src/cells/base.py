@@ -40,6 +40,11 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
                     f"The argument 'cell' ({cell}) is not an RNNCell: it needs a `state_size`, "
                     "and `call` or `__call__`."
                 )
+            if compat.is_legacy_layer(cell) and not LEGACY:
+                raise TypeError(
+                    f"{type(cell).__name__} is a cell of tf_keras, and these wrappers are layers "
+                    "of tf.keras. Set TF_USE_LEGACY_KERAS=1 before TensorFlow is imported."
+                )
         dtype = kwargs.pop("dtype", None)
         if dtype is None and not LEGACY:
             dtype = getattr(cells[0], "dtype_policy", None)

@@ -7,6 +7,7 @@ as with `MARKS` and the state of callbacks, a test fails instead.
 
 from tf_ckpt_ext._src.compat.attributes import *
 from tf_ckpt_ext._src.compat.inherited import *
+from tf_ckpt_ext._src.compat.keras_classes import *
 from tf_ckpt_ext._src.compat.keras_objects import *
 from tf_ckpt_ext._src.compat.keras_training import *
 from tf_ckpt_ext._src.compat.stages import *

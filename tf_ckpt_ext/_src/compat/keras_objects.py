@@ -11,13 +11,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src.compat import attributes, symbols
-
-LAYERS = (symbols.KerasLayer, tf.keras.layers.Layer)
-OPTIMIZERS = (symbols.KerasOptimizer, tf.keras.optimizers.Optimizer)
-# With those that legacy Keras keeps from before 2.11.
-KERAS_OPTIMIZERS = (
-    (*OPTIMIZERS, tf.keras.optimizers.legacy.Optimizer) if symbols.LEGACY_KERAS else OPTIMIZERS
+from tf_ckpt_ext._src.compat.keras_classes import (
+    AnyLayer,
+    AnyModel,
+    AnyOptimizer,
+    keras_class,
+    loaded_legacy_keras,
 )
+
 # An optimizer's edges to the weights that it updates, and to its own variables.
 OPTIMIZED_WEIGHTS, OPTIMIZER_VARIABLES = "_trainable_variables", "_variables"
 # A Sequential model's edge to its functional model, and that one's to its layers.
@@ -51,16 +52,8 @@ MODEL_BOOKS = _LAYER_BOOKS | {
     *("_operations_by_depth", "_nodes_by_depth", "_nodes"),
     *("_loss_tracker", "_compile_metrics", "_compile_loss"),
 }
-MODELS = (symbols.load("keras", "Model"), tf.keras.Model)
-VOCABULARY_LAYERS = tuple(
-    getattr(layers, name)
-    for layers in (symbols.load("keras", "layers"), tf.keras.layers)
-    for name in ("StringLookup", "IntegerLookup", "Discretization")
-)
-_LEGACY_RANDOM_LAYERS = (
-    symbols.load("tf_keras.src.engine.base_layer", "BaseRandomLayer")
-    if symbols.LEGACY_KERAS
-    else ()
+VocabularyLayer = keras_class(
+    "layers.StringLookup", "layers.IntegerLookup", "layers.Discretization"
 )
 
 backend_variable = attributes.reader("_value")  # None until a symbolic call has ended.
@@ -84,15 +77,27 @@ def is_from_keras(definition: object) -> bool:
     return str(getattr(definition, "__module__", "")).startswith(("keras.", "tf_keras."))
 
 
+def is_legacy_layer(obj: object) -> bool:
+    return isinstance(obj, AnyLayer) and not isinstance(obj, symbols.KerasLayer)
+
+
+def is_keras_optimizer(obj: object) -> bool:
+    """True also for those that legacy Keras keeps from before 2.11."""
+    legacy = loaded_legacy_keras()
+    if legacy and isinstance(obj, legacy.optimizers.legacy.Optimizer):
+        return True
+    return isinstance(obj, AnyOptimizer)
+
+
 def is_bookkeeping(owner: object, name: str) -> bool:
     """Whether an attribute is one in which TensorFlow or Keras repeats what `owner` holds."""
     if name in attributes.TRACKING_ATTRIBUTES:
         return True
-    if isinstance(owner, MODELS):
+    if isinstance(owner, AnyModel):
         return name in MODEL_BOOKS
     if isinstance(owner, tf.train.Checkpoint):
         return name in ("_attached_dependencies", "_kwargs")
-    return name in _LAYER_BOOKS and isinstance(owner, (*LAYERS, *OPTIMIZERS))
+    return name in _LAYER_BOOKS and isinstance(owner, (AnyLayer, AnyOptimizer))
 
 
 def registered(owner: object, registers: Sequence[str]) -> list[object]:
@@ -106,7 +111,7 @@ def is_functional(layer: object) -> bool:
     if isinstance(layer, symbols.KerasLayer):
         return isinstance(layer, _Functional)
     is_graph = attributes.marked(layer, "_is_graph_network")
-    return bool(is_graph) and not isinstance(layer, tf.keras.Sequential)
+    return bool(is_graph) and not isinstance(layer, keras_class("Sequential"))
 
 
 def call_of(tensor: object) -> Any:
@@ -125,7 +130,7 @@ def stored_variables(layer: Any) -> dict[str, object]:
     Where Keras's own code stores a copy or a merged value, this gives the variable instead.
     """
     store: dict[str, object] = {}
-    if not isinstance(layer, LAYERS):
+    if not isinstance(layer, AnyLayer):
         return store
     layer.save_own_variables(store)
     if not is_from_keras(layer.save_own_variables):
@@ -179,7 +184,7 @@ def strategy_scope_of(weight: object) -> contextlib.AbstractContextManager[objec
 
 def has_positional_slots(optimizer: object) -> bool:
     """The older optimizers keep their slots by variable instead."""
-    return isinstance(optimizer, OPTIMIZERS)
+    return isinstance(optimizer, AnyOptimizer)
 
 
 def is_unused_optimizer(optimizer: Any) -> bool:
@@ -242,16 +247,19 @@ def forget_stale_children(optimizer: object) -> None:
         delattr(optimizer, "_coalesced_children")
 
 
-def legacy_rnn_states(layer: object) -> list[tf.Variable]:
+def legacy_rnn_states(layer: Any) -> list[tf.Variable]:
     """A stateful legacy Keras RNN keeps these out of its variables, and out of checkpoints."""
-    is_stateful = symbols.LEGACY_KERAS and isinstance(layer, tf.keras.layers.RNN) and layer.stateful
-    states = tf.nest.flatten(layer.states) if is_stateful else []  # type: ignore[attr-defined]
+    if not (is_legacy_layer(layer) and isinstance(layer, keras_class("layers.RNN"))):
+        return []
+    states = tf.nest.flatten(layer.states) if layer.stateful else []
     return [state for state in states if isinstance(state, tf.Variable)]
 
 
 def legacy_random_children(layer: object) -> dict[str, symbols.Trackable]:
     """A legacy Keras layer leaves its generator out of checkpoints, though not of SavedModels."""
-    if not isinstance(layer, _LEGACY_RANDOM_LAYERS):
+    if not is_legacy_layer(layer):
+        return {}
+    if not isinstance(layer, symbols.load("tf_keras.src.engine.base_layer", "BaseRandomLayer")):
         return {}
     generator = _legacy_generator(layer)
     has_state = attributes.reader("_rng_type")(generator) == generator.RNG_STATEFUL

@@ -172,6 +172,11 @@ def _require_support(model: tf.keras.Model) -> None:
             f"tce.fit needs Keras's TensorFlow backend, and Keras runs on {backend}. Set "
             "KERAS_BACKEND=tensorflow."
         )
+    if compat.is_legacy_layer(model) and not compat.LEGACY_KERAS:
+        raise ValueError(
+            "This is a model of tf_keras, and tf.keras is Keras 3. To train it with tce.fit, set "
+            "TF_USE_LEGACY_KERAS=1 before TensorFlow is imported."
+        )
     if not tf.executing_eagerly() or compat.uses_coordinator(model.distribute_strategy):
         raise ValueError(
             "tce.fit counts its steps in Python, so it cannot run in a graph or a tf.function, "

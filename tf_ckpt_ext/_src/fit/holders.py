@@ -17,7 +17,7 @@ from tf_ckpt_ext._src.state import (
 )
 
 _GENERATORS = (compat.SeedGenerator, tf.random.Generator)
-_OWNERS = (*compat.LAYERS, *compat.OPTIMIZERS, tf.Module, compat.KerasMetric)
+_OWNERS = (compat.AnyLayer, compat.AnyOptimizer, tf.Module, compat.KerasMetric)
 _HOLDERS = (plain_state.State, *variables.KINDS)
 _KINDS = (*_HOLDERS, *_GENERATORS, *_OWNERS)
 

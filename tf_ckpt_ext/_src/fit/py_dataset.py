@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import dataclasses
-import signal
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import batches
 from tf_ckpt_ext._src.fit.attributes import Attributes
 from tf_ckpt_ext._src.fit.batches import Batch, IndexedSource, Reading
+from tf_ckpt_ext._src.fit.loader_processes import Loaders
 from tf_ckpt_ext._src.fit.read_ahead import ReadAhead
 from tf_ckpt_ext._src.runtime import digests, text, warn
 from tf_ckpt_ext._src.state import generators, random_state
@@ -26,7 +26,6 @@ from tf_ckpt_ext._src.storage import records
 
 _BASES = (compat.PyDataset, tf.keras.utils.Sequence)
 _HOOKS = ("on_epoch_begin", "on_epoch_end")
-_in_worker: list[compat.PyDataset] = []  # The dataset of a worker process.
 
 
 def is_py_dataset(data: object) -> bool:
@@ -38,13 +37,13 @@ def has_hooks(dataset: compat.PyDataset) -> bool:
     return any(hook in vars(cls) for cls in own for hook in _HOOKS)
 
 
-def _hold_in_worker(dataset: compat.PyDataset) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group.
-    _in_worker[:] = [dataset]
+class _Threads(concurrent.futures.ThreadPoolExecutor):
+    def __init__(self, dataset: compat.PyDataset, count: int) -> None:
+        super().__init__(count)
+        self._dataset = dataset
 
-
-def _load_in_worker(index: int) -> object:
-    return _in_worker[0][index]
+    def load(self, index: int) -> concurrent.futures.Future[object]:
+        return self.submit(self._dataset.__getitem__, index)
 
 
 @dataclasses.dataclass
@@ -77,7 +76,7 @@ class PyDatasetSource(IndexedSource):
         self._workers, self._uses_processes = settings.workers, settings.use_multiprocessing
         self._queue_size = max(1, settings.max_queue_size)
         self._has_pool = self._workers > 1 or (self._workers > 0 and self._uses_processes)
-        self._pool: concurrent.futures.Executor | None = None
+        self._pool: Loaders | _Threads | None = None
         self._loading: collections.deque[concurrent.futures.Future[object]] = collections.deque()
         self._own_generators = [
             v for v in vars(dataset).values() if isinstance(v, generators.KINDS)
@@ -144,15 +143,12 @@ class PyDatasetSource(IndexedSource):
         self._ahead.settle()
 
     def _from_pool(self) -> object:
-        if self._pool is None and self._uses_processes:
-            self._pool = concurrent.futures.ProcessPoolExecutor(
-                self._workers, initializer=_hold_in_worker, initargs=(self._dataset,)
-            )
-        self._pool = self._pool or concurrent.futures.ThreadPoolExecutor(self._workers)
-        load = _load_in_worker if self._uses_processes else self._dataset.__getitem__
+        if self._pool is None:
+            kind = Loaders if self._uses_processes else _Threads
+            self._pool = kind(self._dataset, self._workers)
         end = self._position + self._queue_size
         for position in range(self._position + len(self._loading), min(end, self.length or end)):
-            self._loading.append(self._pool.submit(load, self._index(position)))
+            self._loading.append(self._pool.load(self._index(position)))
         return self._loading.popleft().result()
 
     def close(self) -> None:

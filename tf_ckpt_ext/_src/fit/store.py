@@ -16,6 +16,7 @@ from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.fit import final_model, holders
 from tf_ckpt_ext._src.fit.progress import Progress
+from tf_ckpt_ext._src.manager.machine import MachineCheck
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.restore import assignment, plan
@@ -37,9 +38,13 @@ _PROGRESS_KEY = f"fit{object_graph.ATTRIBUTES}py_state"
 
 class _Manager(CheckpointManager):
     _saves_unasked = False
+    _machine: MachineCheck
 
     def rank_only_since(self, step: int) -> None:
         self._scores_since = step
+
+    def resume_check(self, say: Callable[[str], object]) -> ResumeCheck:
+        return ResumeCheck(self.checkpoint, files.absolute(self.directory), self._machine, say)
 
 
 class Store:
@@ -72,8 +77,7 @@ class Store:
             self._unknown_mode = error
             del options["best_metric"]
             self.manager = _Manager(self.checkpoint, directory, **options)
-        directory = files.absolute(directory)
-        self.check = ResumeCheck(self.checkpoint, directory, say) if is_checked else None
+        self.check = self.manager.resume_check(say) if is_checked else None
         self.tolerates_nan = False
 
     def attach_losses(self) -> list[str]:

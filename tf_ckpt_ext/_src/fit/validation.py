@@ -13,7 +13,7 @@ from absl import logging
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import opener, traits
 from tf_ckpt_ext._src.data.source import Source
-from tf_ckpt_ext._src.fit import arrays, overriding, py_dataset, tracing
+from tf_ckpt_ext._src.fit import arrays, loader_processes, overriding, py_dataset, tracing
 from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.random import swapping
 from tf_ckpt_ext._src.runtime import cluster, digests
@@ -111,8 +111,8 @@ class Validation:
         data = self._repeatable_data
         if self._source and self._reshuffles(self._source):
             data = traits.rewound(data) or data
-        with swapping.stateless_draws("test_step"):
-            logs = overriding.evaluate(model, data, self._steps, callbacks)
+        with swapping.stateless_draws("test_step"), loader_processes.for_evaluation(data) as given:
+            logs = overriding.evaluate(model, given, self._steps, callbacks)
         if not self._is_traced:
             self._is_traced = True
             is_dataset = isinstance(data, tf.data.Dataset)

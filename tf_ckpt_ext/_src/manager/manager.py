@@ -18,7 +18,7 @@ from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.manager import global_generators, optimizer_edits
+from tf_ckpt_ext._src.manager import global_generators, machine, optimizer_edits
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
@@ -197,9 +197,10 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._is_eager = tf.executing_eagerly()
         if check_resume and not self._is_eager:
             raise ValueError("check_resume needs eager execution, to read the weights.")
+        self._machine = machine.MachineCheck(self._objects)
         self._check = None
         if check_resume:
-            self._check = ResumeCheck(self._objects, self._absolute_directory, _say)
+            self._check = ResumeCheck(self._objects, self._absolute_directory, self._machine, _say)
         self._is_rolling_back = False
         self._edits: list[str] = []  # That the last restore has taken up.
         self._note_setups()
@@ -307,7 +308,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             self._run_directory.rank_by(self._ranking)
         job, is_alone = save.in_flight(self._objects), cluster.workers() == 1
         # Several workers would see a save end at different calls, so they wait for the next save.
-        if job and job.done and is_alone and not self._preemption.requested:
+        if job and job.done and is_alone and not self._preemption.pending_signal():
             self.sync()
         is_due = self._is_due(self._step(), numbers, force=not check_interval)
         preempted = self._preemption.agreed
@@ -348,9 +349,11 @@ class CheckpointManager(tf.train.CheckpointManager):
         return prefix
 
     def _unasked_records(self, nodes: Sequence[object_graph.Node]) -> dict[str, str]:
-        if not self._saves_unasked:
-            return {}
-        return {**global_generators.records_for(nodes), **optimizer_edits.records_for(nodes)}
+        found = machine.records_for(nodes)
+        if self._saves_unasked:
+            found.update(global_generators.records_for(nodes))
+            found.update(optimizer_edits.records_for(nodes))
+        return found
 
     def _note_setups(self) -> None:
         if self._saves_unasked and tf.executing_eagerly():
@@ -358,8 +361,11 @@ class CheckpointManager(tf.train.CheckpointManager):
 
     def _restore_unasked(self, bundle: Bundle) -> None:
         try:
-            nodes = object_graph.View.of(self._objects).nodes()
             values = PendingValues(bundle, RestoreOptions())
+            self._machine.after_restore(values)
+            if not self._saves_unasked:
+                return
+            nodes = object_graph.View.of(self._objects).nodes()
             self._edits = optimizer_edits.take_up(values, nodes, is_rollback=self._is_rolling_back)
             if self._edits:
                 _say(changes.in_effect(self._edits))
@@ -380,11 +386,13 @@ class CheckpointManager(tf.train.CheckpointManager):
         """All workers go by the chief's clock and metrics, and by any worker's signal."""
         last, preemption = self._last_checkpoint_step, self._preemption
         steps = None if step is None or last is None else step - last
+        pending_signal = int(preemption.pending_signal())
+        self._machine.warn_if_changed()
 
         def decide() -> tuple[bool, int]:
             if metrics and self._needs_metric and self._needs_metric not in metrics:
                 raise ValueError(f"metrics has {sorted(metrics)}, and not {self._needs_metric!r}.")
-            stop = preemption.agreed or preemption.requested
+            stop = preemption.agreed or pending_signal
             seconds = time.monotonic() - self._last_save_time
             is_due = stop or self._schedule.is_due(steps, seconds, force=force)
             return bool(is_due or self._is_best(metrics)), int(stop)
@@ -396,8 +404,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         decision = cluster.Decision(
             f"call of save {preemption.block or ''}".strip(), is_frequent=True
         )
-        if preemption.requested:
-            decision.overrule((True, int(preemption.requested)))
+        if pending_signal:
+            decision.overrule((True, pending_signal))
         is_due, preemption.agreed = decision.make(decide)
         return is_due
 
@@ -537,7 +545,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         """If some restore has taken the step back, the interval starts again from there."""
         if checkpoint is self._objects:
             self._run_directory.after_restore(bundle, untaken)
-            if self._saves_unasked and self._run_directory.is_own(bundle.prefix):
+            if self._run_directory.is_own(bundle.prefix):
                 self._restore_unasked(bundle)
         if self._check:
             self._check.pause_if_restored()

@@ -69,4 +69,4 @@ def take_up(
 def _optimizers(nodes: Sequence[object_graph.Node]) -> dict[str, compat.Trackable]:
     if not tf.executing_eagerly():  # In a graph, a configuration cannot be read.
         return {}
-    return {node.path: node.obj for node in nodes if isinstance(node.obj, compat.KERAS_OPTIMIZERS)}
+    return {node.path: node.obj for node in nodes if compat.is_keras_optimizer(node.obj)}

@@ -9,14 +9,18 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 
 from absl import logging
 
+from tf_ckpt_ext._src.runtime import cluster
+
 _Handler = Callable[[int, FrameType | None], object] | int
-_displaced: list[tuple[int, _Handler]] = []  # The handlers that ours have replaced, oldest first.
+# For each open block, oldest first: the handlers that ours have replaced, by signal.
+_displaced: dict[int, dict[int, _Handler]] = {}
 _block_numbers = itertools.count(1)
+_NOTICE_SECONDS = 2.0  # TensorFlow looks once a second whether its own handler has been called.
 
 
 class Preemption:
@@ -25,44 +29,68 @@ class Preemption:
         self.agreed = 0  # The signal for which all workers stop at the next save.
         self._received: list[int] = []
         self._deadline = math.inf
-        self._has_progress = False
+        self._has_trained = False
+        self._notice_deadline: float | None = None  # Until then an earlier SIGTERM may show up.
 
-    @property
-    def requested(self) -> int:
-        """The signal that this process has had, or 0. A deadline counts as SIGTERM."""
-        is_over = self._has_progress and time.monotonic() >= self._deadline
-        return self._received[0] if self._received else signal.SIGTERM * is_over
+    def pending_signal(self) -> int:
+        """Returns the signal that asked this process to stop, or 0. A deadline is a SIGTERM."""
+        self._look_for_earlier_sigterm()
+        if self._received:
+            return self._received[0]
+        if self._has_trained and time.monotonic() >= self._deadline:
+            return signal.SIGTERM
+        return 0
+
+    def _look_for_earlier_sigterm(self) -> None:
+        if self._notice_deadline is None:
+            return
+        if time.monotonic() > self._notice_deadline:
+            self._notice_deadline = None
+        if cluster.take_preemption_notice():
+            self._receive(signal.SIGTERM, None)
 
     def end_round(self) -> None:
         """A loop may save before its first step, so the deadline waits for its second round."""
-        self._has_progress = True
+        self._has_trained = True
 
     @contextlib.contextmanager
     def listening(
-        self, signals: Iterable[int], seconds: float, sync: Callable[[], None]
+        self, signals: Collection[int], seconds: float, sync: Callable[[], None]
     ) -> Iterator[None]:
-        outer, depth = (self.block, self._deadline), len(_displaced)
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
-        self._has_progress &= bool(self.block)
-        self.block = next(_block_numbers)
+        outer_block = self.block
+        outer_deadline = self._deadline
+        self._deadline = min(outer_deadline, time.monotonic() + seconds)
+        if not outer_block:
+            self._has_trained = False
+        if signal.SIGTERM in signals:
+            self._notice_deadline = time.monotonic() + _NOTICE_SECONDS
+        block = self.block = next(_block_numbers)
+        _displaced[block] = {}
         try:
             for number in set(signals):
-                earlier = signal.signal(number, self._receive)
-                _displaced.append((number, signal.SIG_DFL if earlier is None else earlier))
+                _displaced[block][number] = signal.signal(number, self._receive) or signal.SIG_DFL
             yield
         except Exception:
             if self._received:  # The signal may end the process before Python prints this.
                 logging.exception("An error came before the save that a signal had asked for.")
             raise
         finally:
-            _put_back(depth)
-            self.block, self._deadline = outer
-            unanswered, self._received, self.agreed = self._received, [], 0
-            if unanswered:  # No save came after it, and the signal must not be lost.
-                with contextlib.ExitStack() as passing_on:
-                    for number in reversed(unanswered):
-                        passing_on.callback(signal.raise_signal, number)
-                    sync()
+            _put_back(block)
+            self.block = outer_block
+            self._deadline = outer_deadline
+            self._notice_deadline = None
+            self._pass_on_unanswered(sync)
+
+    def _pass_on_unanswered(self, sync: Callable[[], None]) -> None:
+        """A signal after which no save came must not be lost."""
+        unanswered = self._received
+        self._received = []
+        self.agreed = 0
+        if unanswered:
+            with contextlib.ExitStack() as passing_on:
+                for number in reversed(unanswered):
+                    passing_on.callback(signal.raise_signal, number)
+                sync()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if number not in self._received:
@@ -75,21 +103,32 @@ class Preemption:
             raise KeyboardInterrupt
 
     def exit(self) -> None:
-        number, self.agreed, self._received = self.agreed, 0, []
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        number = self.agreed
+        self.agreed = 0
+        self._received = []
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + number)
 
 
 def seconds_of(time_limit: datetime.timedelta | None) -> float:
-    if not isinstance(time_limit, datetime.timedelta | None):
+    if time_limit is None:
+        return math.inf
+    if not isinstance(time_limit, datetime.timedelta):
         raise ValueError(f"time_limit must be a datetime.timedelta, not {time_limit!r}.")
-    return math.inf if time_limit is None else time_limit.total_seconds()
+    return time_limit.total_seconds()
 
 
-def _put_back(depth: int = 0) -> None:
-    while len(_displaced) > depth:
-        signal.signal(*_displaced.pop())
+def _put_back(block: int) -> None:
+    for number, handler in _displaced.pop(block, {}).items():
+        signal.signal(number, handler)
+
+
+def _put_all_back() -> None:
+    for block in reversed(list(_displaced)):
+        _put_back(block)
 
 
 if hasattr(os, "register_at_fork"):
     # A forked worker makes no saves, and must still end when it is told to.
-    os.register_at_fork(after_in_child=_put_back)
+    os.register_at_fork(after_in_child=_put_all_back)

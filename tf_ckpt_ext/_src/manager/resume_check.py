@@ -20,6 +20,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.manager.machine import MachineCheck
 from tf_ckpt_ext._src.runtime import cluster, digests, text, warn
 from tf_ckpt_ext._src.state import object_graph, samples, variables
 from tf_ckpt_ext._src.storage import files, locate, records
@@ -45,6 +46,10 @@ _USUAL_CAUSES = (
     "tce.function, or a table inside dataset.map. Keep such state in a tce.State or a saved "
     "variable."
 )
+_ROUNDING_CAUSE = (
+    "Rounding can also do this, as on a GPU. To rule it out, stop and resume a run on one machine "
+    "with tf.config.experimental.enable_op_determinism()."
+)
 
 
 @dataclasses.dataclass
@@ -59,9 +64,15 @@ class ResumeCheck:
     """A `step` is any count of steps. Without one, each change of the weights counts as a step."""
 
     def __init__(
-        self, checkpoint: tf.train.Checkpoint, directory: str, say: Callable[[str], object]
+        self,
+        checkpoint: tf.train.Checkpoint,
+        directory: str,
+        machine: MachineCheck,
+        say: Callable[[str], object],
     ) -> None:
-        self._view, self._say = object_graph.View.of(checkpoint), say
+        self._view = object_graph.View.of(checkpoint)
+        self._machine = machine
+        self._say = say
         self._file = _Notes(files.join(directory, FILE))
         self._weights: dict[str, tf.Variable] = {}  # Those that are sampled, by path.
         self._trails: dict[str, _Trail] = {}  # By the checkpoint's name, oldest first.
@@ -161,7 +172,7 @@ class ResumeCheck:
             return False
         self._weights = found
         if self._comparison:
-            layers = [node.obj for node in nodes if isinstance(node.obj, compat.LAYERS)]
+            layers = [node.obj for node in nodes if isinstance(node.obj, compat.AnyLayer)]
             precision = max((_PRECISION.get(x.compute_dtype, 0) for x in layers), default=0)
             self._comparison.rounding = max(_ROUNDING, 4 * precision)
         return True
@@ -173,7 +184,7 @@ class ResumeCheck:
     def _conclude(self) -> None:
         comparison, self._comparison = self._comparison, None
         if comparison and comparison.steps:
-            self._file.result = comparison.report(self._say)
+            self._file.result = comparison.report(self._machine, self._say)
             self._file.write(self._trails)
 
 
@@ -246,21 +257,27 @@ class _Comparison:
             f"the save: {text.some(named)}."
         )
 
-    def report(self, say: Callable[[str], object]) -> str:
+    def report(self, machine: MachineCheck, say: Callable[[str], object]) -> str:
         """Returns the result in a few words."""
         steps = f"The {self.steps} steps that were done again are"
         if self.steps == 1:
             steps = "The step that was done again is"
         if self.difference:
-            known = f"The likely cause: {text.some(self.known_causes, 6, '; ')}."
-            causes = known if self.known_causes else _USUAL_CAUSES
-            logging.warning("%s %s Training goes on.", self.difference, causes)
+            logging.warning("%s %s Training goes on.", self.difference, self._explanation(machine))
             return "DIFFERS"
         if self.largest:
             say(f"{steps} the same but for rounding ({self.largest:.0e} of the weights' change).")
             return "same but for rounding"
         say(f"{steps} identical.")
         return "identical"
+
+    def _explanation(self, machine: MachineCheck) -> str:
+        explanation = _USUAL_CAUSES
+        if causes := [*self.known_causes, *machine.causes()]:
+            explanation = f"The likely cause: {text.some(causes, 6, '; ')}."
+        if machine.rules_out_rounding():
+            return explanation
+        return f"{explanation} {_ROUNDING_CAUSE}"
 
 
 class _Notes:

@@ -141,7 +141,14 @@ def undo_for(saveables: Sequence[compat.SaveableObject]) -> Action:
         variable = replicas.variable_of(saveable)
         copies = () if variable is None else variable.values
         parts += [VariableSaveable(copy, saveable.name) for copy in copies] or [saveable]
-    values = [list(map(capture.evaluate, part.specs)) for part in parts]
-    return lambda: [
-        part.restore(tensors, None) for part, tensors in zip(parts, values, strict=True)
-    ]
+    values = [_values_on_host(part) for part in parts]
+
+    def undo() -> None:
+        for part, tensors in zip(parts, values, strict=True):
+            part.restore(tensors, None)
+
+    return undo
+
+
+def _values_on_host(saveable: compat.SaveableObject) -> list[tf.Tensor]:
+    return [capture.on_host(capture.evaluate(spec)) for spec in saveable.specs]

@@ -124,7 +124,8 @@ def _why_nothing_matches(restore: Coordinator, found: Match) -> str | None:
     if any(graph.path(number) != object_graph.SAVE_COUNTER for number in found.valued):
         return None
     is_awaited = any(can_grow(waiting.owner) for waiting in found.waiting)
-    if is_awaited and (compat.LEGACY_KERAS or graph.origin is None):
+    is_legacy = any(compat.is_legacy_layer(obj) for _, obj in found.composites)
+    if is_awaited and (compat.LEGACY_KERAS or is_legacy or graph.origin is None):
         return None
     live = restore.graph_view.children_of(restore.graph_view.root)
     # An empty Checkpoint is how a program restores the objects that it attaches later.
@@ -155,7 +156,7 @@ def warn_of_untaken_weights(restore: Coordinator, found: Match) -> None:
     numbers = [
         waiting.number
         for waiting in found.waiting
-        if isinstance(waiting.owner, compat.LAYERS)
+        if isinstance(waiting.owner, compat.AnyLayer)
         and not can_grow(waiting.owner)
         and not vocabularies.can_have(waiting.owner)
         and waiting.name != "optimizer"  # A later `compile` takes that.

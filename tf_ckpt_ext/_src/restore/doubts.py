@@ -145,7 +145,7 @@ def _of_children(
     live = {
         edge: identity.of_layer(child)
         for edge, child in live_children.items()
-        if isinstance(child, compat.LAYERS)
+        if isinstance(child, compat.AnyLayer)
     }
     if any(layer.is_named_by_user for layer in live.values()):
         layers = graph.identity.layers

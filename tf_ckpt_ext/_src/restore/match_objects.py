@@ -70,7 +70,7 @@ class Match:
 
 def can_grow(owner: Live) -> bool:
     """Whether an object may yet make the children that it lacks. Of a module nobody can tell."""
-    if isinstance(owner, compat.LAYERS):
+    if isinstance(owner, compat.AnyLayer):
         return not owner.built
     if identity.is_optimizer(owner):
         return not compat.slot_count(owner)
@@ -154,7 +154,7 @@ def plan(
     saveables_of: SaveablesOf = collect.of_object,
 ) -> Plan:
     """The plan for the objects in `found` that no later restore has set."""
-    layers = [(n, obj) for n, obj in found.composites if isinstance(obj, compat.LAYERS)]
+    layers = [(n, obj) for n, obj in found.composites if isinstance(obj, compat.AnyLayer)]
     result = Plan(
         layers=[
             RestoredLayer(layer, graph.has_values(n), graph.vocabulary_key(n))

@@ -26,6 +26,13 @@ _MOST_UNHEARD = 100
 _BATCH = 25  # Frequent announcements are confirmed and deleted this many at a time.
 _POLL_MS = 1000  # A wait inside TensorFlow cannot be interrupted.
 _REPORT_SECONDS = 10.0
+_CHIEFS_REPORT_SECONDS = 4.0  # It waits only for the others to arrive, and they wait for its work.
+_PREEMPTION_NOTICE = "TF_DEFAULT_PREEMPTION_NOTICE_KEY"
+_SAME_CALLS = "Every worker must make the same calls, and save under the same name."
+_CHIEF_ALONE = (
+    f"{_SAME_CALLS} A likely cause is `if is_chief: manager.save()`: call save on all workers, "
+    "and only the chief will write."
+)
 # Every worker raises these as what they are, so that all take the same `except` branch.
 _SHARED_ERRORS = (*errors.CheckpointError.__subclasses__(), ValueError)
 _calls: collections.Counter[str] = collections.Counter()
@@ -129,7 +136,7 @@ class Decision:
     ) -> _Result:
         """Every worker works, and the chief concludes from their results. Any error is all's.
 
-        The list lacks the results of workers that take more than `patience` seconds.
+        So it is if the chief has waited for a worker for `patience` seconds.
         """
         if not self.is_ours:
             key = f"{self._key}/from-{self._rank}"
@@ -145,7 +152,7 @@ class Decision:
             for number in range(1, self._count):
                 whose = f"worker {number}'s {self._topic}"
                 if (outcome := _await(f"{self._key}/from-{number}", whose, patience)) is None:
-                    break
+                    raise errors.CheckpointError(f"Gave up waiting for {whose}. {_CHIEF_ALONE}")
                 compat.context().delete_config_key_value(f"{self._key}/from-{number}")
                 results.append(_result_of(outcome))
             self.result = conclude(results)
@@ -160,6 +167,18 @@ def common_seed() -> int:
     with contextlib.suppress(tf.errors.AlreadyExistsError):
         _put("tf_ckpt_ext/common seed", {"seed": seed})
     return _get("tf_ckpt_ext/common seed")["seed"]
+
+
+def take_preemption_notice() -> bool:
+    """On the chief: whether TensorFlow's coordination service has swallowed a worker's SIGTERM."""
+    if workers() == 1 or not is_chief():
+        return False
+    try:
+        compat.context().get_config_key_value(_PREEMPTION_NOTICE, 5)
+    except tf.errors.DeadlineExceededError:
+        return False
+    compat.context().delete_config_key_value(_PREEMPTION_NOTICE)
+    return True
 
 
 def gather(topic: str, work: Callable[[], _Result]) -> list[_Result]:
@@ -205,19 +224,20 @@ def _result_of(outcome: dict[str, Any]) -> Any:
 
 def _await(key: str, what: str, patience: float = math.inf) -> dict[str, Any] | None:
     """Waits for a message. A background save gives up once the program has ended."""
-    start, next_report, waited = time.monotonic(), _REPORT_SECONDS, 0.0
+    start = time.monotonic()
+    waited = 0.0
+    next_report = _REPORT_SECONDS
+    advice = _SAME_CALLS
+    if is_chief():
+        next_report = _CHIEFS_REPORT_SECONDS
+        advice = _CHIEF_ALONE
     while waited < (patience if threading.main_thread().is_alive() else _REPORT_SECONDS):
         # Ctrl-C while TensorFlow makes its timeout error would come out as a RuntimeError.
         with contextlib.suppress(tf.errors.DeadlineExceededError):
             return interrupts.finish_once(lambda: _get(key, _POLL_MS))
         if (waited := time.monotonic() - start) > next_report:
             next_report = 2 * waited
-            logging.warning(
-                "Waiting for %s for %.0f seconds now. Every worker must make the same calls, and "
-                "save under the same name.",
-                what,
-                waited,
-            )
+            logging.warning("Waiting for %s for %.0f seconds now. %s", what, waited, advice)
     return None
 
 

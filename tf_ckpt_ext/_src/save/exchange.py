@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import base64
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
-from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import cluster, digests, text, warn
+from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.runtime import cluster, digests
 from tf_ckpt_ext._src.state import capture, object_graph, replicas, shares
 from tf_ckpt_ext._src.storage import writing
 from tf_ckpt_ext._src.storage.writing import Value
 
 MOST_BYTES = 64 << 20  # From each worker. They pass through TensorFlow's coordination service.
-_PATIENCE_SECONDS = 60.0
+_PATIENCE_SECONDS = 120.0
 _Sent = dict[str, list[tuple[int, str]]]  # By key: each tensor's dtype and its encoded content.
 
 
@@ -65,36 +65,20 @@ class Exchange:
         tensors = {**self.own, **{key: rows[0] for key, rows in self.copies.items()}}
         return {key: _digest(tensor) for key, tensor in tensors.items()}
 
-    def _share(self, chiefs: Mapping[str, str]) -> tuple[_Sent, list[str]]:
-        """What is not as the chief has it, and the keys of those that are too large to send."""
+    def _share(self, chiefs: Mapping[str, str]) -> _Sent:
+        """Returns what is not as the chief has it."""
         differing = {key for key, digest in self._digests().items() if digest != chiefs.get(key)}
         found = {key: [self.own[key]] for key in differing & self.own.keys()}
         for key, (saved, *rows) in self.copies.items():
             if key in differing or _differ(saved, rows):
                 found[key] = rows
         encoded = {key: list(map(_encode, tensors)) for key, tensors in found.items()}
-        sizes = {
-            key: sum(len(data) * 3 // 4 for _, data in parts) for key, parts in encoded.items()
-        }
-        too_large = []
-        while sum(sizes.values()) > MOST_BYTES:
-            # An object's keys go together: half of a State would not decode.
-            owner = _owner(max(sizes, key=sizes.__getitem__))
-            sizes = {key: size for key, size in sizes.items() if _owner(key) != owner}
-            too_large.append(owner)
-        return {key: encoded[key] for key in sizes}, too_large
+        _refuse_too_large(encoded)
+        return encoded
 
     def _conclude(self, results: Sequence[Any]) -> None:
-        sent, workers = [result[0] for result in results[1:]], cluster.workers()
-        if len(results) < workers:
-            return logging.warning("A worker does not save, so only the chief's state is saved.")
-        too_large = sorted({name for result in results[1:] for name in result[1]})
-        if too_large and warn.is_new(Exchange, tuple(too_large)):
-            logging.warning(
-                "The workers differ in more than %d MiB each, so only the chief's %s is saved.",
-                MOST_BYTES >> 20,
-                text.some(too_large),
-            )
+        sent = results[1:]
+        workers = cluster.workers()
         added, keys = {}, set()
         for key, (saved, *rows) in self.copies.items():
             if any(key in theirs for theirs in sent) or _differ(saved, rows):
@@ -114,8 +98,19 @@ class Exchange:
             self.added += capture.strings({shares.KEY: record})
 
 
-def _owner(key: str) -> str:
-    return object_graph.path_of(key).partition("_array_")[0]
+def _refuse_too_large(encoded: _Sent) -> None:
+    sizes: collections.Counter[str] = collections.Counter()
+    for key, parts in encoded.items():
+        owner = object_graph.path_of(key).partition("_array_")[0]
+        sizes[owner] += sum(len(data) * 3 // 4 for _, data in parts)
+    if sizes.total() > MOST_BYTES:
+        largest, _ = sizes.most_common(1)[0]
+        raise errors.CheckpointError(
+            f"Its state differs from the chief's in {sizes.total():,} bytes, most of all in "
+            f"{largest}, and a checkpoint takes {MOST_BYTES:,} from each worker. Nothing was "
+            "saved. Make variables under strategy.scope(), and keep large state that is each "
+            "worker's own in a tf.train.Checkpoint, with a directory for each worker."
+        )
 
 
 def _differ(saved: tf.Tensor, rows: Sequence[tf.Tensor]) -> bool:

@@ -45,7 +45,7 @@ def records_of(wholes: Wholes) -> dict[str, str | bytes]:
     for path, obj in _by_path(wholes).items():
         if identity.is_optimizer(obj):
             fields["optimizers"][path] = identity.of_optimizer(obj)[:2]
-        if isinstance(obj, compat.LAYERS):
+        if isinstance(obj, compat.AnyLayer):
             fields["layers"][path] = identity.of_layer(obj)
         if scale := identity.adapter_scale(obj):
             fields["adapter_scales"][path] = scale
@@ -62,7 +62,7 @@ def records_of(wholes: Wholes) -> dict[str, str | bytes]:
 def add_to(plan: Plan, wholes: Wholes, bundle: Bundle) -> None:
     """Has a plan refresh the layers, and refuse objects that are not the saved ones."""
     objects = _by_path(wholes)
-    layers = {path: obj for path, obj in objects.items() if isinstance(obj, compat.LAYERS)}
+    layers = {path: obj for path, obj in objects.items() if isinstance(obj, compat.AnyLayer)}
     digests = (bundle.record(_VOCABULARIES_KEY, _VOCABULARIES) or {}).get("digests", {})
     for path, layer in layers.items():
         digest = digests.get(path)

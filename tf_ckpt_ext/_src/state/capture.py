@@ -39,7 +39,7 @@ def capture(saveables: Sequence[compat.SaveableObject], *, detach: bool = False)
             if tensor is None:
                 logging.warning("%s has no value yet, and is not saved.", spec.name)
                 continue
-            tensor = _on_host(tensor)
+            tensor = on_host(tensor)
             if detach and tensor.dtype != tf.variant:
                 with tf.device(tensor.device):  # A DenseHashTable exports the buffers that it uses.
                     tensor = tf.raw_ops.DeepCopy(x=tensor)
@@ -66,7 +66,7 @@ def read_variables(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
                 values = compat.read_variables([handles[position] for position in batch], dtype)
             else:
                 values = [
-                    _on_host(tf.raw_ops.ReadVariableOp(resource=handles[n], dtype=dtype))
+                    on_host(tf.raw_ops.ReadVariableOp(resource=handles[n], dtype=dtype))
                     for n in batch
                 ]
             for position, value in zip(batch, values, strict=True):
@@ -85,7 +85,7 @@ def variable_values(keys: Sequence[str], tensors: Sequence[tf.Tensor]) -> list[V
     return [Value(key, "", t, t.device) for key, t in zip(keys, tensors, strict=True)]
 
 
-def _on_host(tensor: tf.Tensor) -> tf.Tensor:
+def on_host(tensor: tf.Tensor) -> tf.Tensor:
     """Left on an accelerator, the values would double its memory as training moved on."""
     host = host_of(tensor.device)
     if tensor.device == host:

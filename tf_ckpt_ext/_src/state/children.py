@@ -85,7 +85,7 @@ def children(obj: compat.Trackable) -> Children:
     if (cell := wrapped_cell(obj)) is not None:
         return obj._children_over(children(cell) if isinstance(cell, compat.Trackable) else {})
     compat.initialize_tracking(obj)
-    if isinstance(obj, tf.keras.optimizers.Optimizer):
+    if isinstance(obj, compat.AnyOptimizer):
         compat.forget_stale_children(obj)
     found = {
         name: child
@@ -100,7 +100,7 @@ def children(obj: compat.Trackable) -> Children:
             _complete(obj, _items(obj), found, _OVERLOOKED)
     elif isinstance(obj, tf.Module | tf.train.Checkpoint):
         _complete(obj, vars(obj).items(), found, _OVERLOOKED)
-        if isinstance(obj, compat.LAYERS):
+        if isinstance(obj, compat.AnyLayer):
             found.update(compat.legacy_random_children(obj))
             if compat.legacy_rnn_states(obj) and tf.executing_eagerly():
                 found[APPENDED] = untracked.RnnStates.of(obj)
@@ -113,7 +113,7 @@ def wrapped_cell(obj: compat.Trackable) -> Any:
 
 
 def is_unbuilt(obj: compat.Trackable) -> bool:
-    return isinstance(obj, compat.LAYERS) and not obj.built
+    return isinstance(obj, compat.AnyLayer) and not obj.built
 
 
 def _complete(
@@ -167,7 +167,7 @@ def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
 
 def is_appended(path: str) -> bool:
     """Whether a path or key is of state that files of `tf.train` or earlier releases can lack."""
-    if compat.LEGACY_KERAS and compat.LEGACY_LATE_CHILDREN.search(path):
+    if compat.loaded_legacy_keras() and compat.LEGACY_LATE_CHILDREN.search(path):
         return True
     return APPENDED in path and APPENDED in path.split("/")
 

@@ -25,7 +25,6 @@ _RECORD = records.Kind(
         "adapter_scales": records.Optional([(int, float)]),
     }
 )
-_OPTIMIZERS = (*compat.KERAS_OPTIMIZERS, tf.compat.v1.train.Optimizer)
 _FRAMEWORK_MODULES = ("keras.", "tf_keras.", "tensorflow.")
 
 
@@ -97,7 +96,7 @@ def of(objects: Sequence[object]) -> Identity:
     for number, obj in enumerate(objects):
         if type(obj) in object_graph.LEAVES:
             continue
-        if isinstance(obj, compat.LAYERS):
+        if isinstance(obj, compat.AnyLayer):
             found.layers[number] = of_layer(obj)
             if calls := wiring.of(obj):
                 found.wirings[number] = calls
@@ -142,7 +141,7 @@ def _layer(cls: type, name: str) -> Layer:
 
 
 def is_optimizer(obj: object) -> bool:
-    return isinstance(obj, _OPTIMIZERS)
+    return compat.is_keras_optimizer(obj) or isinstance(obj, tf.compat.v1.train.Optimizer)
 
 
 def of_optimizer(optimizer: object) -> Optimizer:

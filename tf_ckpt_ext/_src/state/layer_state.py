@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.state import object_graph, variables, vocabularies
 
-_NORMALIZATIONS = (compat.KerasNormalization, tf.keras.layers.Normalization)
+_Normalization = compat.keras_class("layers.Normalization")
 _STEPS = {
     "train_function": "make_train_function",
     "test_function": "make_test_function",
@@ -27,7 +27,7 @@ class RestoredLayer(NamedTuple):
 
 
 def layers_among(nodes: Iterable[object_graph.Node]) -> list[RestoredLayer]:
-    layers = (node.obj for node in nodes if isinstance(node.obj, compat.LAYERS))
+    layers = (node.obj for node in nodes if isinstance(node.obj, compat.AnyLayer))
     return [RestoredLayer(layer, layer.built) for layer in layers]
 
 
@@ -41,7 +41,7 @@ def owners_of(restored: Iterable[compat.Trackable]) -> list[RestoredLayer]:
         for variable in restored
         if variables.name_of(variable).rpartition("/")[2] in ("mean", "variance")
     }
-    layers = _live_instances(_NORMALIZATIONS) if ids else []
+    layers = _live_instances(_Normalization) if ids else []
     return [
         RestoredLayer(layer, True)
         for layer in layers
@@ -53,10 +53,10 @@ def refresh(restored: Sequence[RestoredLayer], read: Callable[[str], bytes | Non
     """Brings layers up to date, once their variables have been assigned."""
     changed = set()
     for layer, _, vocabulary_key in restored:
-        if not (isinstance(layer, _NORMALIZATIONS) or vocabularies.can_have(layer)):
+        if not (isinstance(layer, _Normalization) or vocabularies.can_have(layer)):
             continue
         before = _constants(layer)
-        if isinstance(layer, _NORMALIZATIONS):
+        if isinstance(layer, _Normalization):
             layer.finalize_state()  # It computes with copies of its variables.
         elif vocabulary_key and vocabularies.of(layer) is None and (data := read(vocabulary_key)):
             vocabularies.give(layer, data)
@@ -77,15 +77,17 @@ def _constants(layer: tf.keras.layers.Layer) -> list[np.ndarray]:
 
 def _trace_anew(layers: set[int]) -> None:
     """Has each model with one of `layers`, by id, drop its traces. It may not be in the restore."""
-    for model in _live_instances(compat.MODELS):
+    for model in _live_instances(compat.AnyModel):
         makers = [maker for step, maker in _STEPS.items() if vars(model).get(step)]
         if makers and any(id(layer) in layers for layer in compat.layers_within(model)):
             for maker in makers:
                 getattr(model, maker)(force=True)
 
 
-def _live_instances(classes: tuple[type, ...]) -> list[Any]:
-    return [obj for obj in gc.get_objects() if issubclass(type(obj), classes)]
+def _live_instances(kind: type) -> list[Any]:
+    objects = gc.get_objects()
+    classes = {cls for cls in set(map(type, objects)) if issubclass(cls, kind)}
+    return [obj for obj in objects if type(obj) in classes]
 
 
 def _finish_feature_spaces(restored: Sequence[RestoredLayer]) -> None:

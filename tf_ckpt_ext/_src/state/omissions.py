@@ -15,11 +15,11 @@ from tf_ckpt_ext._src.state import children, generators, object_graph, untracked
 from tf_ckpt_ext._src.state.moving_averages import MovingAverages
 
 _GENERATORS = (*generators.KINDS, np.random.BitGenerator)
-_CALLBACKS = (compat.KerasCallback, tf.keras.callbacks.Callback)
+_Callback = compat.keras_class("callbacks.Callback")
 _STATEFUL = (compat.Trackable, *children.HOLDERS, *children.DISTRIBUTED)
-_LOSSES = (compat.KerasLoss, tf.keras.losses.Loss)
-_LISTS_VARIABLES = (*compat.LAYERS, *compat.OPTIMIZERS)
-_OWNERS = (tf.Module, tf.train.Checkpoint, *compat.LAYERS)
+_Loss = compat.keras_class("losses.Loss")
+_LISTS_VARIABLES = (compat.AnyLayer, compat.AnyOptimizer)
+_OWNERS = (tf.Module, tf.train.Checkpoint, compat.AnyLayer)
 _VALUES = (tf.Tensor, np.ndarray, np.generic, int, float)
 _USE_STATE = "Keep it in a tce.State, as in tce.State(step=0)"
 _USE_PLAIN_GENERATOR = (
@@ -80,7 +80,9 @@ def _report_replaced_variables(nodes: Sequence[object_graph.Node]) -> None:
     for node in nodes:
         if not node.children or not isinstance(node.obj, _OWNERS):
             continue
-        if isinstance(node.obj, tf.keras.layers.Normalization):  # Legacy Keras's does so itself.
+        if isinstance(
+            node.obj, compat.keras_class("layers.Normalization")
+        ):  # Legacy Keras's does so itself.
             continue
         attributes = vars(node.obj)
         for name, node_id in node.children:
@@ -97,7 +99,7 @@ def _report_replaced_variables(nodes: Sequence[object_graph.Node]) -> None:
 def _report_unreached_weights(nodes: Sequence[object_graph.Node]) -> None:
     """Through its optimizer alone, a weight gets its value only after the first step's gradient."""
     composites = [node for node in nodes if type(node.obj) not in object_graph.LEAVES]
-    optimizers = [node for node in composites if isinstance(node.obj, compat.OPTIMIZERS)]
+    optimizers = [node for node in composites if isinstance(node.obj, compat.AnyOptimizer)]
     topic = "weights", len(nodes), *(compat.slot_count(node.obj) for node in optimizers)
     if not optimizers or not warn.is_new(nodes[0].obj, topic):
         return
@@ -131,13 +133,15 @@ def _reached_without(
 
 
 def _is_model(obj: object) -> bool:
-    return isinstance(obj, (tf.Module, *compat.LAYERS)) and not isinstance(obj, compat.OPTIMIZERS)
+    return isinstance(obj, (tf.Module, compat.AnyLayer)) and not isinstance(
+        obj, compat.AnyOptimizer
+    )
 
 
 def _listed_variables(owner: object) -> list[compat.Trackable]:
     """Its own, and those of the losses that it holds, which are no part of the object graph."""
     attributes = [item for _, item in _own_attributes(owner)]
-    losses = [loss for _, loss in walk.find(attributes, _LOSSES, "")]
+    losses = [loss for _, loss in walk.find(attributes, (_Loss,), "")]
     listed = [getattr(obj, "variables", None) for obj in (owner, *losses)]
     listed += [list(vars(loss).values()) for loss in losses]
     if not tf.executing_eagerly():
@@ -157,12 +161,12 @@ def _omissions(node: object_graph.Node, obj: object) -> Iterator[tuple[str, str]
     elif isinstance(obj, tf.train.Checkpoint):
         for name, value in _own_attributes(obj):
             if _holds_only_plain_values(value):
-                is_callbacks = any(walk.find(value, _CALLBACKS, name))
+                is_callbacks = any(walk.find(value, (_Callback,), name))
                 advice = _USE_FIT if is_callbacks else _USE_STATE
                 yield name, f"holds plain values, which a checkpoint does not save. {advice}"
             else:
                 yield from _unsaved(name, value)
-    elif isinstance(obj, (tf.Module, *compat.LAYERS)):
+    elif isinstance(obj, (tf.Module, compat.AnyLayer)):
         for name, value in _own_attributes(obj):
             if name != "history":  # Keras leaves its History there.
                 yield from _unsaved(name, value)
@@ -189,12 +193,12 @@ def _own_attributes(obj: object) -> list[tuple[str, object]]:
 
 @functools.cache
 def _may_matter(cls: type) -> bool:
-    return issubclass(cls, (*_GENERATORS, *_CALLBACKS, *_LOSSES, *walk.CONTAINERS))
+    return issubclass(cls, (*_GENERATORS, _Callback, _Loss, *walk.CONTAINERS))
 
 
 def _unsaved(name: str, value: object) -> Iterator[tuple[str, str]]:
-    for path, found in walk.find(value, (*_GENERATORS, *_CALLBACKS), name):
-        if isinstance(found, _CALLBACKS):
+    for path, found in walk.find(value, (*_GENERATORS, _Callback), name):
+        if isinstance(found, _Callback):
             yield path, f"is a callback, whose state is not saved. {_USE_FIT}"
         elif not untracked.Generator.can_hold(found):
             yield path, f"is a random generator, whose state is not saved. {_USE_PLAIN_GENERATOR}"

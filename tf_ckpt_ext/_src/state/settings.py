@@ -58,7 +58,7 @@ def parts_of(model: tf.keras.Model) -> tuple[dict[str, Any], dict[str, Any]]:
         obj = node.obj
         if isinstance(obj, tf.keras.layers.InputLayer | tf.keras.metrics.Metric):
             continue
-        if isinstance(obj, compat.LAYERS):
+        if isinstance(obj, compat.AnyLayer):
             layers[node.path] = obj
         elif identity.is_optimizer(obj):
             optimizers[node.path] = obj

@@ -28,7 +28,7 @@ _by_table: weakref.WeakKeyDictionary[object, Vocabulary] = weakref.WeakKeyDictio
 
 
 def can_have(layer: object) -> bool:
-    if not isinstance(layer, compat.VOCABULARY_LAYERS):
+    if not isinstance(layer, compat.VocabularyLayer):
         return False
     return _is_lookup(layer) or "bin_boundaries" in vars(layer)
 

@@ -52,7 +52,7 @@ def _compare(
             continue  # A function of the user's own cannot be compared.
         if _ALIASES.get(was, was) != _ALIASES.get(now, now):
             yield f"{layer.name} was saved with {setting}={was!r}, and has {now!r}."
-        elif was == "hard_sigmoid" and is_keras_2 != compat.LEGACY_KERAS:
+        elif was == "hard_sigmoid" and is_keras_2 != compat.is_legacy_layer(layer):
             yield (
                 f"{layer.name} has {setting}='hard_sigmoid', whose slope is 1/5 in Keras 2 and 1/6 "
                 "in Keras 3, and was saved by the other."

@@ -78,7 +78,7 @@ def warm_start(
         TypeError: `source` or a key of `rename` is not a name.
     """
     paths = list(map(files.user_path, [path] if isinstance(path, files.Path) else path))
-    is_one = isinstance(skip, (str, tf.Module, *compat.LAYERS, *variables.KINDS))
+    is_one = isinstance(skip, (str, tf.Module, compat.AnyLayer, *variables.KINDS))
     patterns = [skip] if is_one else list(skip)
     _check_arguments(target, paths, source, rename or {}, optimizer)
     average, options = Average(len(paths)), RestoreOptions()

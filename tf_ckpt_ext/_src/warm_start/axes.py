@@ -24,7 +24,7 @@ class Axes(NamedTuple):
 def of_resized(objects: Sequence[object], resized: Collection[int]) -> Iterator[tuple[int, Axes]]:
     """For the weights of the layers among `objects`. Both go by the ids of the weights."""
     for layer in objects:
-        if not isinstance(layer, compat.LAYERS) or not _has_any(layer, resized):
+        if not isinstance(layer, compat.AnyLayer) or not _has_any(layer, resized):
             continue
         cell = getattr(layer, "cell", layer)
         recurrent: Any = getattr(cell, "recurrent_kernel", None)
@@ -70,10 +70,14 @@ def _joiner_before(layer: tf.keras.layers.Layer, resized: Collection[int]) -> st
 
 def _possible_flatten(layer: Any, objects: Sequence[Any], resized: Collection[int]) -> str:
     """In a subclass, a Dense may follow any Flatten, unless it fits a layer that grows with it."""
-    flattens = [obj for obj in objects if isinstance(obj, tf.keras.layers.Flatten)]
-    if not flattens or not isinstance(layer, tf.keras.layers.Dense):
+    flattens = [obj for obj in objects if isinstance(obj, compat.keras_class("layers.Flatten"))]
+    if not flattens or not isinstance(layer, compat.keras_class("layers.Dense")):
         return ""
-    others = [obj for obj in objects if isinstance(obj, tf.keras.layers.Dense) and obj is not layer]
+    others = [
+        obj
+        for obj in objects
+        if isinstance(obj, compat.keras_class("layers.Dense")) and obj is not layer
+    ]
     widths = {other.units for other in others if _has_any(other, resized)}
     return "" if layer.weights[0].shape[0] in widths else flattens[0].name
 

@@ -66,7 +66,7 @@ class Follower:
         layers = {each: self._target.objects[each.node] for each in sources if not each.is_bins}
         followed: set[Lookup] = set()
         for layer in self._target.objects:
-            if not (isinstance(layer, tf.keras.layers.Embedding) and layer.weights):
+            if not (isinstance(layer, compat.keras_class("layers.Embedding")) and layer.weights):
                 continue
             readers = _feeding(layer, layers)
             followed.update(readers)
@@ -93,7 +93,7 @@ class Follower:
         readers = [
             reader
             for reader in self._target.objects
-            if isinstance(reader, compat.LAYERS)
+            if isinstance(reader, compat.AnyLayer)
             and reader.weights
             and _holds(axes.feeders(reader), layer)
         ]

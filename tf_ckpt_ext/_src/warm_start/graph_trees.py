@@ -18,7 +18,7 @@ from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf, unique
 _MODEL_LAYERS = (compat.FUNCTIONAL, compat.OPERATIONS)
 _UNNAMED = (children.UNNAMED_LAYERS, children.UNNAMED_VARIABLES)
 _METRIC_VARIABLES = re.compile(r"total|count|(true|false)_(positives|negatives)")
-_WEIGHTLESS = (compat.KerasMetric, tf.keras.metrics.Metric, compat.SeedGenerator)
+_WEIGHTLESS = (compat.keras_class("metrics.Metric"), compat.SeedGenerator)
 
 
 def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
@@ -148,7 +148,7 @@ class LiveBuilder(_Builder):
 
     def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
         obj = self._objects[child]
-        is_other_state = isinstance(unit.obj, tf.keras.layers.RNN) and edge == "states"
+        is_other_state = isinstance(unit.obj, compat.keras_class("layers.RNN")) and edge == "states"
         if is_variable(self._graph, child):
             is_counter = tf.as_dtype(obj.dtype).is_integer and not len(obj.shape)
             is_other_state |= self._graph.is_incidental(child) or (is_counter and not unit.is_layer)

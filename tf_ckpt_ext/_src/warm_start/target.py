@@ -53,7 +53,7 @@ class Target:
         if not self.weights:
             raise _not_built(getattr(obj, "name", "The target"))
         self._named = {id(named.obj): named for named in (self.root, *self.root.below())}
-        stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.LAYERS) else ""
+        stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.AnyLayer) else ""
         self.names = {w: _take(stem + w.names_under(self.root)[0], taken) for w in self.weights}
         self.skipped: set[Weight] = set()
         self.matched: set[int] = set()  # The places in `skip` of what has matched.
@@ -68,7 +68,7 @@ class Target:
 
     def _require_built(self) -> None:
         """A built layer may hold others that it never uses, so it is not looked into."""
-        layers = {n: obj for n, obj in enumerate(self.objects) if isinstance(obj, compat.LAYERS)}
+        layers = {n: obj for n, obj in enumerate(self.objects) if isinstance(obj, compat.AnyLayer)}
         built = [number for number, layer in layers.items() if layer.built]
         for number in walk.reachable([1], lambda n: self.graph.edges(n).values(), without=built):
             layer = layers.get(number)
@@ -123,7 +123,7 @@ class Target:
             return live
         if saved.layout in (Layout.EXPORTED, Layout.TRAINABLE_FIRST):
             weights = live.all_weights
-            if saved.layout is Layout.TRAINABLE_FIRST and isinstance(obj, compat.LAYERS):
+            if saved.layout is Layout.TRAINABLE_FIRST and isinstance(obj, compat.AnyLayer):
                 ordered = self._as_weights([*obj.trainable_weights, *obj.non_trainable_weights])
                 weights = [weight for weight in ordered if weight in set(weights)]
             if not saved.parts:
@@ -178,7 +178,7 @@ def _parts_of(obj: compat.Trackable) -> list[compat.Trackable]:
 
 def _declared_weights(obj: compat.Trackable) -> list[compat.Trackable]:
     """Those that a layer or a module says it has. Legacy Keras counts its metrics' among them."""
-    if not isinstance(obj, compat.LAYERS):
+    if not isinstance(obj, compat.AnyLayer):
         return list(tf.Module.variables.fget(obj)) if isinstance(obj, tf.Module) else []
     of_metrics = {id(variable) for metric in obj.metrics for variable in metric.variables}
     return [w for w in obj.weights if variables.is_variable(w) and id(w) not in of_metrics]

@@ -14,7 +14,11 @@ from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.storage import index
 
-_layers = tf.keras.layers
+_Bidirectional = compat.keras_class("layers.Bidirectional")
+_Rnn = compat.keras_class("layers.RNN")
+_GruCell = compat.keras_class("layers.GRUCell")
+_LstmCell = compat.keras_class("layers.LSTMCell")
+_SimpleCell = compat.keras_class("layers.SimpleRNNCell")
 _OLD_NAMES = {
     **dict.fromkeys(["weights", "w", "matrix"], "kernel"),
     **dict.fromkeys(["biases", "b"], "bias"),
@@ -91,13 +95,13 @@ def conversions(
     """Empty unless `layer` is recurrent, and the scope holds TF1 cells."""
     if any(name.endswith("recurrent_kernel") for name in found):
         return {}
-    if isinstance(layer, _layers.Bidirectional):
+    if isinstance(layer, _Bidirectional):
         parts = {"fw/": layer.forward_layer, "bw/": layer.backward_layer}
-    elif isinstance(layer, _layers.RNN) or children.wrapped_cell(layer) is not None:
+    elif isinstance(layer, _Rnn) or children.wrapped_cell(layer) is not None:
         return conversions(layer.cell, scope, found, entries)
     elif cells := getattr(layer, "cells", None):
         parts = {f"cell_{number}/": cell for number, cell in enumerate(cells)}
-    elif isinstance(layer, _layers.LSTMCell | _layers.GRUCell | _layers.SimpleRNNCell):
+    elif isinstance(layer, (_LstmCell, _GruCell, _SimpleCell)):
         return _of_cell(layer, scope, found, entries)
     else:
         return {}
@@ -116,7 +120,7 @@ def _of_cell(
     for marker, what in _UNSUPPORTED.items():
         if keys := [key for name, key in found.items() if marker in name]:
             raise NoEquivalent(f"{scope} has {what} ({keys[0]}), which no Keras cell has.")
-    is_gru, is_lstm = isinstance(cell, _layers.GRUCell), isinstance(cell, _layers.LSTMCell)
+    is_gru, is_lstm = isinstance(cell, _GruCell), isinstance(cell, _LstmCell)
     if is_gru and cell.reset_after:
         raise NoEquivalent(f"A TF1 GRU such as {scope} needs a Keras GRU with reset_after=False.")
     blocks = [_under(found, "gates/"), _under(found, "candidate/")] if is_gru else [found]

@@ -1,0 +1,93 @@
+"""Processes that load a PyDataset's batches, and that outlive a signal to the whole job."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Iterator
+from multiprocessing import connection
+from typing import Any
+
+from tf_ckpt_ext._src import compat
+
+_dataset: Any = None  # In a loader process.
+
+
+class Loaders(concurrent.futures.ProcessPoolExecutor):
+    """Its processes take no signal, so they end when it shuts down or when their parent dies."""
+
+    def __init__(self, dataset: compat.PyDataset, count: int) -> None:
+        dismissal, self._dismiss = multiprocessing.Pipe(duplex=False)
+        super().__init__(count, initializer=_start_loader, initargs=(dataset, dismissal))
+        self._loading: weakref.WeakSet[concurrent.futures.Future[object]] = weakref.WeakSet()
+
+    def load(self, index: int) -> concurrent.futures.Future[object]:
+        future = self.submit(_load, index)
+        self._loading.add(future)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        # A process that ends in the middle of a result would leave the pool waiting for the rest.
+        concurrent.futures.wait(list(self._loading))
+        self._dismiss.send(None)
+        super().shutdown(wait)
+
+
+def _start_loader(dataset: compat.PyDataset, dismissal: connection.Connection) -> None:
+    global _dataset
+    _dataset = dataset
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # Programs that it starts would inherit SIG_IGN.
+    threading.Thread(target=_exit_with_trainer, args=(dismissal,), daemon=True).start()
+
+
+def _exit_with_trainer(dismissal: connection.Connection) -> None:
+    trainer: Any = multiprocessing.parent_process()
+    connection.wait([dismissal, trainer.sentinel])
+    os._exit(0)
+
+
+def _load(index: int) -> object:
+    return _dataset[index]
+
+
+@contextlib.contextmanager
+def for_evaluation(data: object) -> Iterator[object]:
+    """Stands in for a PyDataset with processes. Keras would wait for ever for one that has died."""
+    if not (isinstance(data, compat.PyDataset) and data.use_multiprocessing and data.workers):
+        yield data
+        return
+    with contextlib.closing(_ThroughLoaders(data)) as stand_in:
+        yield stand_in
+
+
+class _ThroughLoaders(compat.PyDataset):
+    """Keras's threads ask it for batches, and it asks our processes."""
+
+    def __init__(self, dataset: compat.PyDataset) -> None:
+        super().__init__(workers=dataset.workers, max_queue_size=dataset.max_queue_size)
+        self._dataset = dataset
+        self._loaders = Loaders(dataset, dataset.workers)
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches
+
+    def __getitem__(self, index: int) -> object:
+        return self._loaders.load(index).result()
+
+    def on_epoch_begin(self) -> None:
+        self._dataset.on_epoch_begin()
+        self.close()  # Their copies of the dataset are out of date.
+        self._loaders = Loaders(self._dataset, self.workers)
+
+    def on_epoch_end(self) -> None:
+        self._dataset.on_epoch_end()
+
+    def close(self) -> None:
+        self._loaders.shutdown()
