@@ -73,21 +73,26 @@ class _ThroughLoaders(compat.PyDataset):
         super().__init__(workers=dataset.workers, max_queue_size=dataset.max_queue_size)
         self._dataset = dataset
         self._loaders = Loaders(dataset, dataset.workers)
+        self._lock = threading.Lock()  # Keras may have started its threads before it calls a hook.
 
     @property
     def num_batches(self) -> int | None:
         return self._dataset.num_batches
 
     def __getitem__(self, index: int) -> object:
-        return self._loaders.load(index).result()
+        with self._lock:
+            loading = self._loaders.load(index)
+        return loading.result()
 
     def on_epoch_begin(self) -> None:
-        self._dataset.on_epoch_begin()
-        self.close()  # Their copies of the dataset are out of date.
-        self._loaders = Loaders(self._dataset, self.workers)
+        with self._lock:
+            self._dataset.on_epoch_begin()
+            self._loaders.shutdown()  # Their copies of the dataset are out of date.
+            self._loaders = Loaders(self._dataset, self.workers)
 
     def on_epoch_end(self) -> None:
         self._dataset.on_epoch_end()
 
     def close(self) -> None:
-        self._loaders.shutdown()
+        with self._lock:
+            self._loaders.shutdown()
