@@ -160,12 +160,7 @@ def _distributed(path: str, recorded: bytes, names: list[str]) -> Snapshot:
     proto = text_format.Parse(recorded.decode(), compat.DistributedSnapshotMetadata())
     if "DONE" not in names:
         raise Unfinished("The save job has not finished: it is running, or was killed.")
-    matches = filter(None, map(_CHUNK.fullmatch, files.listing(files.join(path, "chunks"))))
-    chunks = {tuple(map(int, match.groups())): match[0] for match in matches}
-    present = {(stream, number) for stream, number, _ in chunks}
-    for stream, number in sorted(present):
-        if number and (stream, number - 1) not in present:
-            raise failure(path, f"Chunk {number - 1} of stream {stream} is missing.")
+    chunks = _chunks(path)
     elements = sum(count for _, _, count in chunks)
     expected = _source_size(path)
     if expected is not None and elements < expected:
@@ -175,6 +170,17 @@ def _distributed(path: str, recorded: bytes, names: list[str]) -> Snapshot:
     _require_content(path, parts)
     by_part = [[part] for part in parts]
     return Snapshot(path, spec, None, proto.compression, elements, parts, by_part, distributed=True)
+
+
+def _chunks(path: str) -> dict[tuple[int, ...], str]:
+    """Returns their names, by stream, number and count of elements. A gap is an error."""
+    matches = filter(None, map(_CHUNK.fullmatch, files.listing(files.join(path, "chunks"))))
+    chunks = {tuple(map(int, match.groups())): match[0] for match in matches}
+    present = {(stream, number) for stream, number, _ in chunks}
+    for stream, number in sorted(present):
+        if number and (stream, number - 1) not in present:
+            raise failure(path, f"Chunk {number - 1} of stream {stream} is missing.")
+    return chunks
 
 
 def _source_size(path: str) -> int | None:

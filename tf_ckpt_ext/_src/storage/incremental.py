@@ -50,20 +50,9 @@ class Writer:
             )
             return writing.write_values(prefix, values, io_device)
         contents = _contents(values)
-        linked: list[_Part] = []
-        for part in self._committed_parts()[:_MOST_LINKS]:
-            target = writing.part_prefix(prefix, len(linked))
-            if part.contents.items() <= contents.items() and _link(part, target):
-                linked.append(part)
-        done = {name for part in linked for name in part.contents}
-        same = {name for name, content in contents.items() if self._contents.get(name) == content}
-        rest = [value for value in values if value[:2] not in done]
-        unchanged = [value for value in rest if value[:2] in same]
-        lasting = [
-            *writing.shards_of([v for v in unchanged if writing.size_of(v.tensor) >= _LARGE]),
-            *writing.shards_of([v for v in unchanged if writing.size_of(v.tensor) < _LARGE]),
-        ]
-        shards = [*lasting, *writing.shards_of([v for v in rest if v[:2] not in same])]
+        linked = self._link_unchanged_parts(prefix, contents)
+        lasting, changing = self._shards_to_write(values, contents, linked)
+        shards = [*lasting, *changing]
         count = len(linked) + len(shards)
         parts = [writing.part_prefix(prefix, number) for number in range(count)]
         writing.write_parts(parts[len(linked) :], shards, io_device)
@@ -79,6 +68,33 @@ class Writer:
         ]
         self._contents = contents
         self._last_index = final + ".index", journal.fingerprint(prefix + ".index")
+
+    def _link_unchanged_parts(self, prefix: str, contents: dict[_Name, _Content]) -> list[_Part]:
+        linked: list[_Part] = []
+        for part in self._committed_parts()[:_MOST_LINKS]:
+            target = writing.part_prefix(prefix, len(linked))
+            if part.contents.items() <= contents.items() and _link(part, target):
+                linked.append(part)
+        return linked
+
+    def _shards_to_write(
+        self, values: Sequence[Value], contents: dict[_Name, _Content], linked: Sequence[_Part]
+    ) -> tuple[list[writing.Shard], list[writing.Shard]]:
+        """Returns those of the values that are as at the last save, and those of the others."""
+        done = {name for part in linked for name in part.contents}
+        same = {name for name, content in contents.items() if self._contents.get(name) == content}
+        large, small, changed = [], [], []
+        for value in values:
+            if value[:2] in done:
+                continue
+            if value[:2] not in same:
+                changed.append(value)
+            elif writing.size_of(value.tensor) >= _LARGE:
+                large.append(value)
+            else:
+                small.append(value)
+        lasting = [*writing.shards_of(large), *writing.shards_of(small)]
+        return lasting, writing.shards_of(changed)
 
     def _committed_parts(self) -> list[_Part]:
         """If the last commit failed, its files' names may be those of an older save's files."""

@@ -66,10 +66,7 @@ class Index(NamedTuple):
 def parse(data: bytes) -> Index:
     """Parses a V2 index file."""
     rows = _rows(data)
-    key, value = next(rows, (None, b""))
-    shards = _message(compat.BundleHeaderProto, value).num_shards
-    if key != b"" or not 0 < shards < 10**6:
-        raise Malformed("has no valid header")
+    shards = _shard_count(rows)
     entries, extents = {}, []
     slice_sizes: dict[str, int] = {}
     slice_elements: dict[str, int] = {}
@@ -86,9 +83,7 @@ def parse(data: bytes) -> Index:
         if shape and min(shape) < 0:
             raise Malformed(f"gives {name} the impossible shape {list(shape)}")
         if proto.slices:  # Slices sort first, so all have been seen.
-            specs = tuple(_slice_spec(shape, part) for part in proto.slices)
-            if sum(map(elements, specs)) != slice_elements.get(name, 0):
-                raise Malformed(f"lists slices of {name} that it does not hold")
+            specs = _listed_slices(name, shape, proto, slice_elements.get(name, 0))
             entries[name] = Entry(dtype, shape, slice_sizes.get(name, 0), specs)
             continue
         fits = count * width == size if width else count <= size
@@ -102,6 +97,24 @@ def parse(data: bytes) -> Index:
         else:
             entries[name] = Entry(dtype, shape, size, (), shard, offset, proto.crc32c)
     return Index(entries, extents, shards)
+
+
+def _shard_count(rows: Iterator[tuple[bytes, bytes]]) -> int:
+    """Reads the header, which is the first row."""
+    key, value = next(rows, (None, b""))
+    shards = _message(compat.BundleHeaderProto, value).num_shards
+    if key != b"" or not 0 < shards < 10**6:
+        raise Malformed("has no valid header")
+    return shards
+
+
+def _listed_slices(
+    name: str, shape: tuple[int, ...], proto: compat.BundleEntryProto, held_elements: int
+) -> tuple[str, ...]:
+    specs = tuple(_slice_spec(shape, part) for part in proto.slices)
+    if sum(map(elements, specs)) != held_elements:
+        raise Malformed(f"lists slices of {name} that it does not hold")
+    return specs
 
 
 def parse_v1(data: bytes) -> dict[str, Entry]:

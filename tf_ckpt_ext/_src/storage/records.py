@@ -90,8 +90,10 @@ def _has_form(value: Any, form: Form) -> bool:
         return is_row and all(map(_has_form, value, form))
     if not isinstance(form, dict):  # Python takes a boolean for an integer.
         return isinstance(value, form) and (form in (bool, object) or not isinstance(value, bool))
-    if not isinstance(value, dict):
-        return False
+    return isinstance(value, dict) and _has_fields(value, form)
+
+
+def _has_fields(value: dict, form: dict) -> bool:
     if str in form:
         return all(_has_form(item, form[str]) for item in value.values())
     return all(_has_form(value.get(name), form[name]) for name in form)

@@ -79,34 +79,41 @@ def carry_out(folder: str, record: journal.Journal) -> None:
     """Does what a journal says. Safe to repeat from any point."""
     directory = files.split(folder)[0]
     owns_state = record.owns_state(folder)
-
-    def set_state(text: str) -> None:
-        if owns_state:
-            files.replace(files.join(directory, record.state_file or ""), text.encode(), folder)
-
     if not record.is_placed(directory):
-        staged = [name for name in record.moves if files.size(files.join(folder, name)) is not None]
-        by_rename = record.moves_by_rename(directory)
-        # TensorFlow's readers know no journal, and the prefix is about to be half old, half new.
-        if owns_state and record.index_before is not None and staged == record.moves:
-            set_state(record.state_staged)
-            if by_rename:  # The staged copy will not stay whole either.
-                _move_replaced(files.join(directory, record.name), folder)
-                set_state(record.state_replaced(folder))
-        for name in staged:
-            source, target = files.join(folder, name), files.join(directory, name)
-            if by_rename:
-                files.rename(source, target)
-            else:
-                files.place(source, target, folder)
+        _place_files(folder, record, owns_state)
     files.sync(directory)
-    set_state(record.state_after)
+    if owns_state:
+        _set_state(folder, record, record.state_after)
     for name, new_name in record.set_aside.items():
         layout.rename(files.join(directory, name), files.join(directory, new_name))
     if record.set_aside:
         files.sync(directory)
     if owns_state or record.state_file is None:
         prune([files.join(directory, name) for name in record.prune])
+
+
+def _place_files(folder: str, record: journal.Journal, owns_state: bool) -> None:
+    directory = files.split(folder)[0]
+    staged = [name for name in record.moves if files.size(files.join(folder, name)) is not None]
+    by_rename = record.moves_by_rename(directory)
+    # TensorFlow's readers know no journal, and the prefix is about to be half old, half new.
+    if owns_state and record.index_before is not None and staged == record.moves:
+        _set_state(folder, record, record.state_staged)
+        if by_rename:  # The staged copy will not stay whole either.
+            _move_replaced(files.join(directory, record.name), folder)
+            _set_state(folder, record, record.state_replaced(folder))
+    for name in staged:
+        source = files.join(folder, name)
+        target = files.join(directory, name)
+        if by_rename:
+            files.rename(source, target)
+        else:
+            files.place(source, target, folder)
+
+
+def _set_state(folder: str, record: journal.Journal, text: str) -> None:
+    path = files.join(files.split(folder)[0], record.state_file or "")
+    files.replace(path, text.encode(), folder)
 
 
 def _move_replaced(prefix: str, folder: str) -> None:

@@ -71,23 +71,32 @@ def read(directory: str, name: str, names: Iterable[str], pending: str | None) -
         pending: The text that an unfinished commit is about to write there, if any.
     """
     path = files.join(directory, name)
-    if pending is None and (size := files.size(path) or 0) > MAX_BYTES:
-        _warn(path, f"It has {size:,} bytes, against at most {MAX_BYTES:,}.")
-        return None
-    if pending is None and files.size(path) is None:
-        return None
+    if pending is None:
+        size = files.size(path)
+        if size is None:
+            return None
+        if size > MAX_BYTES:
+            _warn(path, f"It has {size:,} bytes, against at most {MAX_BYTES:,}.")
+            return None
     proto, cause = _parse(pending or _decode(files.read(path) or b""), directory)
-    if cause or not proto.model_checkpoint_path:
-        _warn(path, cause or "It names no checkpoint.")
     if not proto.model_checkpoint_path:
+        _warn(path, cause or "It names no checkpoint.")
         return None
+    if cause:
+        _warn(path, cause)
+    return _from_proto(proto, directory, names, is_parsed=not cause)
+
+
+def _from_proto(
+    proto: compat.CheckpointState, directory: str, names: Iterable[str], *, is_parsed: bool
+) -> StateFile:
     listed = list(filter(None, proto.all_model_checkpoint_paths))
     prefixes = _locate(directory, names, [*listed, proto.model_checkpoint_path])
     stamps = proto.all_model_checkpoint_timestamps
     times = dict(zip(prefixes, stamps, strict=False)) if len(stamps) == len(listed) else {}
     prefixes = list(dict.fromkeys(reversed(prefixes)))[::-1]
     is_whole = (
-        not cause and proto.model_checkpoint_path in listed and len(stamps) in (0, len(listed))
+        is_parsed and proto.model_checkpoint_path in listed and len(stamps) in (0, len(listed))
     )
     dates = [times.get(prefix, 0.0) for prefix in prefixes] if times else []
     return StateFile(prefixes, dates, proto.last_preserved_timestamp, is_whole)
