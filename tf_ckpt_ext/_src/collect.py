@@ -62,14 +62,20 @@ def of_object(obj: compat.Trackable, stem: str) -> tuple[Saveables, list[object_
     found, attributes = [], []
     factories = {"": special} if special else compat.saveable_factories(obj)
     for name, factory in factories.items():
-        by_tensor = not legacy_name and (bool(special) or compat.has_serialize_to_tensors(obj))
-        local = legacy_name or ("" if by_tensor else name)
-        key = stem + compat.escape(local)
-        made = list(_from_factory(factory, key))
+        if not legacy_name and (special or compat.has_serialize_to_tensors(obj)):
+            made = list(_from_factory(factory, stem))
+            attributes += [(key[len(stem) :], key, full_name) for key in _spec_names(made)]
+        else:
+            attribute = legacy_name or name
+            key = stem + compat.escape(attribute)
+            made = list(_from_factory(factory, key))
+            attributes.append((attribute, key, full_name))
         found += made
-        keys = dict.fromkeys(spec.name for s in made for spec in s.specs) if by_tensor else [key]
-        attributes += [(k[len(stem) :] if by_tensor else local, k, full_name) for k in keys]
     return found, attributes
+
+
+def _spec_names(found: Saveables) -> list[str]:
+    return list(dict.fromkeys(spec.name for saveable in found for spec in saveable.specs))
 
 
 def _of_stored(

@@ -65,9 +65,24 @@ def inspect_eager(dataset: tf.data.Dataset) -> tuple[graphs.Graph | None, Bindin
         return None, bindings
     _bind_stages(bindings, dataset, graph)
     bindings.functions = [compat.hold_function(function) for function in graph.functions.values()]
-    for name, stage in bindings.stages.items() if light is not None else ():
+    if light is not None:
+        _note_left_out_data(bindings, graph)
+    _bind_captures(bindings, graph, owners)
+    return graph, bindings
+
+
+def _note_left_out_data(bindings: Bindings, graph: graphs.Graph) -> None:
+    for name, stage in bindings.stages.items():
         constants = [reference for _, reference in graphs.inputs(graph.nodes[name])]
         graph.left_out.update(zip(constants, compat.in_memory_tensors(stage), strict=False))
+
+
+def _bind_captures(
+    bindings: Bindings,
+    graph: graphs.Graph,
+    owners: dict[str, tuple[tf.data.Dataset, tf.types.experimental.ConcreteFunction]],
+) -> None:
+    """`owners` has each function and its stage, by the function's name."""
     for node, _ in graph.stages:
         for function_name, references in graphs.captures(node).items():
             if function_name not in owners:
@@ -76,7 +91,6 @@ def inspect_eager(dataset: tf.data.Dataset) -> tuple[graphs.Graph | None, Bindin
             bindings.tensors.update(zip(references, function.captured_inputs, strict=True))
             if compat.has_default_cycle_length(stage):
                 bindings.default_cycles.add(node.name)
-    return graph, bindings
 
 
 def _without_data(dataset: tf.data.Dataset) -> tf.Tensor | None:

@@ -32,10 +32,11 @@ def ways_to(target: Position, saved: Record, reader: Reader) -> Iterator[Positio
     """Yields positions to try in turn, until one has the saved elements before it."""
     epoch, position = target.place
     is_function = reader.epochs.is_function
-    if is_function and not saved.get("pipeline") and epoch == 0:
+    is_after_epoch = is_function and not saved.get("pipeline")
+    if is_after_epoch and epoch == 0:
         yield target._replace(seeds=reader.own_seeds)
         return
-    source = reader.epochs.source(epoch - 1 if is_function and not saved.get("pipeline") else epoch)
+    source = reader.epochs.source(epoch - 1 if is_after_epoch else epoch)
     if saved.get("initial") is not None:
         target = _with_old_fields(target, saved, reader)
     rewritten = target._replace(seeds=reader.own_seeds, state=None)
@@ -49,14 +50,20 @@ def ways_to(target: Position, saved: Record, reader: Reader) -> Iterator[Positio
     else:
         if _keeps_stream(source, saved, epoch):
             yield _checked(rewritten, source, is_function)
-        logging.warning(
-            "%s So the dataset is read as it was given, and a restore may replay it from epoch 0.",
-            _OPENING,
-        )
-        # A state would bring back only the shuffles of its own epoch.
-        yield target._replace(state=None) if is_function else target
-        if source.traits.reshuffles and not is_function:
-            yield target._replace(state=None)  # This process may have moved the live shuffles on.
+        yield from _as_given(target, source, is_function)
+
+
+def _as_given(target: Position, source: Source, is_function: bool) -> Iterator[Position]:
+    logging.warning(
+        "%s So the dataset is read as it was given, and a restore may replay it from epoch 0.",
+        _OPENING,
+    )
+    if is_function:  # A state would bring back only the shuffles of its own epoch.
+        yield target._replace(state=None)
+        return
+    yield target
+    if source.traits.reshuffles:
+        yield target._replace(state=None)  # This process may have moved the live shuffles on.
 
 
 def _checked(rewritten: Position, source: Source, is_function: bool) -> Position:
@@ -71,14 +78,21 @@ def _keeps_stream(source: Source, saved: Record, epoch: int) -> bool:
     """Whether the rewritten pipeline gives what the dataset itself does, in all epochs."""
     if source.plan is None or source.bindings.generators or saved.get("initial") is None:
         return False
+    return _had_one_pass_per_epoch(source, saved, epoch) and _is_rewritten_alike(source)
+
+
+def _had_one_pass_per_epoch(source: Source, saved: Record, epoch: int) -> bool:
     shared = saved.get("shared") or {"shuffles": [], "variables": []}
     # A shuffle that a function's epochs share must have been in each of them.
     others = [count for _, _, count in shared["shuffles"]]
     allowed = {0, epoch} if source.has_new_shuffles else {epoch}
     if shared["variables"] or not allowed.issuperset([*others, *(saved.get("passes") or ())]):
         return False
-    if others and saved.get("pipeline"):
-        return False
+    return not (others and saved.get("pipeline"))
+
+
+def _is_rewritten_alike(source: Source) -> bool:
+    assert source.plan is not None
     graph = source.plan.graph
     for stage, downstream in graph.stages:
         if any(_is_random(node, scope) for node, scope in graph.called_by(stage)):

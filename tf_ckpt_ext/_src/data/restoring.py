@@ -139,29 +139,44 @@ def _together(
     rows = saved.get("rows")
     if layout and rows is None:
         return move._replace(change=Change([layout]))
+    rows = rows or []
     if layout or not saved["is_own"]:
         target = target._replace(pass_starts=())
-    is_sharded = isinstance(source.dataset, compat.ShardedDataset)
     is_borrowed = not saved["is_own"] and not cluster.is_chief()  # It has the chief's record.
     if layout or is_borrowed:
-        saved = {**saved, "digests": [], "splits": None}
-        if not (layout and is_sharded):  # Its function makes other stages, so only the data counts.
-            saved["pipeline"] = workers.only_element_type(saved.get("pipeline") or {})
+        saved = _without_own_checks(saved, source, is_other_layout=bool(layout))
     if is_borrowed:
-        rows = [0] * len(rows or ())
-        # Its generators and variables are its own.
-        seeds = target.seeds and target.seeds._replace(generators=())
-        target = target._replace(seeds=seeds, variables=())
-        if saved.get("initial") is not None:
-            saved.update(initial=[], epoch_start=None)
+        rows = [0] * len(rows)
+        target = _without_own_variables(saved, target)
 
     def seek() -> Change | None:
         change = workers.agreed(functools.partial(_compare, saved, target, source, options, name))
-        if change and not (change.can_ignore and options.on_pipeline_change == "ignore"):
+        if change and not _is_ignored(change, options):
             return change
         change = _seek(reader, saved, target, source, workers.agreed)
         if layout:
-            return workers.compare(rows or [], reader.recent, layout) or change
+            return workers.compare(rows, reader.recent, layout) or change
         return change
 
     return move._replace(seek=seek)
+
+
+def _is_ignored(change: Change, options: RestoreOptions) -> bool:
+    return change.can_ignore and options.on_pipeline_change == "ignore"
+
+
+def _without_own_checks(saved: Record, source: Source, *, is_other_layout: bool) -> Record:
+    """Returns a copy of a record for a worker that reads another share than its writer did."""
+    saved = {**saved, "digests": [], "splits": None}
+    is_sharded = isinstance(source.dataset, compat.ShardedDataset)
+    if not (is_other_layout and is_sharded):  # Its function makes other stages.
+        saved["pipeline"] = workers.only_element_type(saved.get("pipeline") or {})
+    return saved
+
+
+def _without_own_variables(saved: Record, target: Position) -> Position:
+    """Takes the chief's generators and variables out of `saved`, and out of the result."""
+    if saved.get("initial") is not None:
+        saved.update(initial=[], epoch_start=None)
+    seeds = target.seeds and target.seeds._replace(generators=())
+    return target._replace(seeds=seeds, variables=())

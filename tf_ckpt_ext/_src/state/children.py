@@ -218,8 +218,11 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | No
             node = node_for(item, (*parents, id(value)))
             if node is not None:
                 nodes[name] = node
-    if not nodes:
-        return None
+    return _stand_in_for(value, nodes) if nodes else None
+
+
+def _stand_in_for(value: object, nodes: dict[object, compat.Trackable]) -> StandIn:
+    """Names the members of a container, or refuses it if their names would not last."""
     if isinstance(value, set | frozenset):
         # A set's order changes from run to run. The order of its members' names does not.
         by_name = {text.natural(str(getattr(node, "name", ""))): node for node in nodes.values()}

@@ -62,31 +62,59 @@ def encode(encoder: Encoder, values: Sequence[Any], path: str, depth: int) -> Js
 def _encode_alike(
     encoder: Encoder, values: Sequence[Any], form: _Form, path: str, depth: int
 ) -> Json:
-    def one_by_one() -> Json:
-        return ["each", [encoder.encode(value, f"{path}[...]", depth) for value in values]]
-
-    first, numbers, undo = values[0], encoder.numbers, encoder.undo_from_here()
+    first = values[0]
     if form is None or (len(values) < _SHORTEST and type(first) is not np.ndarray):
-        return one_by_one()
+        return _encode_each(encoder, values, path, depth)
     if isinstance(first, np.generic):
         return ["scalars", encoder.encode_array(np.array(values), path)]
     if type(first) is np.ndarray:
-        known = len(numbers)
-        new = [row for row in values if id(row) not in numbers and encoder.add_number(row)]
-        # As where one transition's next frame is the first of the next.
-        places = None if len(new) == len(values) else [numbers[id(row)] - known for row in values]
-        return ["rows", encoder.encode_array(np.array(new, first.dtype), path), places]
+        return _encode_rows(encoder, values, path)
     encoder.require_shallow(path, depth)
-    fields = list(first) if type(first) is dict else range(len(first))
-    by_field = (list(map(operator.itemgetter(field), values)) for field in fields)
-    found = [encode(encoder, column, f"{path}[...]", depth + 1) for column in by_field]
     if type(first) is dict:
-        if all(id(value) not in numbers and encoder.add_number(value) for value in values):
-            return ["dicts", fields, found]
-        undo()  # One of them is in two places.
-        return one_by_one()
+        return _encode_dicts(encoder, values, path, depth)
+    fields = _encode_fields(encoder, values, range(len(first)), path, depth)
     cls = type(first)
-    return ["tuples", None if cls is tuple else [cls.__module__, cls.__name__, cls._fields], found]
+    return ["tuples", None if cls is tuple else [cls.__module__, cls.__name__, cls._fields], fields]
+
+
+def _encode_each(encoder: Encoder, values: Sequence[Any], path: str, depth: int) -> Json:
+    return ["each", [encoder.encode(value, f"{path}[...]", depth) for value in values]]
+
+
+def _encode_rows(encoder: Encoder, rows: Sequence[np.ndarray], path: str) -> Json:
+    numbers = encoder.numbers
+    known = len(numbers)
+    new = []
+    for row in rows:
+        if id(row) not in numbers:
+            encoder.add_number(row)
+            new.append(row)
+    positions = None
+    if len(new) < len(rows):  # As where one transition's next frame is the first of the next.
+        positions = [numbers[id(row)] - known for row in rows]
+    return ["rows", encoder.encode_array(np.array(new, rows[0].dtype), path), positions]
+
+
+def _encode_dicts(encoder: Encoder, dicts: Sequence[dict], path: str, depth: int) -> Json:
+    undo = encoder.undo_from_here()
+    keys = list(dicts[0])
+    fields = _encode_fields(encoder, dicts, keys, path, depth)
+    for value in dicts:
+        if id(value) in encoder.numbers:  # It is in two places.
+            undo()
+            return _encode_each(encoder, dicts, path, depth)
+        encoder.add_number(value)
+    return ["dicts", keys, fields]
+
+
+def _encode_fields(
+    encoder: Encoder, values: Sequence[Any], keys: Sequence[object], path: str, depth: int
+) -> list[Json]:
+    fields = []
+    for key in keys:
+        column = list(map(operator.itemgetter(key), values))
+        fields.append(encode(encoder, column, f"{path}[...]", depth + 1))
+    return fields
 
 
 def decode(decoder: Decoder, column: Json) -> list[Any]:
@@ -101,10 +129,20 @@ def decode(decoder: Decoder, column: Json) -> list[Any]:
     if kind == "scalars":
         return list(decoder.decode_array(*content[0]["array"]))
     if kind == "rows":
-        known = len(decoder.mutable)
-        rows = [row.copy() for row in decoder.decode_array(*content[0]["array"])]
-        decoder.mutable += rows
-        return rows if content[1] is None else [decoder.mutable[known + n] for n in content[1]]
+        return _decode_rows(decoder, *content)
+    return _decode_fields(decoder, kind, content)
+
+
+def _decode_rows(decoder: Decoder, stacked: Json, positions: list[int] | None) -> list[Any]:
+    known = len(decoder.mutable)
+    rows = [row.copy() for row in decoder.decode_array(*stacked["array"])]
+    decoder.mutable += rows
+    if positions is None:
+        return rows
+    return [decoder.mutable[known + position] for position in positions]
+
+
+def _decode_fields(decoder: Decoder, kind: str, content: Json) -> list[Any]:
     fields = zip(*(decode(decoder, each) for each in content[1]), strict=True)
     if kind == "dicts":
         dicts = [dict(zip(content[0], row, strict=True)) for row in fields]

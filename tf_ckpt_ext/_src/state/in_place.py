@@ -64,7 +64,11 @@ class Refill:
             else:
                 self.displace(live, path)
             return
-        self._targets[id(saved)], self._sources[id(live)] = live, id(saved)
+        self._targets[id(saved)] = live
+        self._sources[id(live)] = id(saved)
+        self._pair_contents(saved, live, path)
+
+    def _pair_contents(self, saved: Any, live: Any, path: str) -> None:
         if type(live) is collections.deque and live.maxlen != saved.maxlen:
             self.resized_deques.append(f"{path} had maxlen={saved.maxlen}, and has {live.maxlen}")
         if type(live) is collections.defaultdict:
@@ -108,11 +112,11 @@ class Refill:
             return done[id(saved)]
         live = self._targets.get(id(saved))
         if kind is np.ndarray or kind in generators.KINDS:
-            if kind is np.ndarray and live is not None:
-                live[...] = saved
-            elif live is not None:
-                generators.set_state(live, generators.state_of(saved))
-            return saved if live is None else live
+            return _fill_leaf(saved, live)
+        return self._fill_container(saved, live, done)
+
+    def _fill_container(self, saved: Any, live: Any, done: dict[int, Any]) -> Any:
+        kind = type(saved)
         items = [self._fill(item, done) for item in walk.members(saved)]
         keys = list(saved)
         live = done[id(saved)] = saved.copy() if live is None else live
@@ -135,6 +139,17 @@ class Refill:
             for pair in pairs
             if sys.getrefcount(pair[0]) > unheld or _is_part_of_an_array(pair[0])
         ]
+
+
+def _fill_leaf(saved: Any, live: Any) -> Any:
+    """For an array or a generator."""
+    if live is None:
+        return saved
+    if type(saved) is np.ndarray:
+        live[...] = saved
+    else:
+        generators.set_state(live, generators.state_of(saved))
+    return live
 
 
 def _fits(saved: Any, live: Any) -> bool:

@@ -140,26 +140,7 @@ def prepare(
         # The program's set-up has rebound these, so it may hold them under other names too.
         for name in set(rebound).intersection(rebound_fields(state)):
             refill.displace(getattr(state, name), name)
-    problems = []
-    absent = [name for name in fields_of(state) if name not in fields]
-    # Releases up to 0.3 did not save such a field.
-    absent = [name for name in absent if not name.startswith(compat.TRACKING_PREFIX)]
-    if strict and absent:
-        problems.append(
-            f"The checkpoint has no value for {text.some(absent, 20)} of the State {where}. Pass "
-            "strict=False to keep the present value of a new field."
-        )
-    resized = f"In the State {where}, the deque {text.some(refill.resized_deques, 3, '; ')}."
-    if strict and refill.resized_deques:
-        problems.append(f"{resized} Pass strict=False to fill it with the newest items that fit.")
-    if lacking := refill.without_factory:
-        problems.append(
-            f"In the State {where}, {text.some(lacking)} held a defaultdict with a function of the "
-            "program's. Give the State such a defaultdict in that place before the restore."
-        )
-    if problems:
-        message = " ".join([*problems, "Nothing was restored."])
-        raise errors.MismatchError(message)._with_tf_types(AssertionError)
+    _refuse_misfits(state, fields, refill, where, strict=strict)
 
     def assign() -> None:
         history.is_in_use = True
@@ -170,7 +151,7 @@ def prepare(
                 history.first[name] = value
             setattr(state, name, value)
         if refill.resized_deques:
-            logging.warning("%s It gets the newest items that fit.", resized)
+            logging.warning("%s It gets the newest items that fit.", _resized(refill, where))
         if held := refill.still_held():
             logging.warning(
                 "In the State %s, %s could not be restored in place, and the program still holds "
@@ -182,6 +163,35 @@ def prepare(
             )
 
     return assign
+
+
+def _refuse_misfits(
+    state: State, fields: dict[str, object], refill: in_place.Refill, where: str, *, strict: bool
+) -> None:
+    problems = []
+    absent = [name for name in fields_of(state) if name not in fields]
+    # Releases up to 0.3 did not save such a field.
+    absent = [name for name in absent if not name.startswith(compat.TRACKING_PREFIX)]
+    if strict and absent:
+        problems.append(
+            f"The checkpoint has no value for {text.some(absent, 20)} of the State {where}. Pass "
+            "strict=False to keep the present value of a new field."
+        )
+    if strict and refill.resized_deques:
+        advice = "Pass strict=False to fill it with the newest items that fit."
+        problems.append(f"{_resized(refill, where)} {advice}")
+    if lacking := refill.without_factory:
+        problems.append(
+            f"In the State {where}, {text.some(lacking)} held a defaultdict with a function of the "
+            "program's. Give the State such a defaultdict in that place before the restore."
+        )
+    if problems:
+        message = " ".join([*problems, "Nothing was restored."])
+        raise errors.MismatchError(message)._with_tf_types(AssertionError)
+
+
+def _resized(refill: in_place.Refill, where: str) -> str:
+    return f"In the State {where}, the deque {text.some(refill.resized_deques, 3, '; ')}."
 
 
 def _encode(state: State, arrays: list[np.ndarray] | None) -> str:

@@ -75,9 +75,8 @@ class Encoder:
             self.add_number(value)
         return data
 
-    def add_number(self, value: object) -> bool:
+    def add_number(self, value: object) -> None:
         self.numbers[id(value)] = len(self.numbers)
-        return True
 
     def undo_from_here(self) -> Callable[[], None]:
         arrays = self._arrays if self._arrays is not None else []
@@ -96,41 +95,53 @@ class Encoder:
             raise _refusal(field, f"contains itself, or is nested more than {MAX_DEPTH} deep")
 
     def _encode(self, value: Any, path: str, depth: int) -> Json:
-        def each(items: Iterable[object]) -> list[Json]:
-            return [self.encode(item, f"{path}[{n}]", depth) for n, item in enumerate(items)]
-
         kind = type(value)
-        if kind in (list, collections.deque) and self._arrays is not None and columns.pays(value):
-            column = columns.encode(self, list(value), path, depth)
-            return self._in_version_2(
-                "columns", [column] if kind is list else [column, value.maxlen]
-            )
-        if kind is list:
-            return each(value)
+        if kind in (list, collections.deque):
+            return self._encode_sequence(value, path, depth)
         if kind is tuple:
-            return {"tuple": each(value)}
+            return {"tuple": self._each(value, path, depth)}
+        if kind in (set, frozenset):  # Sorted, so that equal states give equal files.
+            return {kind.__name__: sorted(self._keys(value, path, depth), key=json.dumps)}
+        if kind in MAPPINGS:
+            return self._encode_mapping(value, path, depth)
+        if named_classes.is_namedtuple(value) and not isinstance(value, enum.Enum):
+            name = [kind.__module__, kind.__name__, list(value._fields)]
+            return self._in_version_2("namedtuple", [*name, self._each(value, path, depth)])
+        return self._encode_leaf(value, path)
+
+    def _each(self, items: Iterable[object], path: str, depth: int) -> list[Json]:
+        return [self.encode(item, f"{path}[{n}]", depth) for n, item in enumerate(items)]
+
+    def _encode_sequence(self, value: Any, path: str, depth: int) -> Json:
+        is_list = type(value) is list
+        if self._arrays is not None and columns.pays(value):
+            column = columns.encode(self, list(value), path, depth)
+            return self._in_version_2("columns", [column] if is_list else [column, value.maxlen])
+        if is_list:
+            return self._each(value, path, depth)
+        return {"deque": [self._each(value, path, depth), value.maxlen]}
+
+    def _encode_mapping(self, value: Any, path: str, depth: int) -> Json:
+        kind = type(value)
+        items = [self.encode(item, f"{path}[{key!r}]", depth) for key, item in value.items()]
+        content: Json = [self._keys(value, path, depth), items]
+        if kind is dict:
+            return {"dict": content}
+        if kind is collections.defaultdict:
+            content.append(_factory_name(value.default_factory))
+        return self._in_version_2(kind.__name__, content)
+
+    def _encode_leaf(self, value: Any, path: str) -> Json:
+        kind = type(value)
         if kind is np.ndarray or isinstance(value, np.generic):
             return self.encode_array(value, path)
         if kind is complex:
             return {"complex": [value.real, value.imag]}
         if kind is bytes:
             return {"bytes": base64.b64encode(value).decode()}
-        if kind in (set, frozenset):  # Sorted, so that equal states give equal files.
-            return {kind.__name__: sorted(self._keys(value, path, depth), key=json.dumps)}
-        if kind is collections.deque:
-            return {"deque": [each(value), value.maxlen]}
-        if kind in MAPPINGS:
-            items = [self.encode(item, f"{path}[{key!r}]", depth) for key, item in value.items()]
-            content: Json = [self._keys(value, path, depth), items]
-            if kind is collections.defaultdict:
-                content.append(_factory_name(value.default_factory))
-            return {"dict": content} if kind is dict else self._in_version_2(kind.__name__, content)
         if isinstance(value, enum.Enum):
             member = value.value if isinstance(value, enum.Flag) else value.name
             return self._in_version_2("enum", [kind.__module__, kind.__name__, member])
-        if named_classes.is_namedtuple(value):
-            name = [kind.__module__, kind.__name__, list(value._fields)]
-            return self._in_version_2("namedtuple", [*name, each(value)])
         if kind is random.Random:
             version, words, gauss = generators.state_of(value)
             return {"random": [version, np.asarray(words, "<u4").tobytes().hex(), gauss]}
@@ -201,15 +212,6 @@ class Decoder:
     def _decode(self, kind: str, content: Json) -> Any:
         if kind == "tuple":
             return tuple(map(self.decode, content))
-        if kind in ("array", "scalar"):
-            array = self.decode_array(*content)
-            return array if kind == "array" else array[()]
-        if kind == "int":
-            return int(content, 16)
-        if kind == "complex":
-            return complex(*content)
-        if kind == "bytes":
-            return base64.b64decode(content)
         if kind in ("set", "frozenset"):
             return (set if kind == "set" else frozenset)(map(self._decode_key, content))
         if kind == "deque":
@@ -218,16 +220,32 @@ class Decoder:
             items = columns.decode(self, content[0])
             return items if len(content) == 1 else collections.deque(items, content[1])
         if kind in _MAPPINGS:
-            keys, values = map(self._decode_key, content[0]), map(self.decode, content[1])
-            pairs = dict(zip(keys, values, strict=True))
-            if kind != "defaultdict":
-                return _MAPPINGS[kind](pairs)
-            return collections.defaultdict(_FACTORIES[content[2]], pairs)
-        if kind == "enum":
-            return self.classes.member(*content)
+            return self._decode_mapping(kind, content)
         if kind == "namedtuple":
             module, name, fields, members = content
             return self.classes.namedtuple(module, name, fields, list(map(self.decode, members)))
+        return self._decode_leaf(kind, content)
+
+    def _decode_mapping(self, kind: str, content: Json) -> Any:
+        keys = map(self._decode_key, content[0])
+        pairs = dict(zip(keys, map(self.decode, content[1]), strict=True))
+        if kind == "defaultdict":
+            return collections.defaultdict(_FACTORIES[content[2]], pairs)
+        return _MAPPINGS[kind](pairs)
+
+    def _decode_leaf(self, kind: str, content: Json) -> Any:
+        if kind == "array":
+            return self.decode_array(*content)
+        if kind == "scalar":
+            return self.decode_array(*content)[()]
+        if kind == "int":
+            return int(content, 16)
+        if kind == "complex":
+            return complex(*content)
+        if kind == "bytes":
+            return base64.b64decode(content)
+        if kind == "enum":
+            return self.classes.member(*content)
         if kind == "random":
             words = np.frombuffer(bytes.fromhex(content[1]), "<u4").tolist()
             return generators.from_state((content[0], tuple(words), content[2]))
