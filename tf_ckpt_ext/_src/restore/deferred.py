@@ -100,20 +100,28 @@ class DeferredNode(compat.CheckpointPosition):
         return self
 
 
-def _wait(restore: Coordinator, found: Match, required: Sequence[object_graph.Node]) -> None:
-    """Waits for the children that `found` lacks, and for the builds of layers and optimizers."""
-    unbuilt: dict[int, tuple[Live, list[int], str]] = {}  # By id, with its nodes and its path.
-    paths = {
-        id(node.obj): node.path for node in required if type(node.obj) not in object_graph.LEAVES
-    }
+def _unbuilt_objects(
+    found: Match, required: Sequence[object_graph.Node]
+) -> dict[int, tuple[Live, list[int], str]]:
+    """Returns the layers and optimizers to wait for, by id, each with its nodes and its path."""
+    unbuilt: dict[int, tuple[Live, list[int], str]] = {}
+    paths = {}
     for node in required:
-        if id(node.obj) in paths and children.is_unbuilt(node.obj):
-            unbuilt[id(node.obj)] = node.obj, [], node.path
+        if type(node.obj) not in object_graph.LEAVES:
+            paths[id(node.obj)] = node.path
+            if children.is_unbuilt(node.obj):
+                unbuilt[id(node.obj)] = node.obj, [], node.path
     lacking = {id(waiting.owner) for waiting in found.waiting}
     for number, obj in found.composites:
         was_built = isinstance(obj, compat.KerasOptimizer) and not obj.built and id(obj) in lacking
         if was_built or children.is_unbuilt(obj):
             unbuilt.setdefault(id(obj), (obj, [], paths.get(id(obj), obj.name)))[1].append(number)
+    return unbuilt
+
+
+def _wait(restore: Coordinator, found: Match, required: Sequence[object_graph.Node]) -> None:
+    """Waits for the children that `found` lacks, and for the builds of layers and optimizers."""
+    unbuilt = _unbuilt_objects(found, required)
     for obj, numbers, path in unbuilt.values():
         resume = functools.partial(_resume_after_build, restore, obj, numbers, path)
         build_hooks.after_build(obj, restore, resume)

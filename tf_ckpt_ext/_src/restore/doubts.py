@@ -166,8 +166,8 @@ def of_order(
     live = {edge: layer for edge, layer in live.items() if edge != "cell"}
     if _is_renumbered(saved, live):
         return
-    saved_names = {layer.name for layer in saved.values() if layer.is_named_by_user}
-    live_names = {layer.name for layer in live.values() if layer.is_named_by_user}
+    saved_names = _given_names(saved)
+    live_names = _given_names(live)
     for edge in sorted(saved.keys() & live.keys()):
         was = saved[edge]
         now = live[edge]
@@ -175,6 +175,10 @@ def of_order(
         # Inputs that change places take the layers behind them along, named or not.
         if has_moved and (was.class_name == now.class_name == "InputLayer" or has_weights(edge)):
             yield f"The layer {now.name} is where {was.name} was, and would get its weights."
+
+
+def _given_names(layers: Mapping[str, identity.Layer]) -> set[str]:
+    return {layer.name for layer in layers.values() if layer.is_named_by_user}
 
 
 def _is_renumbered(saved: Mapping[str, identity.Layer], live: Mapping[str, identity.Layer]) -> bool:

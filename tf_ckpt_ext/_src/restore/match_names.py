@@ -26,25 +26,31 @@ def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> P
     plan = Plan(list(items))
     absent = {request.key for request in plan.requests} - bundle.entries.keys()
     if absent:
-        stored = _keys_by_variable_name(absent, bundle, plan)
-        absent -= stored.keys()
-        stored_names = {name for key in bundle.entries for name in key.split("/")}
-        plan.items = []
-        for item in items:
-            names = [request.key for request in item.requests]
-            if len(names) == 1 and names[0] in absent and seeds.is_seed_key(names[0]):
-                plan.absent_seeds += names
-            elif _were_never_saved(names, stored_names):
-                plan.never_saved += names
-            else:
-                requests = [r._replace(key=stored.get(r.key, r.key)) for r in item.requests]
-                plan.items.append(item._replace(requests=requests))
+        plan = _with_absent_keys(items, absent, bundle)
     if stems := tuple(f"{name}/" for name in wholes):
         for key in sorted(bundle.entries.keys() - {request.key for request in plan.requests}):
             is_value = key.startswith(stems) and object_graph.ATTRIBUTES in key
             if is_value and not seeds.is_seed_key(key):
                 message = f"{key} has no variable to go into. Build the model or optimizer first."
                 plan.problems.append(Problem(message, (ValueError,)))
+    return plan
+
+
+def _with_absent_keys(items: Sequence[Item], absent: set[str], bundle: Bundle) -> Plan:
+    """Looks for them among the variables' names, and leaves out those that a file may lack."""
+    plan = Plan([])
+    stored = _keys_by_variable_name(absent, bundle, plan)
+    absent = absent - stored.keys()
+    stored_names = {name for key in bundle.entries for name in key.split("/")}
+    for item in items:
+        names = [request.key for request in item.requests]
+        if len(names) == 1 and names[0] in absent and seeds.is_seed_key(names[0]):
+            plan.absent_seeds += names
+        elif _were_never_saved(names, stored_names):
+            plan.never_saved += names
+        else:
+            requests = [r._replace(key=stored.get(r.key, r.key)) for r in item.requests]
+            plan.items.append(item._replace(requests=requests))
     return plan
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -91,35 +91,48 @@ def match(
             continue
         seen[number, id(obj)] = obj  # Held, so that no other stand-in gets its id.
         if graph.nodes[number].attributes:
-            taker = found.valued.get(number, bound.get(number) if bound else None)
-            if taker is None:
-                found.valued[number] = obj
-            elif variables.unwrapped(taker) is not variables.unwrapped(obj):
-                found.conflicts.append((number, obj))
+            _add_valued(found, number, obj, bound)
         else:
             found.others.append((number, obj))
         if type(obj) in object_graph.LEAVES:
             continue
-        owner = owner if children.is_container(obj) else obj
-        live = view.children_of(obj)
-        found.children.append((number, live))
-        for name, child_number in graph.edges(number).items():
-            child = live.get(name)
-            if child is None:
-                child = _made_on_demand(obj, name, live)
-            if child is not None:
-                is_borrowed = name == object_graph.BORROWED
-                (postponed if is_borrowed else queue).append((child_number, child, owner))
-                continue
-            if name == "cell" and hasattr(type(obj), "call") and _is_cell(obj):
-                queue.append((child_number, obj, owner))  # Saved with a wrapper that is gone.
-            if graph.has_values(child_number):
-                found.waiting.append(Waiting(owner, obj, name, child_number))
-        cell = children.wrapped_cell(obj)
-        if isinstance(cell, compat.Trackable) and not collect.has_state(cell):
-            queue.append((number, cell, owner))  # So that the cell's own build finds its values.
+        if not children.is_container(obj):
+            owner = obj
+        for name, node_id, child in _pair_children(found, graph, number, obj, owner, view):
+            is_borrowed = name == object_graph.BORROWED
+            (postponed if is_borrowed else queue).append((node_id, child, owner))
     _add_slots(found, graph, bound)
     return found
+
+
+def _add_valued(found: Match, number: int, obj: Live, bound: Mapping[int, Live]) -> None:
+    first_match = found.valued.get(number, bound.get(number) if bound else None)
+    if first_match is None:
+        found.valued[number] = obj
+    elif variables.unwrapped(first_match) is not variables.unwrapped(obj):
+        found.conflicts.append((number, obj))
+
+
+def _pair_children(
+    found: Match, graph: SavedGraph, number: int, obj: Live, owner: Live, view: object_graph.View
+) -> Iterator[tuple[str, int, Live]]:
+    """Yields each edge with its saved node and its live object, and notes those that lack one."""
+    live = view.children_of(obj)
+    found.children.append((number, live))
+    for name, child_number in graph.edges(number).items():
+        child = live.get(name)
+        if child is None:
+            child = _made_on_demand(obj, name, live)
+        if child is not None:
+            yield name, child_number, child
+            continue
+        if name == "cell" and hasattr(type(obj), "call") and _is_cell(obj):
+            yield name, child_number, obj  # Saved with a wrapper that is gone.
+        if graph.has_values(child_number):
+            found.waiting.append(Waiting(owner, obj, name, child_number))
+    cell = children.wrapped_cell(obj)
+    if isinstance(cell, compat.Trackable) and not collect.has_state(cell):
+        yield "cell", number, cell  # So that the cell's own build finds its values.
 
 
 def _made_on_demand(obj: Live, name: str, live: Mapping[str, Live]) -> Live | None:

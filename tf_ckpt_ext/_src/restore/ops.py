@@ -130,6 +130,27 @@ class SaverOps:
         wholes: Iterable[str],
     ) -> str:
         """Returns the prefix that it has restored."""
+        keys = self._checked_keys(bundle, wholes)
+        absent = self._items.keys() - keys.keys()
+        restarting = [s for s in self._iterators if not _applies(s, bundle, options, session)]
+        reads = [read for read in self._reads if absent.isdisjoint(read.outputs)]
+        assignments = self._assignments(keys, restarting)
+        # Once the first op has assigned, a writer must not be able to stop the others.
+        if getattr(session, "sess_str", None) in ("", b""):
+            bundle.pin(copy=False)
+        feeds = self._feeds(bundle, reads, keys)
+        with bundle.explaining():
+            if len(reads) > 1:  # One would assign while another has yet to find damage.
+                session.run(reads, feeds)
+            bundle.settle()
+            self._assign(session, bundle, assignments, restarting, feeds)
+        if absent:
+            _initialize_seeds(session, self.graph, self._sources.keys() - assignments)
+        _note_restore(session, [s for s in self._iterators if s not in restarting])
+        return bundle.prefix
+
+    def _checked_keys(self, bundle: Bundle, wholes: Iterable[str]) -> dict[tf.Tensor, str]:
+        """Returns the stored key for each output of a read op that has one."""
         plan = match_names.for_saver(list(self._items.values()), bundle, wholes)
         keys = {item.owner: item.requests[0].key for item in plan.items}
         absent = self._items.keys() - keys.keys()
@@ -137,32 +158,41 @@ class SaverOps:
         plan.items += [self._items[tensor] for tensor in absent if len(tensor.op.outputs) > 1]
         plan.problems[:0] = match_names.doubled_model(plan, bundle)
         plan_lib.check(plan, bundle.entries, bundle.prefix)
-        restarting = [s for s in self._iterators if not _applies(s, bundle, options, session)]
+        return keys
+
+    def _assignments(
+        self, keys: dict[tf.Tensor, str], restarting: Sequence[IteratorSaveable]
+    ) -> list[tf.Operation]:
+        """Returns the restore ops, without those of absent values and of restarting iterators."""
         restarted = {spec.name for saveable in restarting for spec in saveable.specs}
-        skipped = absent | {tensor for tensor, key in keys.items() if key in restarted}
-        reads = [read for read in self._reads if absent.isdisjoint(read.outputs)]
-        todo = [op for op, sources in self._sources.items() if skipped.isdisjoint(sources)]
-        # Once the first op has assigned, a writer must not be able to stop the others.
-        if getattr(session, "sess_str", None) in ("", b""):
-            bundle.pin(copy=False)
+        used = {tensor for tensor, key in keys.items() if key not in restarted}
+        skipped = self._items.keys() - used
+        return [op for op, sources in self._sources.items() if skipped.isdisjoint(sources)]
+
+    def _feeds(
+        self, bundle: Bundle, reads: Sequence[tf.Operation], keys: dict[tf.Tensor, str]
+    ) -> Feeds:
         feeds: Feeds = {self._filename: bundle.kernel_prefix}
         for read in reads:
             planned = [tensor for tensor in read.outputs if tensor in keys]
             if any(keys[tensor] != self._items[tensor].requests[0].key for tensor in planned):
                 feeds[read.inputs[1]] = [keys[tensor] for tensor in read.outputs]
-        with bundle.explaining():
-            if len(reads) > 1:  # One would assign while another has yet to find damage.
-                session.run(reads, feeds)
-            bundle.settle()
-            if moves := [op for op in todo if op.type == "DeserializeIterator"]:
-                self._restore_positions(session, bundle, moves, feeds)
-            if restarts := _restart_ops(restarting):
-                session.run(restarts)
-            session.run([op for op in todo if op.type != "DeserializeIterator"], feeds)
-        if absent:
-            _initialize_seeds(session, self.graph, self._sources.keys() - todo)
-        _note_restore(session, [s for s in self._iterators if s not in restarting])
-        return bundle.prefix
+        return feeds
+
+    def _assign(
+        self,
+        session: tf.compat.v1.Session,
+        bundle: Bundle,
+        assignments: Sequence[tf.Operation],
+        restarting: Sequence[IteratorSaveable],
+        feeds: Feeds,
+    ) -> None:
+        """Iterators go first, since they can still fail."""
+        if moves := [op for op in assignments if op.type == "DeserializeIterator"]:
+            self._restore_positions(session, bundle, moves, feeds)
+        if restarts := _restart_ops(restarting):
+            session.run(restarts)
+        session.run([op for op in assignments if op.type != "DeserializeIterator"], feeds)
 
     def restore_iterators(self, session: tf.compat.v1.Session, bundle: Bundle) -> None:
         """From a checkpoint that has been checked, and restored before."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
@@ -82,13 +84,22 @@ class Carrier:
         """Adds the slots that wait with their variables, and what was recorded of carried nodes."""
         places = {id(node.obj): place for place, node in enumerate(nodes)}
         moved = {n: places[id(obj)] for n, obj in self._objects.items() if id(obj) in places}
-        for number, place in list(moved.items()):
+        self._add_slots(nodes, moved)
+        self._add_identity(nodes, moved, recorded)
+
+    def _add_slots(self, nodes: list[object_graph.Node], moved: dict[int, int]) -> None:
+        """`moved` has the new node for each saved one."""
+        for number, place in moved.items():
             for slot in self._graph.nodes[number].slot_variables:
                 original = moved.get(slot.original_variable_node_id)
                 is_new = slot.slot_variable_node_id not in self._objects
                 if original is not None and is_new:
                     value = self._object_for(slot.slot_variable_node_id)
                     object_graph.add_slot(nodes, nodes[place], slot.slot_name, original, value)
+
+    def _add_identity(
+        self, nodes: list[object_graph.Node], moved: dict[Any, int], recorded: identity.Identity
+    ) -> None:
         saved = self._graph.identity
         for number, place in moved.items():
             is_carried = isinstance(nodes[place].obj, children.StandIn)

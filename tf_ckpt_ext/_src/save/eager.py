@@ -71,51 +71,76 @@ def of_nodes(
     for carrier in carriers:
         carrier.complete(nodes, recorded)
         carrier.warn_of_dropped(is_carrying=True)
-    plain, live, values, weights, owners = [], [], [], [], {}
-    exchange = Exchange()
-    for node in nodes:
-        variable = variables.unwrapped(node.obj)
-        if type(variable) in variables.PLAIN:
-            plain.append(node)
-            live.append(variable)
-        elif captured := _capture_node(node, detach, exchange):
-            values += captured
-            owners.update(dict.fromkeys([value.key for value in captured], node.obj))
-            if extras.require_finite and variables.is_trainable(node.obj):
-                weights += [
-                    (variables.name_of(node.obj), node.path, value.tensor) for value in captured
-                ]
-    tensors, names = capture.read_variables(live), list(map(variables.name_of, live))
+    read = _NodeValues(nodes, detach=detach, with_weights=extras.require_finite)
+    exchange = read.exchange
     own_records = capture.strings(extras.own_records(nodes))
     exchange.add([], own_records)
-    if cluster.workers() > 1:
-        keys = (node.path + object_graph.VARIABLE_SUFFIX for node in plain)
-        exchange.own.update(zip(keys, tensors, strict=True))
-    if extras.require_finite:
-        rows = zip(names, plain, tensors, strict=True)
-        weights += [(name, node.path, tensor) for name, node, tensor in rows if node.obj.trainable]
 
     def all_values() -> list[writing.Value]:
-        keys = [node.path + object_graph.VARIABLE_SUFFIX for node in plain]
-        for node, key, name in zip(plain, keys, names, strict=True):
-            node.attributes = [(object_graph.VARIABLE_VALUE, key, name)]
+        values = read.values()  # It gives the nodes their attributes.
         graph = {object_graph.KEY: object_graph.serialize(nodes)}
         records = capture.strings({**extras.records, **recorded.records(), **graph})
-        return [*capture.variable_values(keys, tensors), *values, *records, *own_records]
+        return [*values, *records, *own_records]
 
     device = options.experimental_io_device
     if callback := options.experimental_sharding_callback:
-        everything = all_values()
-        owners.update({node.attributes[0][1]: node.obj for node in plain})
-        shards = _user_shards(everything, owners, callback)
+        shards = _user_shards(all_values(), read.owners(), callback)
 
         def write(prefix: str) -> None:
             writing.write(prefix, [*shards, *filter(None, [exchange.added])], device)
 
-        return Captured(write, weights, exchange)
+        return Captured(write, read.weights, exchange)
     for node in nodes:  # A background save must not keep the model alive.
         node.obj = node.parent = None
-    return _writing(all_values, extras, device, exchange)._replace(weights=weights)
+    return _writing(all_values, extras, device, exchange)._replace(weights=read.weights)
+
+
+class _NodeValues:
+    """The values of an object graph, as they are when this is made."""
+
+    def __init__(self, nodes: list[object_graph.Node], *, detach: bool, with_weights: bool) -> None:
+        self.exchange = Exchange()
+        self.weights: list[tuple[str, str, tf.Tensor]] = []  # Name, path and value, if trainable.
+        self._plain: list[object_graph.Node] = []  # Those of plain variables.
+        self._others: list[tuple[object_graph.Node, writing.Value]] = []
+        live = []
+        for node in nodes:
+            variable = variables.unwrapped(node.obj)
+            if type(variable) in variables.PLAIN:
+                self._plain.append(node)
+                live.append(variable)
+            else:
+                values = _capture_node(node, detach, self.exchange)
+                self._others += [(node, value) for value in values]
+        self._tensors = capture.read_variables(live)
+        self._names = list(map(variables.name_of, live))
+        if cluster.workers() > 1:
+            self.exchange.own.update(zip(self._plain_keys(), self._tensors, strict=True))
+        if with_weights:
+            self._note_weights()
+
+    def _note_weights(self) -> None:
+        for node, value in self._others:
+            if variables.is_trainable(node.obj):
+                self.weights.append((variables.name_of(node.obj), node.path, value.tensor))
+        for node, name, tensor in zip(self._plain, self._names, self._tensors, strict=True):
+            if node.obj.trainable:
+                self.weights.append((name, node.path, tensor))
+
+    def _plain_keys(self) -> list[str]:
+        return [node.path + object_graph.VARIABLE_SUFFIX for node in self._plain]
+
+    def values(self) -> list[writing.Value]:
+        keys = self._plain_keys()
+        for node, key, name in zip(self._plain, keys, self._names, strict=True):
+            node.attributes = [(object_graph.VARIABLE_VALUE, key, name)]
+        return capture.variable_values(keys, self._tensors) + [value for _, value in self._others]
+
+    def owners(self) -> dict[str, compat.Trackable]:
+        """Returns the live object for each key."""
+        owners = {value.key: node.obj for node, value in self._others}
+        owners.update(zip(self._plain_keys(), [node.obj for node in self._plain], strict=True))
+        return owners
 
 
 def _capture_node(node: object_graph.Node, detach: bool, exchange: Exchange) -> list[writing.Value]:
