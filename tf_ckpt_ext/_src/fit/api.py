@@ -107,8 +107,8 @@ def fit(
     deadline = time.monotonic() + preemption.seconds_of(time_limit)
     _require_support(model)
     options, save_steps = RestoreOptions(True, on_pipeline_change), _steps_between_saves(save_freq)
-    if taken := sorted(set(state or ()) & {"model", "fit", "random", "root", "save_counter"}):
-        raise ValueError(f"tce.fit uses the name {taken[0]!r} itself. Choose another in `state`.")
+    state = state or {}
+    _refuse_names(state, {"model", "fit", "random", "root", "save_counter"})
     epochs, steps_per_epoch = _capped(epochs, None if steps_per_epoch == -1 else steps_per_epoch)
     data = (x, y, sample_weight)
     if validation_split and validation_data is None:
@@ -117,26 +117,21 @@ def fit(
         validation_data, validation_batch_size or batch_size, validation_steps, validation_freq
     )
     path, verbosity = files.user_path(directory), 1 if verbose == "auto" else int(verbose)
-    legacy = {n: fit_arguments.pop(n) for n in sources.LEGACY_ARGUMENTS if n in fit_arguments}
-    if fit_arguments:
-        raise TypeError(f"fit() got an unexpected keyword argument {next(iter(fit_arguments))!r}.")
+    if unknown := fit_arguments.keys() - sources.LEGACY_ARGUMENTS:
+        raise TypeError(f"fit() got an unexpected keyword argument {min(unknown)!r}.")
     run_directory = files.canonical(path)
     last_call.rewind(run_directory, model)
     last = last_call.find(run_directory, model)
     past = last.data_past if last.data() is x else None
     reading = Reading(
-        batch_size, shuffle, class_weight, steps_per_epoch, initial_epoch, past, **legacy
+        batch_size, shuffle, class_weight, steps_per_epoch, initial_epoch, past, **fit_arguments
     )
     source = sources.of(*data, reading)
-    if "data" in (state or ()) and source.is_in_checkpoint:
-        raise ValueError("tce.fit uses the name 'data' itself. Choose another in `state`.")
+    if source.is_in_checkpoint:
+        _refuse_names(state, {"data"})
     hooks = Callbacks(model, callbacks, verbosity, epochs, steps_per_epoch or source.length)
-    say: Callable[[str], object] = logging.info
-    if verbosity:
-        say = functools.partial(print, flush=True)
-    # The check speaks while the progress bar is in the middle of its line.
-    after_bar = (lambda line: say(f"\n{line}")) if verbosity == 1 else say
-    store = Store({"model": model, **(state or {})}, path, save_freq, manager_options, after_bar)
+    say, say_in_epoch = _printers(verbosity)
+    store = Store({"model": model, **state}, path, save_freq, manager_options, say_in_epoch)
     store.tolerates_nan = bool(hooks.of_class(tf.keras.callbacks.TerminateOnNaN))
     call = Call(
         model=model,
@@ -146,7 +141,7 @@ def fit(
         logs=Logs(hooks, path),
         store=store,
         directory=run_directory,
-        state=Checkpoint(**(state or {})),
+        state=Checkpoint(**state),
         last=last,
         class_weight=class_weight,
         epochs=epochs,
@@ -164,6 +159,21 @@ def fit(
         with contextlib.suppress(TypeError):  # No weak reference can be made to it.
             last.data = weakref.ref(x)
             last.data_past = source.past
+
+
+def _refuse_names(state: Mapping[str, object], ours: set[str]) -> None:
+    if taken := ours.intersection(state):
+        raise ValueError(f"tce.fit uses the name {min(taken)!r} itself. Choose another in `state`.")
+
+
+def _printers(verbosity: int) -> tuple[Callable[[str], object], Callable[[str], object]]:
+    """Returns what prints a line, and what does so while the progress bar is in mid-line."""
+    if not verbosity:
+        return logging.info, logging.info
+    say = functools.partial(print, flush=True)
+    if verbosity == 1:
+        return say, lambda line: say(f"\n{line}")
+    return say, say
 
 
 def _require_support(model: tf.keras.Model) -> None:

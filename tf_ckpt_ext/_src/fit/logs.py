@@ -74,19 +74,28 @@ class Logs:
             self._notes = {}  # They are of a run whose checkpoints have been deleted.
         tables = {name: self._cut_table(name, progress) for name in self._tables}
         marks = progress.log_marks if progress.step else self._notes.get("first_marks", {})
-        run = self._notes.setdefault("run", uuid.uuid4().hex[:12])
+        self._notes.setdefault("run", uuid.uuid4().hex[:12])
         for name, board in self._boards.items():
             if name in marks:
                 self._cut_events(board, marks[name])
-            for kind, directory_of in compat.summary_directories.items():
-                if writer := compat.summary_writers(board).pop(kind, None):
-                    writer.close()
-                compat.summary_writers(board)[kind] = _LazyWriter(directory_of(board), f".{run}")
+            self._give_own_writers(board)
+        if will_train:
+            self._delete_later_orbax_steps(marks)
+        self._write(rows=None, tables=tables, first_marks=None if progress.step else self.marks())
+
+    def _give_own_writers(self, board: tf.keras.callbacks.TensorBoard) -> None:
+        writers = compat.summary_writers(board)
+        for kind, directory_of in compat.summary_directories.items():
+            if writer := writers.pop(kind, None):
+                writer.close()
+            writers[kind] = _LazyWriter(directory_of(board), f".{self._notes['run']}")
+
+    def _delete_later_orbax_steps(self, marks: Marks) -> None:
+        """Orbax refuses to save a step again."""
         for name, orbax in self._orbaxes.items():
             for saved in list(orbax.checkpointer.checkpoints):
-                if will_train and saved.step > marks.get(name, {}).get("step", saved.step):
-                    orbax.checkpointer.delete(saved.step)  # Orbax refuses to save a step again.
-        self._write(rows=None, tables=tables, first_marks=None if progress.step else self.marks())
+                if saved.step > marks.get(name, {}).get("step", saved.step):
+                    orbax.checkpointer.delete(saved.step)
 
     def _cut_events(self, board: tf.keras.callbacks.TensorBoard, sizes: Mapping[str, int]) -> None:
         for path in self._event_files(board):

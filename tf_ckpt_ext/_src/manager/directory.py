@@ -136,15 +136,19 @@ class CheckpointDirectory:
         }
         self.history = self.history._replace(listed=own)
         others = {p: t for p, t in stated.items() if p in foreign}
-        latest = next(filter(self._is_of_series, reversed(stated)), "")
-        if latest in foreign and layout.step_or_zero(latest) >= layout.step_or_zero(prefix):
-            return self._plan_stale_save(prefix, latest, view)
-        if taken := next((p for p in foreign if layout.is_same(p, prefix)), None):
-            return self._plan_stale_save(prefix, taken, view)
+        if rival := self._rival_of(prefix, stated, foreign):
+            return self._plan_stale_save(prefix, rival, view)
         if others:
             self._warn_of_writer(list(others)[-1], f"Its own {prefix} is now the latest.")
         staged = dataclasses.replace(staged, view=view)
         return self._plan_next_save(new, staged, on_disk, others)
+
+    def _rival_of(self, prefix: str, stated: dict[str, float], foreign: set[str]) -> str | None:
+        """Returns another writer's checkpoint that is no earlier, or that has the same name."""
+        latest = next(filter(self._is_of_series, reversed(stated)), "")
+        if latest in foreign and layout.step_or_zero(latest) >= layout.step_or_zero(prefix):
+            return latest
+        return next((theirs for theirs in foreign if layout.is_same(theirs, prefix)), None)
 
     def _stated(self, view: DirectoryView) -> dict[str, float]:
         """This directory's checkpoints in the state file, with their times or else 0."""
@@ -290,9 +294,8 @@ class CheckpointDirectory:
         """Makes `prefix` the latest checkpoint, and sets the later ones aside."""
         commit.roll_back(self.path, lambda: self._plan_rollback(self._own(prefix)))
 
-    def _plan_rollback(self, target: str) -> tuple[state_file.StateFile, dict[str, str], list[str]]:
-        view = DirectoryView(self.path)
-        self._read_history(view)
+    def _later_than(self, target: str, view: DirectoryView) -> set[str]:
+        """Returns this run's checkpoints that were saved after `target`."""
         order = list(filter(self._is_of_series, self._stated(view)))
         places = {p: place for place, p in enumerate(order) if not layout.parse(p).set_aside}
 
@@ -307,8 +310,13 @@ class CheckpointDirectory:
 
         spared = ledger.read(view).spared
         earlier_runs = {view.path(e.name) for e in spared if e.reason == ledger.EARLIER_RUN}
-        everything = {*order, *self._prefixes(view) - earlier_runs}
-        later = {prefix for prefix in everything if prefix != target and is_later(prefix)}
+        return set(filter(is_later, {*order, *self._prefixes(view) - earlier_runs}))
+
+    def _plan_rollback(self, target: str) -> tuple[state_file.StateFile, dict[str, str], list[str]]:
+        view = DirectoryView(self.path)
+        self._read_history(view)
+        later = self._later_than(target, view)
+        spared = ledger.read(view).spared
         listed = {p: t for p, t in self.history.listed.items() if p not in later and p != target}
         # Without a time, a checkpoint that had been kept for good still is.
         is_overdue = any(e.is_overdue and view.path(e.name) == target for e in spared)

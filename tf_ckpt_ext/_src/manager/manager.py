@@ -49,6 +49,19 @@ def _require_moving(step_counter: object) -> None:
         )
 
 
+def _check_retention(
+    best_mode: str, keep_best: int, keep_unevaluated: int, every: int | None
+) -> None:
+    if best_mode not in ("min", "max", "auto"):
+        raise ValueError(f'best_mode must be "min" or "max" or "auto", not {best_mode!r}.')
+    if keep_unevaluated < 0 or keep_unevaluated % 1:
+        raise ValueError(f"keep_unevaluated must be a count, not {keep_unevaluated}.")
+    if keep_best < 1:
+        raise ValueError(f"keep_best must be at least 1, not {keep_best}.")
+    if every is not None and (every < 1 or every % 1):
+        raise ValueError(f"keep_every_n_steps must be a positive integer, not {every}.")
+
+
 def _objects_under(checkpoint: tf.train.Checkpoint) -> Iterator[object]:
     for node in object_graph.walk(checkpoint):
         yield node.obj.original if isinstance(node.obj, children.StandIn) else node.obj
@@ -137,17 +150,9 @@ class CheckpointManager(tf.train.CheckpointManager):
         check_resume: bool = False,
         keep_unevaluated: int = 0,
     ) -> None:
-        if best_mode not in ("min", "max", "auto"):
-            raise ValueError(f'best_mode must be "min" or "max" or "auto", not {best_mode!r}.')
-        if keep_unevaluated < 0 or keep_unevaluated % 1:
-            raise ValueError(f"keep_unevaluated must be a count, not {keep_unevaluated}.")
-        if keep_best < 1:
-            raise ValueError(f"keep_best must be at least 1, not {keep_best}.")
+        _check_retention(best_mode, keep_best, keep_unevaluated, keep_every_n_steps)
         if save_every_seconds is not None and not save_every_seconds > 0:
             raise ValueError(f"save_every_seconds must be positive, not {save_every_seconds}.")
-        every = keep_every_n_steps
-        if every is not None and (every < 1 or every % 1):
-            raise ValueError(f"keep_every_n_steps must be a positive integer, not {every}.")
         _require_moving(step_counter)
         # The base class checks the rest. It gets no directory: a damaged state file would stop it.
         super().__init__(
@@ -169,8 +174,9 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._strict, self._require_finite = strict, require_finite
         self._async_save = async_save or is_helper
         self._schedule = Schedule(checkpoint_interval, save_every_seconds)
+        milestone = keep_every_n_steps and int(keep_every_n_steps)
         retention = policies.Retention(
-            max_to_keep, keep_checkpoint_every_n_hours, every and int(every), int(keep_unevaluated)
+            max_to_keep, keep_checkpoint_every_n_hours, milestone, int(keep_unevaluated)
         )
         stem = files.absolute(self._checkpoint_prefix)
         self._run_directory = CheckpointDirectory(stem, retention)
@@ -306,10 +312,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         if self._ranking and self._scores_since is not None:
             self._ranking = self._ranking._replace(since=self._scores_since)
             self._run_directory.rank_by(self._ranking)
-        job, is_alone = save.in_flight(self._objects), cluster.workers() == 1
-        # Several workers would see a save end at different calls, so they wait for the next save.
-        if job and job.done and is_alone and not self._preemption.pending_signal():
-            self.sync()
+        self._raise_if_save_failed()
         is_due = self._is_due(self._step(), numbers, force=not check_interval)
         preempted = self._preemption.agreed
         self._preemption.end_round()
@@ -347,6 +350,12 @@ class CheckpointManager(tf.train.CheckpointManager):
             logging.warning("Preempted: saved %s, and exiting.", prefix)
             self._preemption.exit()
         return prefix
+
+    def _raise_if_save_failed(self) -> None:
+        """Several workers would see a save end at different calls, so they wait for the next."""
+        job = save.in_flight(self._objects)
+        if job and job.done and cluster.workers() == 1 and not self._preemption.pending_signal():
+            self.sync()
 
     def _unasked_records(self, nodes: Sequence[object_graph.Node]) -> dict[str, str]:
         found = machine.records_for(nodes)
