@@ -106,14 +106,9 @@ def warm_start(
         planner = plan_for(bundle, paths[-1])
         planner.items = list(map(average.ending_in, planner.items))
         if optimizer is not None:
-            try:
-                slots = optimizers.items(planner, target, optimizer, dry_run=dry_run)
-                planner.items += map(planner.adapted, slots)
-            except optimizers.CannotBring as error:
-                planner.problems.append(str(error))
+            _add_slots(planner, target, optimizer, dry_run=dry_run)
         plan = _checked(planner)
-        for root in walk.members(target) if isinstance(target, walk.CONTAINERS) else [target]:
-            plan.layers += layer_state.layers_among(object_graph.walk(root))
+        plan.layers += _layers_of(target)
         assignment = Assignment(plan, PendingValues(planner.bundle, options), options)
         planner.bundle.require_unchanged()
         return assignment, _report(planner, bundle)
@@ -144,6 +139,24 @@ def _check_arguments(
             )
     if not tf.executing_eagerly():
         raise RuntimeError("warm_start needs eager execution. In a graph, use a Saver with a dict.")
+
+
+def _add_slots(
+    planner: Planner, target: object, optimizer: tf.keras.optimizers.Optimizer, *, dry_run: bool
+) -> None:
+    try:
+        slots = optimizers.items(planner, target, optimizer, dry_run=dry_run)
+        planner.items += map(planner.adapted, slots)
+    except optimizers.CannotBring as error:
+        planner.problems.append(str(error))
+
+
+def _layers_of(target: object) -> list[layer_state.RestoredLayer]:
+    roots = walk.members(target) if isinstance(target, walk.CONTAINERS) else [target]
+    layers = []
+    for root in roots:
+        layers += layer_state.layers_among(object_graph.walk(root))
+    return layers
 
 
 def _checked(planner: Planner) -> plan_lib.Plan:

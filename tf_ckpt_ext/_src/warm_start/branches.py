@@ -31,9 +31,7 @@ def places(model: Unit) -> dict[str, Hashable]:
             continue
         stands_for.append(number)
         ports = [0 if call.class_name in _SYMMETRIC else port for port in range(len(operands))]
-        label: Hashable = call.name in weighted
-        if call.class_name == wiring.INPUT:
-            label = ("input", number) if stem(call.name) in ("input", "inputlayer") else call.name
+        label = _label(call, number, weighted)
         above[number] = hash((label, *sorted(zip(ports, map(above.get, operands), strict=True))))
         for port, operand in zip(ports, operands, strict=True):
             uses[operand].append((port, number))
@@ -44,6 +42,14 @@ def places(model: Unit) -> dict[str, Hashable]:
         around[number] = hash((above[number], *below))
         found[model.wiring[number].name].append(around[number])
     return {name: tuple(sorted(found[name])) for name in weighted & found.keys()}
+
+
+def _label(call: wiring.LayerCall, number: int, weighted: Collection[str]) -> Hashable:
+    if call.class_name != wiring.INPUT:
+        return call.name in weighted
+    if stem(call.name) in ("input", "inputlayer"):
+        return "input", number
+    return call.name
 
 
 def in_wired_order(model: Unit, layers: Sequence[Unit]) -> list[Unit]:
@@ -67,28 +73,39 @@ def doubtful(saved: Unit, live: Unit, pairs: Sequence[Pair], is_edited: bool) ->
     unless the count says nothing of that because the model `is_edited` anyway.
     """
     are_parallel = _parallel(live.wiring)
+    # Keras 2 counts ops among the layers.
+    most = max(live.layer_count, len({call.name for call in live.wiring}) - 1)
+    has_same_count = not live.wiring or live.layer_count <= saved.layer_count <= most
+    found = []
+    for group in _like_layers(pairs, is_edited):
+        serials = {new: _serials(old, new) for old, new in group}
+        for first, second in itertools.combinations(serials, 2):
+            if not are_parallel(first.name, second.name):
+                continue
+            agree = _were_made_in_one_order(serials[first], serials[second])
+            if agree is False or not (saved.wiring or has_same_count or (agree and is_edited)):
+                found.append(_in_made_order(group))
+                break
+    return found
+
+
+def _like_layers(pairs: Sequence[Pair], is_edited: bool) -> list[list[Pair]]:
+    """Groups the pairs by class and shapes, or by ranks if some shapes do not fit."""
     all_fit = all(old.shapes == new.shapes for old, new in pairs if not is_edited or old.shapes)
     groups = collections.defaultdict(list)
     for old, new in pairs:
         shapes = new.shapes if all_fit else tuple(sorted(map(len, new.shapes)))
         groups[new.kind(old), shapes].append((old, new))
-    # Keras 2 counts ops among the layers.
-    most = max(live.layer_count, len({call.name for call in live.wiring}) - 1)
-    has_same_count = not live.wiring or live.layer_count <= saved.layer_count <= most
-    found = []
-    for group in groups.values():
-        serials = {new: _serials(old, new) for old, new in group}
-        for first, second in itertools.combinations(serials, 2):
-            if not are_parallel(first.name, second.name):
-                continue
-            one, other = serials[first], serials[second]
-            agree = None
-            if one and other and one[0] == other[0]:
-                agree = (one[1] < other[1]) == (one[2] < other[2])
-            if agree is False or not (saved.wiring or has_same_count or (agree and is_edited)):
-                found.append(_in_made_order(group))
-                break
-    return found
+    return list(groups.values())
+
+
+def _were_made_in_one_order(
+    one: tuple[str, int, int] | None, other: tuple[str, int, int] | None
+) -> bool | None:
+    """Compares the serials of two pairs. Returns None if they do not tell."""
+    if one and other and one[0] == other[0]:
+        return (one[1] < other[1]) == (one[2] < other[2])
+    return None
 
 
 def _parallel(calls: wiring.Wiring) -> Callable[[str, str], bool]:

@@ -72,17 +72,7 @@ class _Builder:
             (unit.class_name, unit.name, unit.is_named_by_user), unit.is_layer = layer, True
         edges = [pair for pair in self._edges(number, unit) if not self._is_left_out(unit, *pair)]
         plain = _without_underscores(edges)
-        for name, child in edges:
-            if is_variable(graph, child) and child not in self._seen:
-                self._seen.add(child)
-                attributes = [plain[other] for other, node in edges if node == child]
-                stored = graph.nodes[child].attributes[0]
-                key, own = stored.checkpoint_key, leaf(stored.full_name)
-                labels = [own, *attributes] if name.isdigit() or layer else [*attributes, own]
-                facts = key, stored.full_name, attributes, self._shape(child, key)
-                weight = Weight(child, unit, unique(labels), *facts, obj=self._object(child))
-                unit.weights.append(weight)
-        _prefer_unique_labels(unit.weights)
+        self._add_weights(unit, edges, plain, is_recorded_layer=bool(layer))
         for name, child in edges:
             if child not in self._seen and graph.has_values(child):
                 part = self.unit(child, unit, plain[name])
@@ -91,9 +81,34 @@ class _Builder:
         _absorb_cell(unit)
         for part in unit.parts:
             _add_name_from_variables(part, unit)
-        given = unit.name * unit.is_named_by_user
+        given = unit.name if unit.is_named_by_user else ""
         unit.labels = unique([given, unit.attribute, unit.name, edge])
         return unit
+
+    def _add_weights(
+        self,
+        unit: Unit,
+        edges: Sequence[tuple[str, int]],
+        plain: Mapping[str, str],
+        *,
+        is_recorded_layer: bool,
+    ) -> None:
+        """`plain` has each edge's name as a user would write it."""
+        for name, child in edges:
+            if not is_variable(self._graph, child) or child in self._seen:
+                continue
+            self._seen.add(child)
+            attributes = [plain[other] for other, node in edges if node == child]
+            stored = self._graph.nodes[child].attributes[0]
+            key = stored.checkpoint_key
+            labels = [*attributes, leaf(stored.full_name)]
+            if name.isdigit() or is_recorded_layer:
+                labels = [leaf(stored.full_name), *attributes]
+            facts = key, stored.full_name, attributes, self._shape(child, key)
+            unit.weights.append(
+                Weight(child, unit, unique(labels), *facts, obj=self._object(child))
+            )
+        _prefer_unique_labels(unit.weights)
 
     def _edges(self, number: int, unit: Unit) -> Iterator[tuple[str, int]]:
         """A model's layers in their order, and then its attributes."""
@@ -108,9 +123,14 @@ class _Builder:
             unit.layer_count += len(self._graph.edges(edges[compat.OPERATIONS]))
         for name in filter(edges.__contains__, _MODEL_LAYERS):
             yield from self._edges(edges[name], unit)
+        yield from self._attribute_edges(edges, unit, {*layers, *all_layers})
+
+    def _attribute_edges(
+        self, edges: Mapping[str, int], unit: Unit, layers: Collection[str]
+    ) -> Iterator[tuple[str, int]]:
         # On a Keras object, these repeat other edges. On a module they are the user's own.
         last = [name for name in edges if name in compat.MODEL_BOOKS]
-        repeats = {*layers, *all_layers, *_MODEL_LAYERS, *_UNNAMED, *compat.TRACKING_ATTRIBUTES}
+        repeats = {*layers, *_MODEL_LAYERS, *_UNNAMED, *compat.TRACKING_ATTRIBUTES}
         for name, child in edges.items():
             is_cell_again = name.startswith("cell-") and "cells" in edges
             if not (name in repeats or name in last or is_cell_again):

@@ -148,7 +148,7 @@ def _in_list(
     wanted: Sequence[_Wanted],
 ) -> list[str | None]:
     """Keras 2's first optimizers name a slot after its weight. The others have only an order."""
-    keys, entries = list(listed), planner.bundle.entries
+    keys = list(listed)
     owners = {w.variable_name: w.number for w in planner.saved_weights if w.variable_name}
     slots: dict[int, dict[str, str]] = {}
     for key, name in listed.items():
@@ -157,6 +157,13 @@ def _in_list(
             slots.setdefault(owners[owner], {})[_KINDS.get(kind, kind)] = key
     if slots:
         return _by_kind(slots, {"iterations": keys[0]}, wanted)
+    return _by_order(planner, keys, optimizer, wanted)
+
+
+def _by_order(
+    planner: Planner, keys: list[str], optimizer: compat.Trackable, wanted: Sequence[_Wanted]
+) -> list[str | None]:
+    entries = planner.bundle.entries
     variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     live = [variable for variable in variables if variable is not optimizer.learning_rate]
     if len(keys) == len(live) + 1 and not entries[keys[1]].shape:

@@ -25,17 +25,7 @@ def name_of(named: Unit | Weight, root: Unit) -> str:
 def find(root: Unit, name: str, where: str) -> Unit | Weight:
     """What `name` stands for: a path as it is shown, any whole path, or the end of just one."""
     name = name.strip("/")
-    spellings = {named: named.names_under(root) for named in root.below()}
-    found = (
-        [named for named, names in spellings.items() if name == names[0]]
-        or [named for named, names in spellings.items() if name in names]
-        or [
-            named
-            for named, names in spellings.items()
-            if any(other.endswith(f"/{name}") for other in names)
-            or (isinstance(named, Weight) and name in (named.variable_name, named.key))
-        ]
-    )
+    found = _called(root, name)
     if len(found) == 1:
         return found[0]
     choices = text.some(
@@ -44,6 +34,20 @@ def find(root: Unit, name: str, where: str) -> Unit | Weight:
     raise NoSuchName(
         f"{name!r} is {'ambiguous' if found else 'not'} in {where}, which has {choices}."
     )
+
+
+def _called(root: Unit, name: str) -> list[Unit | Weight]:
+    spellings = {named: named.names_under(root) for named in root.below()}
+    if shown := [named for named, names in spellings.items() if name == names[0]]:
+        return shown
+    if whole := [named for named, names in spellings.items() if name in names]:
+        return whole
+    found = []
+    for named, names in spellings.items():
+        is_stored_name = isinstance(named, Weight) and name in (named.variable_name, named.key)
+        if is_stored_name or any(other.endswith(f"/{name}") for other in names):
+            found.append(named)
+    return found
 
 
 class Pairing:
@@ -133,11 +137,7 @@ class Pairing:
         if saved.layout is not Layout.OBJECTS:
             if len(set(found.values())) < len(found):  # The list is of several layers.
                 found = {}
-            rest = [weight for weight in live.weights if weight not in found and not weight.adapts]
-            spare = [weight for weight in saved.weights if weight not in found.values()]
-            is_nameless = not found or not any(weight.attributes for weight in spare)
-            if is_nameless and len(rest) == len(spare):
-                found.update(zip(rest, spare, strict=True))
+            found.update(_nameless_pairs(saved, live, found))
         for weight, source in found.items():
             if not {id(source), id(weight.obj)} & self._renamed:
                 self.sources[weight] = source
@@ -149,17 +149,10 @@ class Pairing:
         may_be_reordered = branches.may_be_reordered(
             saved, whole if isinstance(whole, Unit) else live
         )
-        groups = [(sources, targets)]
-        if saved.layout is Layout.CLASSES:
-            listed = ([unit for unit in side if not unit.attribute] for side in groups[0])
-            groups = _grouped(*listed, key=lambda unit: stem(unit.class_name))
-        pairs = [
-            (old, new)
-            for group in groups
-            for old, new in (may_be_reordered and self._by_shape(*group)) or self._in_order(*group)
-            if not (old.attribute and new.attribute)
-            and not (old.is_named_by_user and new.is_named_by_user)
-        ]
+        pairs: list[Pair] = []
+        for group in _listed_together(saved, sources, targets):
+            by_shape = self._by_shape(*group) if may_be_reordered else []
+            pairs += filter(_may_pair_by_position, by_shape or self._in_order(*group))
         if not may_be_reordered:
             return pairs
         is_edited = len(pairs) < max(len(sources), len(targets)) or any(
@@ -167,7 +160,7 @@ class Pairing:
         )
         for guesses in branches.doubtful(saved, live, pairs, is_edited):
             self._guesses += guesses
-            pairs = [pair for pair in pairs if pair[1] not in {new for _, new in guesses}] + guesses
+            pairs = _replaced(pairs, guesses)
         return pairs
 
     def _is_skipped(self, unit: Unit) -> bool:
@@ -271,3 +264,38 @@ def choose_source(root: Unit, pair_with: Callable[[Unit], Pairing]) -> Unit:
         )
         raise NoSuchName(f"The file has several models. Pass one of: {choices}.")
     return max(reversed(chain), key=scores.__getitem__)
+
+
+def _nameless_pairs(
+    saved: Unit, live: Unit, by_name: Mapping[Weight, Weight]
+) -> dict[Weight, Weight]:
+    rest = [weight for weight in live.weights if weight not in by_name and not weight.adapts]
+    spare = [weight for weight in saved.weights if weight not in by_name.values()]
+    is_nameless = not by_name or not any(weight.attributes for weight in spare)
+    if is_nameless and len(rest) == len(spare):
+        return dict(zip(rest, spare, strict=True))
+    return {}
+
+
+def _listed_together(
+    saved: Unit, sources: list[Unit], targets: list[Unit]
+) -> list[tuple[list[Unit], list[Unit]]]:
+    """Returns the groups of layers within which the file has an order."""
+    if saved.layout is not Layout.CLASSES:
+        return [(sources, targets)]
+    sources = [unit for unit in sources if not unit.attribute]
+    targets = [unit for unit in targets if not unit.attribute]
+    return _grouped(sources, targets, key=lambda unit: stem(unit.class_name))
+
+
+def _may_pair_by_position(pair: Pair) -> bool:
+    """Two layers that both have a name would have paired by that."""
+    old, new = pair
+    if old.attribute and new.attribute:
+        return False
+    return not (old.is_named_by_user and new.is_named_by_user)
+
+
+def _replaced(pairs: list[Pair], guesses: list[Pair]) -> list[Pair]:
+    guessed = {new for _, new in guesses}
+    return [pair for pair in pairs if pair[1] not in guessed] + guesses

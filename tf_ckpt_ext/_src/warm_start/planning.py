@@ -97,6 +97,13 @@ class Planner:
         self.saved_weights.update({weight: name_of(weight, root) for weight in found.all_weights})
         pairs = Pairing(found, target, rename)
         self._add_pairs(target, pairs, found)
+        self._compare_configs(target, pairs, found, obj if found is root else None)
+
+    def _compare_configs(self, target: Target, pairs: Pairing, found: Unit, whole: object) -> None:
+        """Follows the file's vocabularies, and notes other activations.
+
+        `whole` is the live model if it gets all of the file's, and else None.
+        """
         saved: list[lookups.Lookup] = []
         if self.graph:
             saved = lookups.of_graph(self.graph, found.number, self.bundle.text)
@@ -105,7 +112,7 @@ class Planner:
             with self.bundle.explaining():
                 saved = lookups.of_keras_file(self.bundle, self._configs, found.group)
                 self.other_activations += activations.differences(
-                    self._configs, self.bundle.keras_version, obj if found is root else None, loaded
+                    self._configs, self.bundle.keras_version, whole, loaded
                 )
         follower = embeddings.Follower(saved, target, self.items, self.bundle)
         follower.follow()

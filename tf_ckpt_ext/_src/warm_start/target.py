@@ -43,12 +43,7 @@ class Target:
         self.root = builder.unit(1)
         if variables.is_variable(obj):  # On its own, it is loaded even if it is a counter.
             self._add_weight(obj)
-        known = [*(w.number for w in self.root.below()), *self.graph.below(builder.left_out)]
-        # No weight is passed over in silence: one that the walk has missed gets no value.
-        accounted = {id(part) for number in known for part in _parts_of(self.objects[number])}
-        for variable in _declared_weights(obj):
-            if id(variables.unwrapped(variable)) not in accounted:
-                self._add_weight(variable)
+        self._add_missed_weights(obj, builder.left_out)
         self.weights = [named for named in self.root.below() if isinstance(named, Weight)]
         if not self.weights:
             raise _not_built(getattr(obj, "name", "The target"))
@@ -61,6 +56,14 @@ class Target:
             if found := self._matching(pattern):
                 self.skipped.update(found)
                 self.matched.add(place)
+
+    def _add_missed_weights(self, obj: compat.Trackable, left_out: list[int]) -> None:
+        """No weight is passed over in silence: one that the walk has missed gets no value."""
+        known = [*(w.number for w in self.root.below()), *self.graph.below(left_out)]
+        accounted = {id(part) for number in known for part in _parts_of(self.objects[number])}
+        for variable in _declared_weights(obj):
+            if id(variables.unwrapped(variable)) not in accounted:
+                self._add_weight(variable)
 
     def _add_weight(self, variable: compat.Trackable) -> None:
         name, shape = variables.name_of(variable), tuple(variable.shape)
@@ -118,24 +121,35 @@ class Target:
 
     def as_in(self, saved: Unit, live: Unit) -> Unit:
         """`live` with the weights and the parts, in their order, that `saved` would list for it."""
-        obj = live.obj
         if saved.layout is Layout.OBJECTS:
             return live
         if saved.layout in (Layout.EXPORTED, Layout.TRAINABLE_FIRST):
-            weights = live.all_weights
-            if saved.layout is Layout.TRAINABLE_FIRST and isinstance(obj, compat.AnyLayer):
-                ordered = self._as_weights([*obj.trainable_weights, *obj.non_trainable_weights])
-                weights = [weight for weight in ordered if weight in set(weights)]
-            if not saved.parts:
-                return dataclasses.replace(live, weights=weights, parts=[])
-            owned = collections.defaultdict(list)
-            for weight in weights:
-                owned[_innermost_holder(weight.parent or live, weight.obj)].append(weight)
-            parts = [
-                dataclasses.replace(owner, attribute=None, weights=own, parts=[])
-                for owner, own in owned.items()
-            ]
-            return dataclasses.replace(live, weights=[], parts=parts, wiring=())
+            return self._as_flat_list(saved, live)
+        stored = compat.stored_variables(live.obj) if saved.weights else {}
+        own = self._as_weights(stored[name] for name in sorted(stored, key=text.in_order))
+        return dataclasses.replace(live, weights=own, parts=self._stored_parts(saved, live))
+
+    def _as_flat_list(self, saved: Unit, live: Unit) -> Unit:
+        obj = live.obj
+        weights = live.all_weights
+        if saved.layout is Layout.TRAINABLE_FIRST and isinstance(obj, compat.AnyLayer):
+            ordered = self._as_weights([*obj.trainable_weights, *obj.non_trainable_weights])
+            known = set(weights)
+            weights = [weight for weight in ordered if weight in known]
+        if not saved.parts:
+            return dataclasses.replace(live, weights=weights, parts=[])
+        owned = collections.defaultdict(list)
+        for weight in weights:
+            owned[_innermost_holder(weight.parent or live, weight.obj)].append(weight)
+        parts = [
+            dataclasses.replace(owner, attribute=None, weights=own, parts=[])
+            for owner, own in owned.items()
+        ]
+        return dataclasses.replace(live, weights=[], parts=parts, wiring=())
+
+    def _stored_parts(self, saved: Unit, live: Unit) -> list[Unit]:
+        """Returns the parts that a Keras file has groups for: attributes, and then the rest."""
+        obj = live.obj
         attributes = {
             name.strip("_"): value for name, value in getattr(obj, "__dict__", {}).items()
         }
@@ -148,9 +162,7 @@ class Target:
         members = obj if isinstance(obj, walk.CONTAINERS) else getattr(obj, "layers", ())
         listed = [self._part(member, live, None) for member in walk.members(members)]
         parts += [part for part in listed if not taken.issuperset(part.weights)]
-        stored = compat.stored_variables(obj) if saved.weights else {}
-        own = self._as_weights(stored[name] for name in sorted(stored, key=text.in_order))
-        return dataclasses.replace(live, weights=own, parts=[p for p in parts if p.weights])
+        return [part for part in parts if part.weights]
 
     def _part(self, obj: compat.Trackable, parent: Unit, attribute: str | None) -> Unit:
         """With all the weights below it. `as_in` takes it apart once its source is known."""

@@ -117,38 +117,36 @@ def conversions(
 def _of_cell(
     cell: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
 ) -> Converted:
-    for marker, what in _UNSUPPORTED.items():
-        if keys := [key for name, key in found.items() if marker in name]:
-            raise NoEquivalent(f"{scope} has {what} ({keys[0]}), which no Keras cell has.")
-    is_gru, is_lstm = isinstance(cell, _GruCell), isinstance(cell, _LstmCell)
-    if is_gru and cell.reset_after:
-        raise NoEquivalent(f"A TF1 GRU such as {scope} needs a Keras GRU with reset_after=False.")
-    blocks = [_under(found, "gates/"), _under(found, "candidate/")] if is_gru else [found]
-    kernels, biases = (
-        [key for block in blocks for name, key in block.items() if name.rpartition("/")[2] == leaf]
-        for leaf in ("kernel", "bias")
-    )
-    gates = 3 if is_gru else 4 if is_lstm else 1
+    _refuse_other_kinds(cell, scope, found)
+    is_lstm = isinstance(cell, _LstmCell)
+    blocks = [found]
+    order = [0]
+    if is_lstm:  # TF1's has the gates i, j, f, o and Keras's has i, f, j, o.
+        order = [0, 2, 1, 3]
+    elif isinstance(cell, _GruCell):  # TF1's has r, u and Keras's has u, r.
+        blocks = [_under(found, "gates/"), _under(found, "candidate/")]
+        order = [1, 0, 2]
+    kernels = _keys_named("kernel", blocks)
+    biases = _keys_named("bias", blocks)
     shapes = [entries[key].shape for key in kernels]
     columns = sum(shape[-1] for shape in shapes)
     is_one_cell = len(kernels) == len(biases) == len(blocks) and len(found) == 2 * len(blocks)
-    if not is_one_cell or columns != gates * cell.units or not cell.use_bias:
+    if not is_one_cell or columns != len(order) * cell.units or not cell.use_bias:
         has = text.some((f"{key} {entries[key].shape}" for key in found.values()), 6) or "nothing"
         raise NoEquivalent(
             f"{scope} is not one TF1 cell like {type(cell).__name__}({cell.units}) with a bias: it "
             f"has {has}."
         )
-    # TF1's LSTM has the gates i, j, f, o and Keras's has i, f, j, o.
-    # TF1's GRU has r, u and Keras's has u, r.
-    order = [1, 0, 2] if is_gru else [0, 2, 1, 3] if is_lstm else [0]
     inputs = shapes[0][0] - cell.units
 
     def reordered(*parts: tf.Tensor, forget_bias: float = 0.0) -> tf.Tensor:
-        split = tf.split(tf.concat(parts, -1), gates, -1)
-        return tf.concat([split[n] + forget_bias * (is_lstm and n == 2) for n in order], -1)
+        gates = tf.split(tf.concat(parts, -1), len(order), -1)
+        if is_lstm:
+            gates[2] += forget_bias
+        return tf.concat([gates[n] for n in order], -1)
 
     note = "converted from TF1"
-    assumed = f", assuming forget_bias={_FORGET_BIAS}" * is_lstm
+    assumed = f", assuming forget_bias={_FORGET_BIAS}" if is_lstm else ""
     kernel = Conversion(lambda *p: reordered(*p)[:inputs], (inputs, columns), note)
     recurrent = Conversion(lambda *p: reordered(*p)[inputs:], (cell.units, columns), note)
     bias = Conversion(
@@ -159,3 +157,17 @@ def _of_cell(
         id(cell.recurrent_kernel): (kernels, recurrent),
         id(cell.bias): (biases, bias),
     }
+
+
+def _refuse_other_kinds(cell: tf.keras.layers.Layer, scope: str, found: Members) -> None:
+    for marker, what in _UNSUPPORTED.items():
+        if keys := [key for name, key in found.items() if marker in name]:
+            raise NoEquivalent(f"{scope} has {what} ({keys[0]}), which no Keras cell has.")
+    if isinstance(cell, _GruCell) and cell.reset_after:
+        raise NoEquivalent(f"A TF1 GRU such as {scope} needs a Keras GRU with reset_after=False.")
+
+
+def _keys_named(leaf: str, blocks: Sequence[Members]) -> list[str]:
+    return [
+        key for block in blocks for name, key in block.items() if name.rpartition("/")[2] == leaf
+    ]
