@@ -221,7 +221,7 @@ def small_steps(folder: str, rounds: int) -> None:
     ]
     works += [
         ("Iterating a ResumableDataset of 20,000 scalars", "the dataset", "iterating"),
-        ("1,000 steps with noise in `tce.function`", "`tf.function`", "noisy_steps"),
+        ("100 steps with noise in `tce.function`", "`tf.function`", "noisy_steps"),
         ("Saving and restoring a State of 20,000 transitions", "pickle", "replay_buffer"),
     ]
     rows = []

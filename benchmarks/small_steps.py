@@ -97,7 +97,7 @@ def iterating(folder: pathlib.Path, rounds: str) -> Samples:
 
 
 def noisy_steps(folder: pathlib.Path, rounds: str) -> Samples:
-    """A step of about a millisecond, which draws twice."""
+    """A step of up to a millisecond, which draws twice. Short turns cancel the machine's drift."""
     model = keras.Sequential(
         [keras.Input([64]), *(keras.layers.Dense(192, "relu") for _ in range(3))]
     )
@@ -110,9 +110,10 @@ def noisy_steps(folder: pathlib.Path, rounds: str) -> Samples:
         optimizer.apply(tape.gradient(loss, model.weights), model.weights)
 
     def repeat(compiled: Callable[[], object]) -> Callable[[], object]:
-        return lambda: [compiled() for _ in range(1000)]
+        return lambda: [compiled() for _ in range(100)]
 
-    return _in_turns(rounds, ours=repeat(tce.function(step)), peer=repeat(tf.function(step)))
+    turns = str(10 * int(rounds))
+    return _in_turns(turns, ours=repeat(tce.function(step)), peer=repeat(tf.function(step)))
 
 
 def _transitions(count: int) -> collections.deque[tuple[object, ...]]:
