@@ -265,9 +265,9 @@ def own_state_on_another_number(folder):
 
 def a_large_state_raises_on_all(folder):
     def job(strategy, rank):
-        exchange.MOST_BYTES = 1000
-        manager_of(folder / "same", big=tce.State(x=np.ones(999))).save()
-        manager = manager_of(folder / "own", big=tce.State(x=np.full(999, rank)))
+        exchange.MOST_BYTES = 100_000  # Their global generators differ too.
+        manager_of(folder / "same", big=tce.State(x=np.ones(99_999))).save()
+        manager = manager_of(folder / "own", big=tce.State(x=np.full(99_999, rank)))
         return refusal(tce.errors.CheckpointError, manager.save), tce.latest_checkpoint(
             folder / "own"
         )
