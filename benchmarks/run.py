@@ -221,7 +221,8 @@ def small_steps(folder: str, rounds: int) -> None:
     ]
     works += [
         ("Iterating a ResumableDataset of 20,000 scalars", "the dataset", "iterating"),
-        ("100 steps with noise in `tce.function`", "`tf.function`", "noisy_steps"),
+        ("100 steps with noise in `tce.function`, 64 rows", "`tf.function`", "noisy_steps", 64),
+        ("100 steps with noise in `tce.function`, 256 rows", "`tf.function`", "noisy_steps", 256),
         ("Saving and restoring a State of 20,000 transitions", "pickle", "replay_buffer"),
     ]
     rows = []

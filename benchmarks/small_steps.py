@@ -96,12 +96,12 @@ def iterating(folder: pathlib.Path, rounds: str) -> Samples:
     return _in_turns(rounds, ours=ours, peer=peer)
 
 
-def noisy_steps(folder: pathlib.Path, rounds: str) -> Samples:
-    """A step of up to a millisecond, which draws twice. Short turns cancel the machine's drift."""
+def noisy_steps(folder: pathlib.Path, rounds: str, rows: str) -> Samples:
+    """A step that draws twice. It takes many turns and four traces, which differ in speed."""
     model = keras.Sequential(
         [keras.Input([64]), *(keras.layers.Dense(192, "relu") for _ in range(3))]
     )
-    optimizer, x = keras.optimizers.SGD(1e-6), tf.ones([64, 64])
+    optimizer, x = keras.optimizers.SGD(1e-6), tf.ones([int(rows), 64])
 
     def step() -> None:
         with tf.GradientTape() as tape:
@@ -109,11 +109,11 @@ def noisy_steps(folder: pathlib.Path, rounds: str) -> Samples:
             loss = tf.reduce_mean(outputs**2)
         optimizer.apply(tape.gradient(loss, model.weights), model.weights)
 
-    def repeat(compiled: Callable[[], object]) -> Callable[[], object]:
-        return lambda: [compiled() for _ in range(100)]
+    def repeat(compile_step: Callable[..., Callable[[], object]]) -> Callable[[], object]:
+        traces = [compile_step(step) for _ in range(4)]
+        return lambda: [trace() for trace in traces for _ in range(25)]
 
-    turns = str(10 * int(rounds))
-    return _in_turns(turns, ours=repeat(tce.function(step)), peer=repeat(tf.function(step)))
+    return _in_turns(str(10 * int(rounds)), ours=repeat(tce.function), peer=repeat(tf.function))
 
 
 def _transitions(count: int) -> collections.deque[tuple[object, ...]]:
