@@ -294,7 +294,7 @@ class CheckpointDirectory:
         """Makes `prefix` the latest checkpoint, and sets the later ones aside."""
         commit.roll_back(self.path, lambda: self._plan_rollback(self._own(prefix)))
 
-    def _later_than(self, target: str, view: DirectoryView) -> set[str]:
+    def _later_than(self, target: str, view: DirectoryView, spared: list[ledger.Entry]) -> set[str]:
         """Returns this run's checkpoints that were saved after `target`."""
         order = list(filter(self._is_of_series, self._stated(view)))
         places = {p: place for place, p in enumerate(order) if not layout.parse(p).set_aside}
@@ -308,15 +308,14 @@ class CheckpointDirectory:
                 return places[prefix] > places[target]
             return age(prefix) > age(target)
 
-        spared = ledger.read(view).spared
         earlier_runs = {view.path(e.name) for e in spared if e.reason == ledger.EARLIER_RUN}
         return set(filter(is_later, {*order, *self._prefixes(view) - earlier_runs}))
 
     def _plan_rollback(self, target: str) -> tuple[state_file.StateFile, dict[str, str], list[str]]:
         view = DirectoryView(self.path)
         self._read_history(view)
-        later = self._later_than(target, view)
         spared = ledger.read(view).spared
+        later = self._later_than(target, view, spared)
         listed = {p: t for p, t in self.history.listed.items() if p not in later and p != target}
         # Without a time, a checkpoint that had been kept for good still is.
         is_overdue = any(e.is_overdue and view.path(e.name) == target for e in spared)

@@ -46,12 +46,12 @@ class Ledger:
     def spare(self, reason: str, prefix: str, diverged_keys: Sequence[str] = ()) -> None:
         """Spares a checkpoint, in place of any other that its series spared for that reason."""
         name = files.split(prefix)[1]
-        entry = self.find(reason, layout.parse(name).series)
+        series = layout.parse(name).series
+        entry = self.find(reason, series)
         if entry and entry.name == name:
             return
         if entry:
             self.spared.remove(entry)
-        series = layout.parse(name).series
         self.spared.append(Entry(reason, series, name, fingerprint(prefix), False, diverged_keys))
 
     def is_non_finite(self, prefix: str) -> bool:
