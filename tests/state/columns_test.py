@@ -88,5 +88,47 @@ class ColumnsTest(util.TestCase):
         self.assertRaisesRegex(ValueError, "rows contains itself", checkpoint.write, self.prefix)
 
 
+def lineage(count, make=dict):
+    nodes = [make(parent=None, number=0)]
+    for number in range(1, count):
+        nodes.append(make(parent=nodes[-1], number=number))
+    return nodes
+
+
+class LinkedEntriesTest(util.TestCase):
+    def restored(self, saved, live):
+        path = tce.Checkpoint(state=tce.State(value=saved)).write(self.prefix)
+        tce.Checkpoint(state=(state := tce.State(value=live))).read(path)
+        return state.value
+
+    @util.parameterized.parameters(0, 10, 3000)
+    def test_a_long_lineage(self, live_count):
+        for kind in (list, lambda nodes: dict(enumerate(nodes))):
+            live = kind(lineage(live_count)) if live_count else None
+            nodes = self.restored(kind(lineage(3000)), live)
+            self.assertTrue(all(nodes[n]["parent"] is nodes[n - 1] for n in range(1, 3000)))
+            self.assertEqual([nodes[n]["number"] for n in range(3000)], list(range(3000)))
+
+    def test_a_lineage_that_the_program_holds_by_its_end(self):
+        nodes, end = dict(enumerate(lineage(3000))), lineage(3000)[-1]
+        found = self.restored({"nodes": nodes, "end": nodes[2999]}, {"end": end})
+        self.assertIs(found["nodes"][2999], end)
+
+    def test_lists_that_are_shared_at_each_level(self):
+        for width, wrap in [(2, lambda inner: inner), (64, lambda inner: {"inner": inner})]:
+            value = [1]
+            for _ in range(30):
+                value = [wrap(value)] * width
+            found = self.restored(value, None)
+            self.assertTrue(len(found) == width and found[0] is found[-1])
+
+    def test_past_the_stated_depth_the_save_is_refused(self):
+        parent = {"children": []}
+        parent["children"] += [{"parent": parent} for _ in range(100)]
+        for value in (lineage(3000)[-1], parent):
+            with self.assertRaisesRegex(tce.errors.CheckpointError, "more than 100 deep"):
+                self.restored(value, None)
+
+
 if __name__ == "__main__":
     tf.test.main()

@@ -125,17 +125,9 @@ class Attributes:
             for path, (owner, name, value) in before.items():
                 vars(owner)[name] = value
                 if path in members:
-                    _set_members(value, members[path])
+                    in_place.set_members(value, members[path])
 
         return undo
-
-
-def _set_members(container: Any, members: Any) -> None:
-    container.clear()
-    if isinstance(container, dict | set):
-        container.update(members)
-    else:
-        container.extend(members)
 
 
 def _under(

@@ -96,11 +96,17 @@ def _encode_rows(encoder: Encoder, rows: Sequence[np.ndarray], path: str) -> Jso
 
 
 def _encode_dicts(encoder: Encoder, dicts: Sequence[dict], path: str, depth: int) -> Json:
+    ids = set(map(id, dicts))
+    members = itertools.chain.from_iterable(map(dict.values, dicts))
+    is_shared = len(ids) < len(dicts) or not encoder.numbers.keys().isdisjoint(ids)
+    if is_shared or not ids.isdisjoint(map(id, members)):
+        return _encode_each(encoder, dicts, path, depth)
+
     undo = encoder.undo_from_here()
     keys = list(dicts[0])
     fields = _encode_fields(encoder, dicts, keys, path, depth)
     for value in dicts:
-        if id(value) in encoder.numbers:  # It is in two places.
+        if id(value) in encoder.numbers:  # It is also somewhere inside one of the others.
             undo()
             return _encode_each(encoder, dicts, path, depth)
         encoder.add_number(value)

@@ -1,10 +1,13 @@
-"""Restores plain values into the live ones, which the program may hold under other names too."""
+"""Restores plain values into the live ones, which the program may hold under other names too.
+
+Nothing here recurses into a mutable value: entries that refer to each other can be a long chain.
+"""
 
 from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,10 @@ from tf_ckpt_ext._src.state import generators, plain_values
 from tf_ckpt_ext._src.state.plain_values import MAPPINGS, MUTABLE
 
 _LEAVES = frozenset((type(None), bool, int, float, str, np.ndarray))
+_SEQUENCES = (list, collections.deque)
+_LONGEST_PATH = 200  # Characters.
+
+_Pair = tuple[Any, Any, str]  # A saved value, the live one in its place, and their path.
 
 
 class Refill:
@@ -23,133 +30,143 @@ class Refill:
         self, saved: dict[str, Any], live: dict[str, Any], replaced: Collection[str] = ()
     ) -> None:
         """The fields in `replaced` get new objects, with only the functions of the live ones."""
-        self._saved = saved
         self._targets: dict[int, Any] = {}  # The live value for a saved one, by the latter's id.
-        self._sources: dict[int, int] = {}  # The other way round, from id to id.
+        self._sources: dict[int, Any] = {}  # The saved value for a live one, by the latter's id.
         self._displaced: dict[int, tuple[Any, str]] = {}  # Live values by id, with their paths.
-        self.factories: dict[int, object] = {}  # By a saved defaultdict's id.
+        self.factories: dict[int, Any] = {}  # By a saved defaultdict's id.
         self.resized_deques: list[str] = []
+        # The fields with a defaultdict whose function the program has not supplied.
+        self.without_factory: list[str] = []
+
         for name, value in saved.items():
             if name in replaced:
                 self.factories.update(Refill({name: value}, live).factories)
             else:
-                self._pair(value, live.get(name), name)
+                self._pair_field(value, live.get(name), name)
+
+        # Each container that `run` fills, by the id of the saved one, with its new members.
+        self._contents: dict[int, tuple[Any, Any]] = {}
+        for name, value in saved.items():
+            self._plan_field(value, name)
+        self._fields = {name: self._resolve(value) for name, value in saved.items()}
 
     def displace(self, live: object, path: str) -> None:
+        """Notes that a live value will be replaced, and not filled."""
         self._displaced.setdefault(id(live), (live, path))
 
-    @property
-    def without_factory(self) -> list[str]:
-        """The fields with a defaultdict whose function the program has not supplied."""
+    def _pair_field(self, saved: Any, live: Any, name: str) -> None:
+        stack: list[_Pair] = [(saved, live, name)]
+        while stack:
+            saved, live, path = stack.pop()
+            are_tuples = isinstance(saved, tuple) and isinstance(live, tuple)
+            if are_tuples or self._pair(saved, live, path):
+                stack += reversed(list(_member_pairs(saved, live, path[:_LONGEST_PATH])))
 
-        def lacks_one(value: Any) -> bool:
-            is_own = getattr(value, "default_factory", None) is plain_values.programs_own_factory
-            if is_own and id(value) not in self.factories:
-                return True
-            members = walk.members(value) if isinstance(value, walk.CONTAINERS) else ()
-            return not _LEAVES.issuperset(map(type, members)) and any(map(lacks_one, members))
-
-        return [name for name, value in self._saved.items() if lacks_one(value)]
-
-    def _pair(self, saved: Any, live: Any, path: str) -> None:
-        if isinstance(saved, tuple) and isinstance(live, tuple):
-            return self._pair_members(zip(saved, live, strict=False), path)
+    def _pair(self, saved: Any, live: Any, path: str) -> bool:
+        """Makes `live` the target of `saved`, and returns whether it has."""
         if type(live) not in MUTABLE or self._targets.get(id(saved)) is live:
-            return
-        is_free = id(saved) not in self._targets and id(live) not in self._sources
-        if not is_free or not _fits(saved, live):
-            if isinstance(live, np.ndarray) and id(live) in self._sources:
-                # One array in the places of several, such as a blank frame, is a constant.
-                self._targets.pop(self._sources[id(live)], None)
-            else:
-                self.displace(live, path)
-            return
-        self._targets[id(saved)] = live
-        self._sources[id(live)] = id(saved)
-        self._pair_contents(saved, live, path)
+            return False
+        if isinstance(live, np.ndarray) and id(live) in self._sources:
+            # One array in the places of several, such as a blank frame, is a constant.
+            self._targets.pop(id(self._sources[id(live)]), None)
+            return False
+        if id(saved) in self._targets or id(live) in self._sources or not _fits(saved, live):
+            self.displace(live, path)
+            return False
 
-    def _pair_contents(self, saved: Any, live: Any, path: str) -> None:
+        self._targets[id(saved)] = live
+        self._sources[id(live)] = saved
         if type(live) is collections.deque and live.maxlen != saved.maxlen:
             self.resized_deques.append(f"{path} had maxlen={saved.maxlen}, and has {live.maxlen}")
         if type(live) is collections.defaultdict:
-            self._note_factory(saved, live)
-        if type(live) in MAPPINGS:
-            for key in [key for key in saved if key in live]:
-                self._pair(saved[key], live[key], f"{path}[{key!r}]")
-        elif type(live) in (list, collections.deque):
-            self._pair_members(zip(saved, live, strict=False), path)
+            self.factories[id(saved)] = live.default_factory
+        return True
 
-    def _pair_members(self, pairs: Iterable[tuple[Any, Any]], path: str) -> None:
-        for position, (saved, live) in enumerate(pairs):
-            if type(live) in MUTABLE or isinstance(live, tuple):
-                self._pair(saved, live, f"{path}[{position}]")
+    def _plan_field(self, field: Any, name: str) -> None:
+        """Works out the new members of each container under a saved field, outermost first."""
+        stack = [field]
+        while stack:
+            saved = stack.pop()
+            if not isinstance(saved, walk.CONTAINERS) or id(saved) in self._contents:
+                continue
+            if not _LEAVES.issuperset(map(type, walk.members(saved))):
+                stack += walk.members(saved)
+            if type(saved) is collections.defaultdict:
+                self._settle_factory(saved, name)
+            if type(saved) in MUTABLE:
+                self._contents[id(saved)] = (saved, self._resolve_members(saved))
 
-    def _note_factory(self, saved: collections.defaultdict, live: collections.defaultdict) -> None:
+    def _settle_factory(self, saved: collections.defaultdict, field: str) -> None:
         """A defaultdict inside another takes the function of what the outer one would make."""
-        self.factories[id(saved)] = live.default_factory
+        if id(saved) not in self.factories:
+            is_lacking = saved.default_factory is plain_values.programs_own_factory
+            if is_lacking and field not in self.without_factory:
+                self.without_factory.append(field)
+            return
+        factory = self.factories[id(saved)]
         inner = [item for item in saved.values() if type(item) is collections.defaultdict]
-        sample = live.default_factory() if inner and live.default_factory else None
-        if type(sample) is collections.defaultdict:
+        if inner and factory and type(sample := factory()) is collections.defaultdict:
             for item in inner:
-                self._note_factory(item, sample)
+                self.factories.setdefault(id(item), sample.default_factory)
+
+    def _resolve_members(self, saved: Any) -> list[Any] | dict[Any, Any]:
+        members = list(map(self._resolve, walk.members(saved)))
+        if type(saved) in MAPPINGS:
+            return dict(zip(saved, members, strict=True))
+        return members
+
+    def _resolve(self, saved: Any) -> Any:
+        """Returns the object that will stand where a saved value does."""
+        if not isinstance(saved, tuple):
+            return self._targets.get(id(saved), saved)
+        is_flat = _LEAVES.issuperset(map(type, saved))
+        if is_flat and self._targets.keys().isdisjoint(map(id, saved)):
+            return saved  # At once, for each transition of a replay buffer.
+        return tuple.__new__(type(saved), map(self._resolve, saved))
 
     def run(self) -> dict[str, Any]:
         """Fills the live values, and returns the fields. It is safe to repeat."""
-        done: dict[int, Any] = {}
-        return {name: self._fill(value, done) for name, value in self._saved.items()}
-
-    def _fill(self, saved: Any, done: dict[int, Any]) -> Any:
-        kind = type(saved)
-        if isinstance(saved, tuple):
-            if _LEAVES.issuperset(map(type, saved)) and self._targets.keys().isdisjoint(
-                map(id, saved)
-            ):
-                return saved  # At once, for each transition of a replay buffer.
-            return tuple.__new__(kind, [self._fill(item, done) for item in saved])
-        if kind not in MUTABLE:
-            return saved
-        if id(saved) in done:
-            return done[id(saved)]
-        live = self._targets.get(id(saved))
-        if kind is np.ndarray or kind in generators.KINDS:
-            return _fill_leaf(saved, live)
-        return self._fill_container(saved, live, done)
-
-    def _fill_container(self, saved: Any, live: Any, done: dict[int, Any]) -> Any:
-        kind = type(saved)
-        items = [self._fill(item, done) for item in walk.members(saved)]
-        keys = list(saved)
-        live = done[id(saved)] = saved.copy() if live is None else live
-        live.clear()
-        if kind is collections.defaultdict:
-            live.default_factory = self.factories.get(id(saved), saved.default_factory)
-        if kind in MAPPINGS:
-            live.update(dict(zip(keys, items, strict=True)))
-        else:
-            (live.update if kind is set else live.extend)(items)
-        return live
+        for saved in self._sources.values():
+            if type(saved) is np.ndarray and id(saved) in self._targets:
+                self._targets[id(saved)][...] = saved
+            elif type(saved) in generators.KINDS:
+                generators.set_state(self._targets[id(saved)], generators.state_of(saved))
+        for saved, members in self._contents.values():
+            container = self._targets.get(id(saved), saved)
+            set_members(container, members)
+            if id(saved) in self.factories:
+                container.default_factory = self.factories[id(saved)]
+        return self._fields
 
     def still_held(self) -> list[str]:
-        """After `run`: the paths of replaced values that something still holds."""
+        """After `run`: returns the paths of the replaced values that something still holds."""
         probe: tuple[object, str] = ([], "")
         unheld = sys.getrefcount(probe[0])  # What a value counts that only its pair holds.
-        pairs = self._displaced.values()
-        return [
-            pair[1]
-            for pair in pairs
-            if sys.getrefcount(pair[0]) > unheld or _is_part_of_an_array(pair[0])
-        ]
+        paths = []
+        for pair in self._displaced.values():
+            if sys.getrefcount(pair[0]) > unheld or _is_part_of_an_array(pair[0]):
+                paths.append(pair[1])
+        return paths
 
 
-def _fill_leaf(saved: Any, live: Any) -> Any:
-    """For an array or a generator."""
-    if live is None:
-        return saved
-    if type(saved) is np.ndarray:
-        live[...] = saved
+def set_members(container: Any, members: Any) -> None:
+    """Replaces the contents of a list, a deque, a set or a dict."""
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(members)
     else:
-        generators.set_state(live, generators.state_of(saved))
-    return live
+        container.extend(members)
+
+
+def _member_pairs(saved: Any, live: Any, path: str) -> Iterator[_Pair]:
+    if type(live) in MAPPINGS:
+        for key in saved:
+            if key in live:
+                yield saved[key], live[key], f"{path}[{key!r}]"
+    elif isinstance(live, (*_SEQUENCES, tuple)):
+        for position, (saved_item, live_item) in enumerate(zip(saved, live, strict=False)):
+            if type(live_item) in MUTABLE or isinstance(live_item, tuple):
+                yield saved_item, live_item, f"{path}[{position}]"
 
 
 def _fits(saved: Any, live: Any) -> bool:
@@ -165,5 +182,6 @@ def _fits(saved: Any, live: Any) -> bool:
 
 def _is_part_of_an_array(value: object) -> bool:
     """Such as a row of the training data, which must not be written over."""
-    base = value.base if isinstance(value, np.ndarray) else None
-    return isinstance(base, np.ndarray) and base.nbytes > value.nbytes  # type: ignore[attr-defined]
+    if not isinstance(value, np.ndarray):
+        return False
+    return isinstance(value.base, np.ndarray) and value.base.nbytes > value.nbytes
