@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import json
+import os
 import re
+import shutil
 import struct
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -28,8 +30,13 @@ _ARCHIVED_WEIGHTS = "model.weights.h5"
 _ARCHIVED_INDEX = "model" + _SHARD_INDEX
 _VOCABULARY = re.compile(r"assets/(.*)/vocabulary\.txt")
 _MOST_TEXT_BYTES = 256 << 20
+# What is large must not unpack to many times its size. Trained weights hardly compress at all.
+_SMALL_BYTES = 64 << 20
+_MOST_EXPANSION = 100
+_LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip's member: the lengths of two fields that follow.
 # h5py gives the errors of its C library as any of Python's own.
 _SYMPTOMS = (OSError, LookupError, RuntimeError, TypeError, ValueError, OverflowError, EOFError)
+_ARCHIVE_SYMPTOMS = (zipfile.BadZipFile, zlib.error, struct.error)
 
 
 def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
@@ -73,7 +80,7 @@ class KerasFile(Bundle):
         with self.explaining():
             stream = self._open(path)
             if stream.read(2) == b"PK":
-                self._add_archive(open_files.enter_context(zipfile.ZipFile(stream)))
+                self._add_archive(stream)
             elif path.endswith(_SHARD_INDEX):
                 for name in _shard_names(files.read(path, 0, _MOST_TEXT_BYTES) or b""):
                     self._add_hdf5(self._open(files.join(files.split(path)[0], name)))
@@ -81,17 +88,27 @@ class KerasFile(Bundle):
                 attributes = self._add_hdf5(stream).attrs
                 self.config = json.loads(attributes.get("model_config", "null"))
                 self.keras_version = _text(attributes.get("keras_version", ""))
+        self._require_plausible(sum(entry.size for entry in self.entries.values()))
 
     def _open(self, path: str) -> BinaryIO:
         """Given a name, HDF5 would lock the file, and clash with any other use of it."""
         self._statuses[path] = files.status(path)
         if self._statuses[path] is None:
             raise diagnosis.error([f"{path}, a shard of {self.prefix}, is missing."], missing=True)
-        if files.on_disk(path):
-            return self._open_files.enter_context(files.open_to_read(path))
-        return io.BytesIO(files.read(path) or b"")
+        return self._open_files.enter_context(files.open_to_read(path))
 
-    def _add_archive(self, archive: zipfile.ZipFile) -> None:
+    def _require_plausible(self, claimed: int) -> None:
+        size = sum(status.size for status in self._statuses.values() if status)
+        if claimed > max(_SMALL_BYTES, _MOST_EXPANSION * size):
+            raise errors.CorruptCheckpointError(
+                f"{self.prefix} has {size:,} bytes and claims to hold {claimed:,}, over "
+                f"{_MOST_EXPANSION} times as many. If it is sound, store it without compression."
+            )
+
+    def _add_archive(self, stream: BinaryIO) -> None:
+        archive = self._open_files.enter_context(zipfile.ZipFile(stream))
+        self._require_plausible(sum(member.file_size for member in archive.infolist()))
+
         def text_of(name: str) -> bytes:
             if archive.getinfo(name).file_size > _MOST_TEXT_BYTES:
                 raise ValueError(f"its {name} has over {_MOST_TEXT_BYTES:,} bytes")
@@ -106,7 +123,7 @@ class KerasFile(Bundle):
                 raise errors.CorruptCheckpointError(
                     f"{self.prefix} has no {text.printable(shard)}."
                 )
-            self._add_hdf5(io.BytesIO(archive.read(shard)))  # Whole, to check its checksum.
+            self._add_archived_hdf5(stream, archive, archive.getinfo(shard))
         if {"config.json", "metadata.json"} <= set(names):
             self.config = json.loads(text_of("config.json"))
             self.keras_version = str(json.loads(text_of("metadata.json"))["keras_version"])
@@ -114,8 +131,24 @@ class KerasFile(Bundle):
             words = text_of(match[0]).decode(errors="replace")
             self.vocabularies[match[1]] = words.replace("\r\n", "\n")
 
-    def _add_hdf5(self, stream: BinaryIO) -> h5py.File:
-        file = self._open_files.enter_context(h5py.File(_WithCheckedHeaps(stream), "r"))
+    def _add_archived_hdf5(
+        self, stream: BinaryIO, archive: zipfile.ZipFile, member: zipfile.ZipInfo
+    ) -> None:
+        """Keras does not compress its weights, so they are read where they lie."""
+        with archive.open(member) as content:
+            if member.compress_type != zipfile.ZIP_STORED:
+                unpacked = self._open_files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                shutil.copyfileobj(content, unpacked)
+                self._add_hdf5(unpacked)
+                return
+            while content.read(1 << 20):  # The last read checks the checksum.
+                pass
+        stream.seek(member.header_offset)
+        skipped = sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size)))
+        self._add_hdf5(stream, start=stream.tell() + skipped)
+
+    def _add_hdf5(self, stream: BinaryIO, start: int = 0) -> h5py.File:
+        file = self._open_files.enter_context(h5py.File(_Hdf5Stream(stream, start), "r"))
         self._add_group("", file, {file.id})
         return file
 
@@ -161,8 +194,11 @@ class KerasFile(Bundle):
             return [self._tensor(request.key) for request in requests]
 
     def _tensor(self, key: str) -> tf.Tensor:
-        array, dtype = np.asarray(self._arrays[key][()]), self.entries[key].dtype.as_numpy_dtype
-        return tf.constant(array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype))
+        array = np.asarray(self._arrays[key][()])
+        dtype = self.entries[key].dtype.as_numpy_dtype
+        if array.dtype.kind == "V":
+            return tf.constant(array.view(dtype))
+        return tf.constant(array.astype(dtype, copy=False))
 
     def unchanged(self) -> bool:
         return all(files.status(path) == status for path, status in self._statuses.items())
@@ -171,7 +207,7 @@ class KerasFile(Bundle):
     def explaining(self) -> Iterator[None]:
         try:
             yield
-        except (*_SYMPTOMS, zipfile.BadZipFile, zlib.error, struct.error) as symptom:
+        except (*_SYMPTOMS, *_ARCHIVE_SYMPTOMS, tf.errors.OutOfRangeError) as symptom:
             if isinstance(symptom, PermissionError | errors.CheckpointError):
                 raise
             raise diagnosis.error([f"{self.prefix} is a damaged Keras file: {symptom}."]) from None
@@ -185,25 +221,39 @@ def _shard_names(index_text: bytes) -> list[str]:
     return sorted(set(listed))
 
 
-class _WithCheckedHeaps:
-    """HDF5 loops for ever in a heap of strings whose free space has no size, as after zeroing."""
+class _Hdf5Stream:
+    """The part of a file from `start` on, as h5py reads one. It seeks before each read."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
+    def __init__(self, stream: BinaryIO, start: int) -> None:
+        self._stream = stream
+        self._start = start
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
+        if whence == os.SEEK_SET:
+            offset += self._start
+        self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell() - self._start
 
     def read(self, size: int) -> bytes:
-        start, data = self.tell(), self._stream.read(size)
+        start = self.tell()
+        data = self._stream.read(size)
         if data.startswith(b"GCOL\x01"):
-            place, end = start + 16, start + int.from_bytes(data[8:16], "little")
-            while place + 16 <= end:
-                self.seek(place)
-                number, length = struct.unpack("<H6xQ", self._stream.read(16))
-                step = 16 + (length + 7) // 8 * 8 if number else length
-                if not 0 < step <= end - place:
-                    raise ValueError("its names cannot be read")
-                place += step
+            self._check_heap(start + 16, start + int.from_bytes(data[8:16], "little"))
             self.seek(start + len(data))
         return data.ljust(size, b"\0")  # As HDF5's own reader does. It checks the length itself.
+
+    def _check_heap(self, position: int, end: int) -> None:
+        """HDF5 loops for ever in a heap of strings whose free space has no size."""
+        while position + 16 <= end:
+            self.seek(position)
+            number, length = struct.unpack("<H6xQ", self._stream.read(16))
+            if number:  # Else it is the free space, whose length includes its header.
+                length = 16 + (length + 7) // 8 * 8
+            if not 0 < length <= end - position:
+                raise ValueError("its names cannot be read")
+            position += length
 
 
 def _text(name: str | bytes) -> str:
