@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+_Item = TypeVar("_Item")
 _Node = TypeVar("_Node", bound=Hashable)
 
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
@@ -45,6 +46,14 @@ def sources_first(
         stack.pop()
         if stack:
             yield node
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Node]) -> dict[_Node, list[_Item]]:
+    """Returns the items by their keys. Both keep their order."""
+    groups: dict[_Node, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def members(container: Iterable[object]) -> Iterable[object]:

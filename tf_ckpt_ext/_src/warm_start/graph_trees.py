@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state import children, identity, object_graph, variables, vocabularies
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf, unique
@@ -94,11 +95,12 @@ class _Builder:
         is_recorded_layer: bool,
     ) -> None:
         """`plain` has each edge's name as a user would write it."""
+        edges_to = walk.grouped(edges, lambda edge: edge[1])
         for name, child in edges:
             if not is_variable(self._graph, child) or child in self._seen:
                 continue
             self._seen.add(child)
-            attributes = [plain[other] for other, node in edges if node == child]
+            attributes = [plain[other] for other, _ in edges_to[child]]
             stored = self._graph.nodes[child].attributes[0]
             key = stored.checkpoint_key
             labels = [*attributes, leaf(stored.full_name)]

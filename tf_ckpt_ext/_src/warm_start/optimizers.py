@@ -153,7 +153,7 @@ def _in_list(
     slots: dict[int, dict[str, str]] = {}
     for key, name in listed.items():
         *scopes, kind = name.split("/")
-        for owner in filter(owners.__contains__, _endings(scopes)):
+        for owner in filter(owners.__contains__, trees.endings(scopes)):
             slots.setdefault(owners[owner], {})[_KINDS.get(kind, kind)] = key
     if slots:
         return _by_kind(slots, {"iterations": keys[0]}, wanted)
@@ -183,10 +183,6 @@ def _by_order(
             "has others, or has them in another order. Leave out optimizer=."
         )
     return [by_variable[id(each.variable)] for each in wanted]
-
-
-def _endings(scopes: Sequence[str]) -> list[str]:
-    return ["/".join(scopes[start:]) for start in range(len(scopes))]
 
 
 def _choose(graph: SavedGraph, weights: Sequence[int]) -> int:
@@ -242,7 +238,7 @@ def _owners_by_name(
         by_name.setdefault(graph.nodes[weight].attributes[0].full_name, []).append(weight)
     owners = {}
     for place, slot in slots.items():
-        endings = _endings(graph.nodes[slot].attributes[0].full_name.split("/"))
+        endings = trees.endings(graph.nodes[slot].attributes[0].full_name.split("/"))
         if candidates := next(filter(None, map(by_name.get, endings)), None):
             owners[place] = candidates.pop(0)
     return owners

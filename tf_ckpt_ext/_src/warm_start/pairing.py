@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from tf_ckpt_ext._src.runtime import text
+from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.warm_start import branches
 from tf_ckpt_ext._src.warm_start.branches import Pair
 from tf_ckpt_ext._src.warm_start.target import Target
@@ -19,13 +20,13 @@ class NoSuchName(Exception):
 
 
 def name_of(named: Unit | Weight, root: Unit) -> str:
-    return named.names_under(root)[0]
+    return named.name_under(root)
 
 
 def find(root: Unit, name: str, where: str) -> Unit | Weight:
     """What `name` stands for: a path as it is shown, any whole path, or the end of just one."""
     name = name.strip("/")
-    found = _called(root, name)
+    found = root.called(name)
     if len(found) == 1:
         return found[0]
     choices = text.some(
@@ -34,20 +35,6 @@ def find(root: Unit, name: str, where: str) -> Unit | Weight:
     raise NoSuchName(
         f"{name!r} is {'ambiguous' if found else 'not'} in {where}, which has {choices}."
     )
-
-
-def _called(root: Unit, name: str) -> list[Unit | Weight]:
-    spellings = {named: named.names_under(root) for named in root.below()}
-    if shown := [named for named, names in spellings.items() if name == names[0]]:
-        return shown
-    if whole := [named for named, names in spellings.items() if name in names]:
-        return whole
-    found = []
-    for named, names in spellings.items():
-        is_stored_name = isinstance(named, Weight) and name in (named.variable_name, named.key)
-        if is_stored_name or any(other.endswith(f"/{name}") for other in names):
-            found.append(named)
-    return found
 
 
 class Pairing:
@@ -111,12 +98,14 @@ class Pairing:
         self._pair_weights(saved, live)
         sources = [part for part in saved.parts if id(part) not in self._renamed]
         targets = [part for part in live.parts if id(part.obj) not in self._renamed]
-        tests: list[Callable[[Unit, Unit], bool]] = [_has_name_of, _has_attribute_of]
-        if is_wired := bool(saved.wiring and live.wiring):
-            old, new = branches.places(saved), branches.places(live)
-            tests.append(lambda a, b: a.name in old and old[a.name] == new.get(b.name))
-        pairs = [pair for test in tests for pair in _take_matches(sources, targets, test)]
-        if is_wired:
+        pairs = _take_matches(sources, targets, _possible_names, _given_name)
+        pairs += _take_matches(sources, targets, lambda u: [u.attribute], lambda u: u.attribute)
+        if saved.wiring and live.wiring:
+            old = branches.places(saved)
+            new = branches.places(live)
+            pairs += _take_matches(
+                sources, targets, lambda u: [old.get(u.name)], lambda u: new.get(u.name)
+            )
             sources = branches.in_wired_order(saved, sources)
             targets = branches.in_wired_order(live, targets)
         pairs += self._by_position(saved, live, sources, targets)
@@ -195,16 +184,30 @@ class Pairing:
 
 
 def _take_matches(
-    sources: list[Unit], targets: list[Unit], is_match: Callable[[Unit, Unit], bool]
+    sources: list[Unit],
+    targets: list[Unit],
+    source_keys: Callable[[Unit], Iterable[Hashable]],
+    target_key: Callable[[Unit], Hashable],
 ) -> list[Pair]:
-    """Takes from the two lists each pair that match one another and nothing else."""
+    """Takes from the two lists each pair that share a key with one another and nothing else."""
+    targets_by_key = walk.grouped(targets, target_key)
+    targets_by_key.pop(None, None)
+    matches = {}
+    sources_by_key = collections.defaultdict(list)
+    for source in sources:
+        keys = {key for key in source_keys(source) if key in targets_by_key}
+        matches[source] = sum(len(targets_by_key[key]) for key in keys)
+        for key in keys:
+            sources_by_key[key].append(source)
+
     pairs = []
-    for target in list(targets):
-        found = [source for source in sources if is_match(source, target)]
-        if len(found) == 1 and sum(is_match(found[0], other) for other in targets) == 1:
-            sources.remove(found[0])
-            targets.remove(target)
+    for key, (target, *_) in targets_by_key.items():
+        found = sources_by_key[key]
+        if len(found) == 1 and matches[found[0]] == 1:
             pairs.append((found[0], target))
+    taken = set(itertools.chain(*pairs))
+    for units in (sources, targets):
+        units[:] = [unit for unit in units if unit not in taken]
     return pairs
 
 
@@ -223,7 +226,8 @@ def _is_in_order(saved: Unit, live: Unit, pairs: Sequence[Pair]) -> bool:
     """As far as the file shows the order of its layers."""
     targets = dict(pairs)
     in_file = [targets[part] for part in saved.parts if part in targets and not part.attribute]
-    in_program = [part for part in live.parts if part in in_file]
+    paired = set(in_file)
+    in_program = [part for part in live.parts if part in paired]
     by_class = saved.layout is Layout.CLASSES
     groups = _grouped(in_file, in_program, key=lambda unit: by_class and unit.class_name)
     return all(old == new for old, new in groups)
@@ -236,15 +240,15 @@ def _embed(few: Sequence[Unit], many: Sequence[Unit]) -> list[Unit]:
     return [] if None in found else list(filter(None, found))
 
 
-def _has_name_of(source: Unit, target: Unit) -> bool:
-    if not target.is_named_by_user:
-        return False
-    is_in_scopes = not source.is_named_by_user and target.name in source.scopes
-    return source.name == target.name or is_in_scopes
+def _given_name(target: Unit) -> str | None:
+    return target.name if target.is_named_by_user else None
 
 
-def _has_attribute_of(source: Unit, target: Unit) -> bool:
-    return source.attribute is not None and source.attribute == target.attribute
+def _possible_names(source: Unit) -> list[str]:
+    """A file that does not record a layer's name may have it in the names of its variables."""
+    if source.is_named_by_user:
+        return [source.name]
+    return [source.name, *source.scopes]
 
 
 def _labels(units: Sequence[Unit]) -> str:
@@ -270,7 +274,8 @@ def _nameless_pairs(
     saved: Unit, live: Unit, by_name: Mapping[Weight, Weight]
 ) -> dict[Weight, Weight]:
     rest = [weight for weight in live.weights if weight not in by_name and not weight.adapts]
-    spare = [weight for weight in saved.weights if weight not in by_name.values()]
+    taken = set(by_name.values())
+    spare = [weight for weight in saved.weights if weight not in taken]
     is_nameless = not by_name or not any(weight.attributes for weight in spare)
     if is_nameless and len(rest) == len(spare):
         return dict(zip(rest, spare, strict=True))

@@ -171,9 +171,10 @@ class Planner:
         entries = self.bundle.entries
         if self._has_tree and name not in entries:
             return self.add_model(obj, name, {}, is_entry=True)
-        target, found = self._target(obj, is_entry=True), tf1.members(name, entries)
+        target = self._target(obj, is_entry=True)
         if key := tf1.stored_key(name, entries):
             return self._add_key(target, key, key)
+        found = tf1.members(name, entries)
         if not found:
             self.problems.append(f"The file has no {name}. It has {text.some(entries, 8)}.")
             return

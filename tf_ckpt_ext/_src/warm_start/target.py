@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import fnmatch
-import glob
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -49,7 +49,7 @@ class Target:
             raise _not_built(getattr(obj, "name", "The target"))
         self._named = {id(named.obj): named for named in (self.root, *self.root.below())}
         stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.AnyLayer) else ""
-        self.names = {w: _take(stem + w.names_under(self.root)[0], taken) for w in self.weights}
+        self.names = {w: _take(stem + w.name_under(self.root), taken) for w in self.weights}
         self.skipped: set[Weight] = set()
         self.matched: set[int] = set()  # The places in `skip` of what has matched.
         for place, pattern in enumerate(skip):
@@ -86,16 +86,21 @@ class Target:
         """A pattern may stand for a weight, or for a layer with all of its weights."""
         if not isinstance(pattern, str):
             return self._weights_of(pattern)
-        spellings = {weight: self._spellings(weight) for weight in self.weights}
-        for form in (glob.escape(pattern), pattern):  # A name may have brackets.
-            globs = [form, f"{form.rstrip('/')}/*"]
-            if found := [
-                weight
-                for weight, names in spellings.items()
-                if any(fnmatch.fnmatchcase(name, each) for name in names for each in globs)
-            ]:
-                return found
-        return []
+        name = pattern.rstrip("/")
+        if name in self._by_scope:  # Before any glob, since a name may have brackets.
+            return self._by_scope[name]
+        scopes = [scope for scope in self._by_scope if fnmatch.fnmatchcase(scope, name)]
+        return [weight for scope in scopes for weight in self._by_scope[scope]]
+
+    @functools.cached_property
+    def _by_scope(self) -> dict[str, list[Weight]]:
+        """The weights under each spelling of their names, and of the scopes that hold them."""
+        found = collections.defaultdict(list)
+        for weight in self.weights:
+            for name in self._spellings(weight):
+                for scope in itertools.accumulate(name.split("/"), "{}/{}".format):
+                    found[scope].append(weight)
+        return found
 
     def _spellings(self, weight: Weight) -> list[str]:
         paths = weight.names_under(self.root)

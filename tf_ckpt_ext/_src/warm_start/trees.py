@@ -6,11 +6,12 @@ import dataclasses
 import enum
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.state.wiring import Wiring
 
 # What Keras 2 called the weights that Keras 3 has renamed.
@@ -36,6 +37,12 @@ class Named:
     labels: list[str]  # What the user may call it. The first is shown.
     obj: compat.Trackable = dataclasses.field(default=None, kw_only=True)  # None in a file.
 
+    def name_under(self, root: Unit) -> str:
+        """Returns its path as it is shown."""
+        if self is root or self.parent is None:
+            return ""
+        return f"{self.parent.name_under(root)}/{self.labels[0]}".lstrip("/")
+
     def names_under(self, root: Unit) -> list[str]:
         """Every spelling of its path."""
         if self is root or self.parent is None:
@@ -58,8 +65,8 @@ class Weight(Named):
 
     @property
     def adapters(self) -> list[Weight]:
-        siblings = self.parent.weights if self.parent else []
-        found = [other for other in siblings if other.adapts in self.attributes]
+        candidates = self.parent.adapters if self.parent else []
+        found = [other for other in candidates if other.adapts in self.attributes]
         return sorted(found, key=lambda adapter: adapter.attributes)
 
 
@@ -99,15 +106,44 @@ class Unit(Named):
         first, *rest = (weight.variable_name.split("/")[:-1] for weight in self.all_weights)
         return [scope for scope in first if all(scope in other for other in rest)]
 
+    @functools.cached_property
+    def adapters(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.adapts]
+
+    @functools.cached_property
+    def _by_attribute(self) -> dict[str, Weight]:
+        return {name: weight for weight in reversed(self.weights) for name in weight.attributes}
+
+    @functools.cached_property
+    def _by_leaf(self) -> dict[str, list[Weight]]:
+        return walk.grouped(self.weights, lambda weight: leaf(weight.variable_name))
+
+    @functools.cached_property
+    def _by_name(self) -> list[dict[str, list[Unit | Weight]]]:
+        """Indexes what is below it: by its path as shown, by any whole path, and by their ends."""
+        indexes: list[dict[str, list[Unit | Weight]]] = [{}, {}, {}]
+        for named in self.below():
+            paths = named.names_under(self)
+            ends = {end for path in paths for end in endings(path.split("/"))}
+            if isinstance(named, Weight):
+                ends.update([named.variable_name, named.key])
+            for index, names in zip(indexes, [paths[:1], set(paths), ends], strict=True):
+                for name in names:
+                    index.setdefault(name, []).append(named)
+        return indexes
+
+    def called(self, name: str) -> list[Unit | Weight]:
+        """Returns what a user may mean by a name."""
+        return next((index[name] for index in self._by_name if name in index), [])
+
     def weight_like(self, other: Weight) -> Weight | None:
-        """Its weight under the same attribute as `other`, or else of the same name."""
-        old = [_OLD_NAMES[name] for name in other.attributes if name in _OLD_NAMES]
-        for names in (other.attributes, old):
-            if found := [weight for weight in self.weights if set(weight.attributes) & set(names)]:
-                return found[0]
+        """Returns its weight under the same attribute as `other`, or else of the same name."""
+        for attribute in [*other.attributes, *map(_OLD_NAMES.get, other.attributes)]:
+            if attribute in self._by_attribute:
+                return self._by_attribute[attribute]
         name = leaf(other.variable_name)
-        found = [weight for weight in self.weights if leaf(weight.variable_name) == name]
-        return found[0] if len(found) == 1 and name else None
+        namesakes = self._by_leaf.get(name, [])
+        return namesakes[0] if len(namesakes) == 1 and name else None
 
     def kind(self, partner: Unit) -> str | None:
         """Its class, if that is one of Keras's own layers. Any other may have been renamed."""
@@ -128,6 +164,11 @@ def leaf(variable_name: str) -> str:
 def stem(name: str) -> str:
     """What a class's name and the names that Keras makes of it have in common."""
     return re.sub(r"_\d+$|_", "", name).lower()
+
+
+def endings(scopes: Sequence[str]) -> list[str]:
+    """Returns "a/b/c", "b/c" and "c"."""
+    return ["/".join(scopes[start:]) for start in range(len(scopes))]
 
 
 def unique(labels: Iterable[str | None]) -> list[str]:
