@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 
@@ -15,7 +16,9 @@ from tf_ckpt_ext._src.storage.bundle import Bundle
 
 # Called with what is being checked, the bytes done and the bytes in all.
 ProgressCallback = Callable[[str, int, int], None]
-_DAMAGED, _NO_CHECKPOINT = "DAMAGED", "NO CHECKPOINT"
+_DAMAGED = "DAMAGED"
+_NO_CHECKPOINT = "NO CHECKPOINT"
+_MOST_RECHECKED = 20  # Each takes new listings of the directory, and the verdict is clear by then.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,40 +50,57 @@ class VerifyReport:
 def check_each(
     path: str, progress: ProgressCallback | None = None
 ) -> tuple[dict[str, list[str]], str]:
-    """The fields of the report on `path`. Raises if it stands for nothing."""
+    """Returns the fields of the report on `path`. Raises if it stands for nothing."""
     if contents.is_snapshot(path):
         return {path: loading.verify(path)}, _DAMAGED
-
-    def check(bundle: Bundle) -> None:
-        done, total = 0, sum(entry.size for entry in bundle.entries.values())
-
-        def advance(size: int) -> None:
-            nonlocal done
-            done += size
-            if progress:
-                progress(bundle.prefix, done, total)
-
-        bundle.require_intact(progress=advance)
-
     try:
-        prefixes = locate.all_of(path)[1]
+        view, prefixes = locate.all_of(path)
     except errors.CorruptCheckpointError as error:
         return {path: [str(error)]}, _NO_CHECKPOINT
+
+    check = functools.partial(_check, progress)
     results: dict[str, list[str]] = {}
-    for prefix in prefixes:
-        try:
-            locate.read(prefix, check)
+    damaged = 0
+    for prefix, failure in zip(prefixes, locate.read_each(view, prefixes, check), strict=True):
+        if failure is None:
             results[prefix] = []
-        except errors.CheckpointNotFoundError:
-            if not locate.as_directory(path):
-                raise
-            if prefix in locate.all_of(path)[1]:  # Else it was pruned meanwhile.
-                results[prefix] = [f"{prefix} is listed in the state file, but has no files."]
-        except errors.CorruptCheckpointError as error:
-            results[prefix] = [str(error)]
-        except tf.errors.OpError as error:
-            results[prefix] = [f"{prefix} could not be read: {error.message}"]
+        elif damaged >= _MOST_RECHECKED:
+            results[prefix] = [str(failure)]
+        elif (problems := _check_again(path, prefix, check)) is not None:
+            results[prefix] = problems
+            damaged += len(problems)
     return results, _DAMAGED
+
+
+def _check(progress: ProgressCallback | None, bundle: Bundle) -> None:
+    done = 0
+    total = sum(entry.size for entry in bundle.entries.values())
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        if progress:
+            progress(bundle.prefix, done, total)
+
+    bundle.leave_crowded_directory()
+    bundle.require_intact(progress=advance)
+
+
+def _check_again(path: str, prefix: str, check: Callable[[Bundle], None]) -> list[str] | None:
+    """Waits for a writer, whose passing work looks like damage. Returns None if it was pruned."""
+    try:
+        locate.read(prefix, check)
+    except errors.CheckpointNotFoundError:
+        if not locate.as_directory(path):
+            raise
+        if prefix not in locate.all_of(path)[1]:
+            return None
+        return [f"{prefix} is listed in the state file, but has no files."]
+    except errors.CorruptCheckpointError as error:
+        return [str(error)]
+    except tf.errors.OpError as error:
+        return [f"{prefix} could not be read: {error.message}"]
+    return []
 
 
 def verify(path: files.Path) -> VerifyReport:

@@ -274,9 +274,9 @@ class CheckpointDirectory:
             prefix = self._passed_over.pop()
             is_ours = files.inside([prefix], self.path) and view.checkpoint_files(prefix)
             if is_ours and not is_intact(prefix, view):  # It may only have been half copied.
-                aside = self._own(view.name_to_set_aside(prefix, layout.DAMAGED))
-                layout.rename(prefix, aside)
-                logging.warning("Moved the damaged %s to %s.", prefix, aside)
+                new_name = view.name_to_set_aside(prefix, layout.DAMAGED)
+                view.rename(files.split(prefix)[1], new_name)
+                logging.warning("Moved the damaged %s to %s.", prefix, view.path(new_name))
 
     def require_own(self, prefix: str) -> None:
         if self.is_own(prefix) and not self._is_of_series(prefix):

@@ -22,6 +22,7 @@ from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _POLL_SECONDS = 0.5
 _SETTLING_SECONDS = 0.1
+_SHARE_PER_LOOK = 0.1
 
 
 def unevaluated(directory: files.Path, *, timeout: float | None = None) -> Iterator[str]:
@@ -69,16 +70,23 @@ def _unevaluated(directory: str, timeout: float) -> Iterator[str]:
         waiting = [p for p in statuses if p not in evaluated and tried.get(p) != statuses[p]]
         is_behind = bool(waiting) and (is_behind or has_lost_one or _is_full(waiting, on_disk))
         if waiting:
-            prefix = (max if is_behind else min)(waiting, key=layout.step_or_zero)
-            tried[prefix] = statuses[prefix]
-            if digest := _digest_if_intact(prefix, view, statuses[prefix]):
-                with last_read.evaluating(prefix, digest):
-                    yield prefix
-                deadline = time.monotonic() + timeout
+            for prefix in _next_to_evaluate(waiting, len(statuses), is_behind=is_behind):
+                tried[prefix] = statuses[prefix]
+                if digest := _digest_if_intact(prefix, view, statuses[prefix]):
+                    with last_read.evaluating(prefix, digest):
+                        yield prefix
+                    deadline = time.monotonic() + timeout
         elif (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, _POLL_SECONDS))
         else:
             return
+
+
+def _next_to_evaluate(waiting: Sequence[str], total: int, *, is_behind: bool) -> list[str]:
+    """A look touches all `total` checkpoints, so a long backlog goes a share at a time."""
+    if is_behind:
+        return [max(waiting, key=layout.step_or_zero)]
+    return sorted(waiting, key=layout.step_or_zero)[: math.ceil(total * _SHARE_PER_LOOK)]
 
 
 def _finished(view: DirectoryView) -> dict[str, survey.Statuses]:
@@ -110,6 +118,7 @@ def _digest_if_intact(prefix: str, view: DirectoryView, statuses: survey.Statuse
     """Warns of a failure, unless that was a writer's passing work, or a store's."""
 
     def check(bundle: Bundle) -> str:
+        bundle.leave_crowded_directory()
         bundle.require_intact()
         return bundle.digest
 
@@ -148,13 +157,15 @@ def report_metrics(path: files.Path, metrics: Mapping[str, SupportsFloat]) -> No
     if locate.as_directory(path):
         raise ValueError(f"{path} stands for a whole run. Pass the prefix of one checkpoint.")
     try:
-        prefix, digest = locate.read(path, lambda bundle: (bundle.prefix, bundle.digest))
-        if last_read.was_another(prefix, digest):
+        bundle = locate.read(path, lambda bundle: bundle)
+        prefix = bundle.prefix
+        if last_read.was_another(prefix, bundle.digest):
             logging.warning("%s was overwritten meanwhile, so its metrics are dropped.", prefix)
         else:
             with contextlib.suppress(tf.errors.NotFoundError):  # The trainer has just pruned it.
-                reports.Reports(DirectoryView.around(prefix)).add(prefix, digest, numbers)
-        locate.read(prefix, lambda bundle: None)  # Raises if it is gone by now.
+                reports.Reports(bundle.view).add(prefix, bundle.digest, numbers)
+        if not layout.exists(prefix):
+            locate.read(prefix, lambda bundle: None)  # Raises, unless it is still in staging.
     except errors.CheckpointNotFoundError as error:
         raise type(error)(
             f"The metrics were not recorded. {error} If the trainer has pruned it, raise its "

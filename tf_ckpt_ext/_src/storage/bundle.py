@@ -25,6 +25,7 @@ _BYTES_PER_LOOKUP = 16 << 10  # Finding a tensor takes about as long as reading 
 # TensorFlow compiles an op anew for each list of dtypes, at a cost that grows with the list.
 _TENSORS_PER_OP = 256
 _GLOB = re.compile(r"[*?\[]" if os.name == "nt" else r"[*?\[\\]")
+_CROWDED = 200  # Files. To list more takes longer than to make an alias.
 _BYTES_PER_CHECK = 64 << 20
 _BYTES_PER_PIECE = 1 << 20
 # How the kernels fail on bad bytes. Any other error may be the file system's, and is not damage.
@@ -159,6 +160,11 @@ class Bundle:
             with contextlib.suppress(OSError):  # There may be no temporary directory.
                 self.pin(copy=False)
         return self._pinned_prefix is not None
+
+    def leave_crowded_directory(self) -> None:
+        """For reads by this process alone. A kernel lists the whole directory for each."""
+        if len(self.view.names) > _CROWDED:
+            self.hold_open()
 
     def settle(self) -> None:
         """Checks for the last time that no writer has interfered, before anything is assigned."""

@@ -85,7 +85,7 @@ def commit(
 def _stage_update(update: Update, folder: str, name: str, view: DirectoryView) -> str:
     """Puts the other files of an update beside the new checkpoint. Returns the latter's name."""
     if update.save_as:
-        layout.rename(files.join(folder, name), files.join(folder, update.save_as))
+        DirectoryView(folder).rename(name, update.save_as)
         return update.save_as
     if update.keep_overwritten_as:
         old_stem = layout.stem(name)

@@ -135,8 +135,3 @@ def exists(prefix: str) -> bool:
 def is_table(path: str) -> bool:
     start = (files.size(path) or 0) - len(index.MAGIC)
     return start > 0 and files.read(path, start) == index.MAGIC
-
-
-def rename(prefix: str, new_prefix: str) -> None:
-    for path in paths(prefix):
-        files.rename(path, new_prefix + files.split(path)[1][len(files.split(prefix)[1]) :])

@@ -6,24 +6,24 @@ checkpoint's digest, so it never counts for another checkpoint of the same name.
 
 from __future__ import annotations
 
-import collections
 import re
 import uuid
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from tf_ckpt_ext._src import errors
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.storage import files, layout, records, staging
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _RECORD = records.Kind({"metrics": {str: int | float}})
 _MOST_BYTES = 1 << 20
-_NAME = re.compile(r"(.*)\.tf-ckpt-report-([^\W_]+)(?:_(\d+)_\w+)?\.json", re.DOTALL)
+_INFIX = ".tf-ckpt-report-"
+_NAME = re.compile(r".*\.tf-ckpt-report-([^\W_]+)(?:_(\d+)_\w+)?\.json", re.DOTALL)
 
 
 class _File(NamedTuple):
     order: int
-    digest: str
     path: str
 
 
@@ -32,13 +32,10 @@ class Reports:
 
     def __init__(self, view: DirectoryView) -> None:
         self._view = view
-        self._by_owner: dict[str, list[_File]] = collections.defaultdict(list)
-        for match in filter(None, map(_NAME.fullmatch, view.names)):
-            file = _File(int(match[3] or 0), match[2], view.path(match[0]))
-            self._by_owner[match[1]].append(file)
+        self._names_by_owner = _names_by_owner(view)
 
     def has_any(self, prefix: str) -> bool:
-        return _owner(prefix) in self._by_owner
+        return any(map(_NAME.fullmatch, self._names_by_owner.get(_owner(prefix), ())))
 
     def read(self, prefix: str, digest: str) -> list[dict[str, float] | None]:
         """Returns a checkpoint's reports, oldest first, with None for one that cannot be read."""
@@ -53,7 +50,7 @@ class Reports:
             )
         earlier = self._files(prefix, digest)
         order = max((file.order for file in earlier), default=0) + 1
-        name = f"{_owner(prefix)}.tf-ckpt-report-{digest}_{order}_{uuid.uuid4().hex[:8]}.json"
+        name = f"{_owner(prefix)}{_INFIX}{digest}_{order}_{uuid.uuid4().hex[:8]}.json"
         path = self._view.path(name)
         files.write(f"{path}.part", data)
         files.rename(f"{path}.part", path)
@@ -61,7 +58,18 @@ class Reports:
         staging.prune([f.path for f in earlier if (_read(f.path) or {}).keys() <= metrics.keys()])
 
     def _files(self, prefix: str, digest: str) -> list[_File]:
-        return sorted(f for f in self._by_owner.get(_owner(prefix), ()) if f.digest == digest)
+        found = []
+        for name in self._names_by_owner.get(_owner(prefix), ()):
+            match = _NAME.fullmatch(name)
+            if match and match[1] == digest:
+                found.append(_File(int(match[2] or 0), self._view.path(name)))
+        return sorted(found)
+
+
+def _names_by_owner(view: DirectoryView) -> dict[str, list[str]]:
+    """Returns the names of the reports' files, by those of their checkpoints."""
+    names = [name for name in view.names if _INFIX in name]
+    return walk.grouped(names, lambda name: name.rpartition(_INFIX)[0])
 
 
 def _owner(prefix: str) -> str:
@@ -80,9 +88,14 @@ def _read(path: str) -> dict[str, float] | None:
 
 def orphans(view: DirectoryView, gone: Collection[str] = ()) -> list[str]:
     """The files of reports whose checkpoints are not there, or are among the prefixes `gone`."""
-    found = [match for name in view.names if (match := layout.REPORT.fullmatch(name))]
-    if not found:
+    gone_names = {files.split(path)[1] for path in gone}
+    suspects = {
+        owner: names
+        for owner, names in _names_by_owner(view).items()
+        if owner in gone_names or f"{owner}.index" not in view.names
+    }
+    if not suspects:
         return []
-    names = {*view.v2_files, *view.checkpoint_names} - {files.split(path)[1] for path in gone}
-    owners = set(map(_owner, names))
-    return [view.path(match[0]) for match in found if match[1] not in owners]
+    for name in {*view.v2_files, *view.checkpoint_names} - gone_names:
+        suspects.pop(_owner(name), None)
+    return [view.path(name) for names in suspects.values() for name in names]

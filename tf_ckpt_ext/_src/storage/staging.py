@@ -84,9 +84,10 @@ def carry_out(folder: str, record: journal.Journal) -> None:
     files.sync(directory)
     if owns_state:
         _set_state(folder, record, record.state_after)
-    for name, new_name in record.set_aside.items():
-        layout.rename(files.join(directory, name), files.join(directory, new_name))
     if record.set_aside:
+        view = DirectoryView(directory)
+        for name, new_name in record.set_aside.items():
+            view.rename(name, new_name)
         files.sync(directory)
     if owns_state or record.state_file is None:
         prune([files.join(directory, name) for name in record.prune])

@@ -57,7 +57,8 @@ class DirectoryView:
 
     @functools.cached_property
     def staging_folders(self) -> list[str]:
-        paths = sorted(self.path(name) for name in self.names if layout.staging_writer(name))
+        candidates = [name for name in self.names if name.startswith(layout.STAGING)]
+        paths = sorted(self.path(name) for name in candidates if layout.staging_writer(name))
         return [path for path in paths if not files.is_link(path) and files.is_directory(path)]
 
     @functools.cached_property
@@ -109,6 +110,12 @@ class DirectoryView:
         )
         is_ours = has_data or any(layout.is_table(p) and not files.is_link(p) for p in found)
         return found if is_ours else []
+
+    def rename(self, name: str, new_name: str) -> None:
+        """Renames a checkpoint's files. The view goes on showing the old names."""
+        for path in self.paths(self.path(name)):
+            suffix = files.split(path)[1][len(name) :]
+            files.rename(path, self.path(new_name + suffix))
 
     def name_to_set_aside(self, prefix: str, reason: str) -> str:
         old = files.split(prefix)[1]
