@@ -17,9 +17,9 @@ import tensorflow as tf
 import tf_ckpt_ext as tce
 from benchmarks.measures import Samples, make_variables, shuffled, timed
 from tf_ckpt_ext._src.cli import runs
-from tf_ckpt_ext._src.fit import arrays
+from tf_ckpt_ext._src.fit.inputs import arrays
 from tf_ckpt_ext._src.manager import resume_check
-from tf_ckpt_ext._src.state import identity
+from tf_ckpt_ext._src.objects import identity
 
 layers, Dataset = tf.keras.layers, tf.data.Dataset
 
@@ -94,14 +94,14 @@ def recording(folder: pathlib.Path, rounds: str, kind: str) -> Samples:
         words = layers.StringLookup(vocabulary=[f"word{n}" for n in range(1_000_000)])
         objects = {"model": tf.keras.Sequential([words, layers.Embedding(1_000_001, 32)])}
         objects["model"](tf.constant(["word1"]))
-    empty, samples = identity.of([]), collections.defaultdict(list)
+    empty, samples = identity.identify_objects([]), collections.defaultdict(list)
     managers = {
         label: tce.CheckpointManager(tce.Checkpoint(**objects), folder / label, 1)
         for label in ("with", "without")
     }
     for number in range(int(rounds) + 1):
         for label, manager in shuffled(managers, number):
-            no_record = mock.patch.object(identity, "of", lambda *_, **__: empty)
+            no_record = mock.patch.object(identity, "identify_objects", lambda *_, **__: empty)
             with no_record if label == "without" else contextlib.nullcontext():
                 samples[label].append(timed(manager.save, 128 << 20))
     return {label: times[1:] for label, times in samples.items()}

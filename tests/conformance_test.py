@@ -93,15 +93,18 @@ LAYERS = [
     "runtime",
     "storage",
     "random",
-    "state",
-    "data cells",
+    "values",
+    "saveables",
+    "objects",
+    "data rnn",
     "collect retention snapshots",
     "stock_ops",
     "restore",
     "save",
     "checkpoint function saver verification",
     "manager",
-    "fit warm_start",
+    "fit",
+    "warm_start",
     "cli",
     "api __init__",
 ]
@@ -196,7 +199,9 @@ class ApiTest(util.TestCase):
         found = set()
         for folder in {path.parent for path in OUTSIDE_COMPAT}:
             source = "\n".join(path.read_text() for path in folder.glob("*.py"))
-            found |= foreign_private_names(source, folder.name in CLIENTS)
+            found |= foreign_private_names(
+                source, bool(set(folder.relative_to(SOURCE).parts) & set(CLIENTS))
+            )
         self.assertEmpty(found)
 
     def test_that_check_can_fail(self):

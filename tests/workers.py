@@ -24,7 +24,7 @@ import tensorflow as tf
 
 import tf_ckpt_ext as tce
 from tf_ckpt_ext._src.save import exchange
-from tf_ckpt_ext._src.state import shares
+from tf_ckpt_ext._src.saveables import shares
 
 Dataset, keras = tf.data.Dataset, tf.keras
 _ports = itertools.count(20000)

@@ -9,12 +9,13 @@ import functools
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors, stock_ops
+from tf_ckpt_ext._src.objects import children
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
-from tf_ckpt_ext._src.state import children, generators
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import commit, files, locate, state_file
+from tf_ckpt_ext._src.values import generators
 
 # Takes the arguments of `restore` past a subclass whose `read` has only TensorFlow's.
 _in_restore: contextvars.ContextVar[tuple[Checkpoint | None, RestoreOptions]]

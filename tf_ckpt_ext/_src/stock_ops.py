@@ -14,7 +14,8 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import iterator_checks, iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.state import object_graph, untracked, variables
+from tf_ckpt_ext._src.objects import object_graph, untracked
+from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -64,7 +65,7 @@ class _RecordingSaver(compat.TrackableSaver):
 def _saver(checkpoint: tf.train.Checkpoint) -> Iterator[_RecordingSaver]:
     attributes = vars(checkpoint)  # Kept, since in a graph it holds the ops that it has made.
     if "_tf_ckpt_saver" not in attributes:
-        attributes["_tf_ckpt_saver"] = _RecordingSaver(object_graph.View.of(checkpoint))
+        attributes["_tf_ckpt_saver"] = _RecordingSaver(object_graph.View.for_checkpoint(checkpoint))
     try:
         yield attributes["_tf_ckpt_saver"]
     finally:
@@ -112,8 +113,8 @@ def restore(
     coordinator = compat.coordinator_of(status)
     vars(coordinator)["tf_ckpt_ext_bundle"] = bundle  # It reads later, perhaps through an alias.
     vars(coordinator)["tf_ckpt_ext_nodes"] = [o for _, o in pairs if isinstance(o, untracked.Node)]
-    for number, obj in pairs:
-        if number not in coordinator.object_by_proto_id:
-            compat.CheckpointPosition(coordinator, number).restore(obj)
+    for node_id, obj in pairs:
+        if node_id not in coordinator.object_by_proto_id:
+            compat.CheckpointPosition(coordinator, node_id).restore(obj)
     _wait()
     return status

@@ -23,7 +23,8 @@ from tf_ckpt_ext._src import errors, verification
 from tf_ckpt_ext._src.cli import inspection, rehearsal, runs
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.snapshots import contents
-from tf_ckpt_ext._src.storage import keras_files, layout, locate
+from tf_ckpt_ext._src.storage import layout, locate
+from tf_ckpt_ext._src.warm_start import keras_files
 
 GOOD, BAD, MISUSE = 0, 1, 2
 Result = tuple[int, object, list[str]]  # The exit code, the JSON, and the same in lines.

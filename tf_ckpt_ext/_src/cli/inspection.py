@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.restore import saved_graph
+from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.snapshots import loading
-from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import files
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
-from tf_ckpt_ext._src.storage.keras_files import KerasFile
 from tf_ckpt_ext._src.verification import ProgressCallback
+from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
 
 Row = dict[str, Any]
 _CHUNK = 1 << 22  # Elements converted to float64 at a time.
@@ -72,20 +73,20 @@ class NoSuchTensor(errors.CheckpointError):
 
 
 def values(bundle: Bundle, key: str) -> np.ndarray:
-    if key not in bundle.entries and key + object_graph.VARIABLE_SUFFIX in bundle.entries:
-        key += object_graph.VARIABLE_SUFFIX
+    if key not in bundle.entries and key + naming.VARIABLE_SUFFIX in bundle.entries:
+        key += naming.VARIABLE_SUFFIX
     named = [stored for stored, name in _variable_names(bundle).items() if name == key]
     if key not in bundle.entries and len(named) == 1:
         key = named[0]
     if key not in bundle.entries:
         raise NoSuchTensor(f"{bundle.prefix} has no tensor {key}. `tf-ckpt show` lists them.")
-    if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.is_whole(key):
+    if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.has_all_slices(key):
         raise NoSuchTensor(f"{key} has no values that can be shown.")
     return np.asarray(bundle.read([TensorRequest(key)])[0].numpy())
 
 
 def _parts(bundle: Bundle, key: str) -> list[tf.Tensor]:
-    slices = [""] if bundle.is_whole(key) else bundle.entries[key].slices
+    slices = [""] if bundle.has_all_slices(key) else bundle.entries[key].slices
     return bundle.read([TensorRequest(key, slice_spec) for slice_spec in slices])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Origin, Seen, Stop, Trial
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.storage import layout
 
 _COPIES = 3  # One of the last three is from the first third of the run.
@@ -217,7 +217,7 @@ def _is_earlier(seen: Seen, other: Seen, whole: Trial) -> bool:
 
 def _differing(first: Content, second: Content) -> list[str]:
     keys = sorted(key for key in {*first, *second} if first.get(key) != second.get(key))
-    return [key.removesuffix(object_graph.VARIABLE_SUFFIX) for key in keys]
+    return [key.removesuffix(naming.VARIABLE_SUFFIX) for key in keys]
 
 
 def _differences(

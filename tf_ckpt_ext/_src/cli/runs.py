@@ -12,7 +12,7 @@ from tf_ckpt_ext._src.manager import resume_check
 from tf_ckpt_ext._src.retention import ledger, policies, survey
 from tf_ckpt_ext._src.retention.policies import Saved
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import plain_state
+from tf_ckpt_ext._src.saveables import python_state
 from tf_ckpt_ext._src.storage import files, layout, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.reports import Reports
@@ -47,8 +47,8 @@ def summary(directory: str) -> Row:
     }
 
 
-def _of_fit(bundle: Bundle) -> Row | None:
-    fields = plain_state.stored_fields(bundle, "fit")
+def _fit_status(bundle: Bundle) -> Row | None:
+    fields = python_state.stored_fields(bundle, "fit")
     if not fields.get("progress"):
         return None
     progress = Progress.decode(fields["progress"], f"The progress of tce.fit in {bundle.prefix}")
@@ -121,5 +121,5 @@ def _add_contents(row: Row, view: DirectoryView, saved: Saved | None) -> Saved |
     if row["latest"]:
         row["resume_check"] = resume_check.last_result(view.directory)
         with contextlib.suppress(errors.CheckpointError):  # The State may be another program's.
-            row["fit"] = locate.read(prefix, _of_fit)
+            row["fit"] = locate.read(prefix, _fit_status)
     return saved

@@ -18,8 +18,8 @@ import tensorflow as tf
 from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.cli import inspection
 from tf_ckpt_ext._src.data import position
+from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.runtime import digests
-from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import layout, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 from tf_ckpt_ext._src.storage.view import DirectoryView

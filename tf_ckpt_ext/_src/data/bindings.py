@@ -60,7 +60,7 @@ def inspect_eager(dataset: tf.data.Dataset) -> tuple[graphs.Graph | None, Bindin
     light = _without_data(dataset) if size > _WORTH_LEAVING_OUT else None
     if light is None and size > graphs.MAX_EMBEDDED_BYTES:
         return None, bindings
-    graph = graphs.of_variant(compat.variant(dataset) if light is None else light)
+    graph = graphs.parse_variant(compat.variant(dataset) if light is None else light)
     if graph is None:
         return None, bindings
     _bind_stages(bindings, dataset, graph)

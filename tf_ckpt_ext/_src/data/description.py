@@ -17,8 +17,8 @@ from absl import logging
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import file_sizes, graphs
 from tf_ckpt_ext._src.runtime import digests, text, threads
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Change
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.positions import PipelineDiff
 from tf_ckpt_ext._src.storage import files, records
 
 Description = dict[str, Any]
@@ -116,7 +116,9 @@ def _table_digests(graph: graphs.Graph) -> list[str]:
         elif node.op == "LookupTableImportV2" and graph.source(node.input[0]).op == "HashTableV2":
             keys, values = graph.constant(node, "keys"), graph.constant(node, "values")
             order = np.argsort(keys, axis=None)
-            found.append(_digest(digests.of_array(keys[order]), digests.of_array(values[order])))
+            found.append(
+                _digest(digests.digest_array(keys[order]), digests.digest_array(values[order]))
+            )
     return found
 
 
@@ -182,7 +184,7 @@ def compare(
     cache_files: Sequence[str],
     options: RestoreOptions,
     name: str,
-) -> Change | None:
+) -> PipelineDiff | None:
     """`paths` are the files that the live pipeline reads, and `cache_files` those it caches in."""
     fatal = _differences(saved, live, fatal=True)
     changes = list(dict.fromkeys(fatal + _differences(saved, live, fatal=False)))
@@ -199,7 +201,7 @@ def compare(
     stock_types: tuple[type, ...] = (tf.errors.NotFoundError,)  # For a state of another structure.
     if saved.get("element_type") != live["element_type"]:
         stock_types = (tf.errors.InvalidArgumentError, *stock_types)
-    return Change(changes, not fatal, _stale_cache(saved, live, cache_files), stock_types)
+    return PipelineDiff(changes, not fatal, _stale_cache(saved, live, cache_files), stock_types)
 
 
 def _stale_cache(saved: Description, live: Description, cache_files: Sequence[str]) -> str:
@@ -269,9 +271,8 @@ def _constant(node: graphs.Node, graph: graphs.Graph) -> str:
     value = graph.value(node)
     if value.size <= _SHOWN and len(shown := _shown(value.tolist())) < 1000:
         return shown
-    return (
-        f"{tf.as_dtype(proto.dtype).name}{list(value.shape)} with digest {digests.of_array(value)}"
-    )
+    digest = digests.digest_array(value)
+    return f"{tf.as_dtype(proto.dtype).name}{list(value.shape)} with digest {digest}"
 
 
 def _shown(value: object) -> str:

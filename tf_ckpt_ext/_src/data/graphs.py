@@ -56,7 +56,7 @@ def in_memory_bytes(dataset: tf.data.Dataset) -> int:
     return sum(t.shape.num_elements() * t.dtype.size for t in tensors)
 
 
-def of_variant(variant: tf.Tensor) -> Graph | None:
+def parse_variant(variant: tf.Tensor) -> Graph | None:
     """Returns the graph of an eager dataset, if it has one."""
     try:
         return parse(serialize(variant, Policy.IGNORE).numpy())

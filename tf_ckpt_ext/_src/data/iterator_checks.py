@@ -12,9 +12,9 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import bindings, description, graphs, iterator_ops, traits, wrapping
-from tf_ckpt_ext._src.state import object_graph
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Change
+from tf_ckpt_ext._src.saveables import naming
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.positions import PipelineDiff
 
 # Kept on the dataset or the iterator, so that it is freed with them.
 _TRAITS = "_tf_ckpt_traits"
@@ -124,14 +124,16 @@ class IteratorChecks:
         saved: description.Description | None,
         read_state: ReadBytes,
         options: RestoreOptions,
-    ) -> Change | None:
+    ) -> PipelineDiff | None:
         """Returns what speaks against loading a saved state into this iterator."""
         if found.has_snapshot and _SNAPSHOT_WRITER in read_state():
-            return Change(["it was saved while it wrote a snapshot, which going on would damage"])
+            return PipelineDiff(
+                ["it was saved while it wrote a snapshot, which going on would damage"]
+            )
         if found.has_csv_header and _OPEN_CSV_FILE in read_state():
-            return Change([f"it was saved inside {_CSV_FAULT}"])
+            return PipelineDiff([f"it was saved inside {_CSV_FAULT}"])
         if found.dropped_state.sampler_sizes and found.dropped_state.would_hang(read_state()):
-            return Change([f"it was saved {_SAMPLER_FAULT}"])
+            return PipelineDiff([f"it was saved {_SAMPLER_FAULT}"])
         if not saved:
             return None
         live = self.describe(found)
@@ -178,7 +180,7 @@ def explaining_failed_save(iterators: Sequence[compat.SaveableObject] | str) -> 
         if "SerializeIterator" not in error.message and "DatasetToGraph" not in error.message:
             raise
         name = (
-            object_graph.path_of(iterators)
+            naming.path_of(iterators)
             if isinstance(iterators, str)
             else _name_of_failed(error, iterators)
         )
@@ -193,7 +195,7 @@ def _name_of_failed(error: tf.errors.OpError, iterators: Sequence[compat.Saveabl
         return "an iterator"
     resource = error.op.inputs[0]
     names = [saveable.name for saveable in iterators if saveable.op is resource]
-    return f"the iterator {object_graph.path_of(names[0]) if names else resource.op.name}"
+    return f"the iterator {naming.path_of(names[0]) if names else resource.op.name}"
 
 
 def _advice_for(error: tf.errors.OpError) -> str:
@@ -211,10 +213,10 @@ def _advice_for(error: tf.errors.OpError) -> str:
     )
 
 
-def misfit(error: tf.errors.OpError) -> Change:
+def misfit(error: tf.errors.OpError) -> PipelineDiff:
     """Returns the change for a state that TensorFlow would not deserialize."""
     reason = "the saved state does not fit this iterator, or a file that it reads is gone"
     # A loop would take an OutOfRangeError for the end of its data.
     is_cut_short = type(error) is tf.errors.OutOfRangeError
     stock_type = tf.errors.DataLossError if is_cut_short else type(error)
-    return Change([reason], stock_types=(stock_type,), stock_phrase=error.message)
+    return PipelineDiff([reason], stock_types=(stock_type,), stock_phrase=error.message)

@@ -17,9 +17,10 @@ from tf_ckpt_ext._src.data import (
     iterator_ops,
     traits,
 )
-from tf_ckpt_ext._src.state import object_graph, saveables
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Action, Change, Move
+from tf_ckpt_ext._src.runtime.interrupts import Action
+from tf_ckpt_ext._src.saveables import naming, saveables
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.positions import PipelineDiff, SeekPlan
 
 _GRAPH_OPS = "_tf_ckpt_graph_ops"  # Kept on the iterator, so that they are freed with its graph.
 
@@ -73,7 +74,7 @@ class IteratorSaveable(saveables.CheckedSaveable):
             self._iterator, name, self._policy, embed_dataset
         )
         # A Checkpoint makes its saveables once the session has run, too late to add to an op.
-        is_too_late = object_graph.ATTRIBUTES in name
+        is_too_late = naming.ATTRIBUTES in name
         self._watch = None if is_too_late else initializers.watch(self._iterator)
 
     def _state(self) -> tf.Tensor:
@@ -144,7 +145,7 @@ class IteratorSaveable(saveables.CheckedSaveable):
         read_state: Callable[[], tf.Tensor],
         options: RestoreOptions,
         session: tf.compat.v1.Session | None = None,
-    ) -> Change | None:
+    ) -> PipelineDiff | None:
         saved = read_record(self._record_key, description.RECORD)
         found = self._traits(session)
         return self._checks.find_change(found, saved, lambda: _as_bytes(read_state()), options)
@@ -154,10 +155,10 @@ class IteratorSaveable(saveables.CheckedSaveable):
         tensors: Sequence[tf.Tensor],
         read_record: saveables.RecordReader,
         options: RestoreOptions,
-    ) -> Move:
+    ) -> SeekPlan:
         state = tensors[0]
 
-        def seek() -> Change | None:
+        def seek() -> PipelineDiff | None:
             self._checks.warn_of_lost_state(self._traits(), functools.partial(_as_bytes, state))
             try:
                 self.restore(tensors, None)
@@ -166,7 +167,9 @@ class IteratorSaveable(saveables.CheckedSaveable):
             return None
 
         change = self._change(read_record, lambda: state, options)
-        return Move(seek, change, self._restart, self._undo_from_here).checked(self.name, options)
+        return SeekPlan(seek, change, self._restart, self._undo_from_here).checked(
+            self.name, options
+        )
 
     def _restart(self) -> None:
         dataset = compat.iterator_dataset(self._iterator)

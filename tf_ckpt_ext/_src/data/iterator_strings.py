@@ -9,8 +9,8 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import description, graphs, iterator_checks, iterator_ops, traits
 from tf_ckpt_ext._src.data.iterator_checks import IteratorChecks
-from tf_ckpt_ext._src.state import positions
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables import positions
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 
 _FORMAT = "tf_ckpt_ext iterator 2"
 _FORMATS = ("tf_ckpt_ext iterator 1", _FORMAT)  # The first has no description.

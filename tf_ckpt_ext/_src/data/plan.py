@@ -193,6 +193,8 @@ def _default_cycle_length(node: graphs.Node, scope: graphs.Scope) -> int:
     with compat.eager_mode():
         empty = tf.data.Dataset.range(0)
         as_dataset = tf.autograph.experimental.do_not_convert(tf.data.Dataset.from_tensors)
-        graph = graphs.of_variant(compat.variant(empty.interleave(as_dataset, None, None, calls)))
+        graph = graphs.parse_variant(
+            compat.variant(empty.interleave(as_dataset, None, None, calls))
+        )
     assert graph is not None
     return int(graph.constant(graph.output, "cycle_length"))

@@ -21,8 +21,8 @@ from tf_ckpt_ext._src.data.opener import Opener
 from tf_ckpt_ext._src.data.position import Position, VariableRows
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.runtime import cluster, warn
-from tf_ckpt_ext._src.state import generators, random_state
-from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.runtime.interrupts import Action
+from tf_ckpt_ext._src.values import generators, random_state
 
 _PROGRESS_SECONDS = 10.0
 _UNFIT_STATE = (tf.errors.NotFoundError, tf.errors.InvalidArgumentError, tf.errors.InternalError)

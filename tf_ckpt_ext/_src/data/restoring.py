@@ -14,8 +14,8 @@ from tf_ckpt_ext._src.data.position import Position
 from tf_ckpt_ext._src.data.reader import Reader
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.runtime import cluster, digests
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Change, Move
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.positions import PipelineDiff, SeekPlan
 from tf_ckpt_ext._src.storage.records import Record
 
 
@@ -23,7 +23,7 @@ def save(reader: Reader) -> tuple[str, tf.Tensor]:
     """Returns the record of a reader's position, and its iterator's state or ""."""
     here = reader.position(for_save=True)
     record = here.fields()
-    record["digests"] = [digests.of_tensors(element) for element in reader.recent]
+    record["digests"] = [digests.digest_tensors(element) for element in reader.recent]
     if here.place.position or not reader.epochs.is_function:
         source = reader.source
         record["pipeline"] = description.redacted(source.describe(here.seeds))
@@ -35,7 +35,7 @@ def save(reader: Reader) -> tuple[str, tf.Tensor]:
 
 def prepare(
     reader: Reader, saved: Record, state: tf.Tensor, options: RestoreOptions, name: str
-) -> Move:
+) -> SeekPlan:
     """Returns the way to a saved position. Nothing moves yet."""
     target = position.from_record(saved, state)
     source = None
@@ -49,7 +49,7 @@ def prepare(
             Position(place, target.seeds or reader.own_seeds, variables=target.variables)
         )
 
-    move = Move(
+    move = SeekPlan(
         seek=functools.partial(_seek, reader, saved, target, None, _find_alone),
         restart=reader.restart,
         undo_from_here=reader.undo_from_here,
@@ -66,16 +66,16 @@ def prepare(
 
 def _compare(
     saved: Record, target: Position, source: Source, options: RestoreOptions, name: str
-) -> Change | None:
+) -> PipelineDiff | None:
     if reasons := source.split_changes(target.seeds, saved.get("splits")):
-        return Change(reasons)
+        return PipelineDiff(reasons)
     found = source.traits
     live = source.describe(target.seeds)
     was = saved.get("pipeline") or {}
     return description.compare(was, live, found.files, found.cache_files, options, name)
 
 
-def _find_alone(find: Callable[[], Change | None]) -> Change | None:
+def _find_alone(find: Callable[[], PipelineDiff | None]) -> PipelineDiff | None:
     return find()
 
 
@@ -84,8 +84,8 @@ def _seek(
     saved: Record,
     target: Position,
     source: Source | None,
-    agree: Callable[[Callable[[], Change | None]], Change | None],
-) -> Change | None:
+    agree: Callable[[Callable[[], PipelineDiff | None]], PipelineDiff | None],
+) -> PipelineDiff | None:
     """Goes to a position. Returns a change if the elements on the way were not the saved ones."""
     if source is None or not _can_load_state(saved, target, source):
         target = target._replace(state=None)
@@ -107,38 +107,38 @@ def _can_load_state(saved: Record, target: Position, source: Source) -> bool:
     return fits and source.can_store_state and not source.traits.has_csv_header
 
 
-def _misplaced(reader: Reader, saved: Record, source: Source | None) -> Change | None:
+def _misplaced(reader: Reader, saved: Record, source: Source | None) -> PipelineDiff | None:
     target = Place(*saved["place"])
     inexact = source.traits.inexact if source else []
     if reader.place != target:
         reason = f"epoch {target.epoch} had {target.position:,} elements or more, has fewer"
-        return Change([reason, *inexact], can_ignore=True)
+        return PipelineDiff([reason, *inexact], can_ignore=True)
     if source is not None and source.traits.may_reorder:  # That has been said at the start.
         return None
     pairs = zip(reversed(saved["digests"]), reversed(reader.recent), strict=False)
-    if all(digest == digests.of_tensors(element) for digest, element in pairs):
+    if all(digest == digests.digest_tensors(element) for digest, element in pairs):
         return None
     reason = (
         f"the replayed elements before position {target.position:,} of epoch {target.epoch} "
         "differ from the digest of those that were read"
     )
-    return Change([reason, *inexact], can_ignore=True)
+    return PipelineDiff([reason, *inexact], can_ignore=True)
 
 
 def _together(
-    move: Move,
+    move: SeekPlan,
     reader: Reader,
     saved: Record,
     target: Position,
     source: Source,
     options: RestoreOptions,
     name: str,
-) -> Move:
+) -> SeekPlan:
     """Returns the way for distributed data, which all workers must take, and read, in step."""
     layout = workers.layout_change(saved.get("pipeline") or {}, source.describe(None))
     rows = saved.get("rows")
     if layout and rows is None:
-        return move._replace(change=Change([layout]))
+        return move._replace(change=PipelineDiff([layout]))
     rows = rows or []
     if layout or not saved["is_own"]:
         target = target._replace(pass_starts=())
@@ -149,7 +149,7 @@ def _together(
         rows = [0] * len(rows)
         target = _without_own_variables(saved, target)
 
-    def seek() -> Change | None:
+    def seek() -> PipelineDiff | None:
         change = workers.agreed(functools.partial(_compare, saved, target, source, options, name))
         if change and not _is_ignored(change, options):
             return change
@@ -161,7 +161,7 @@ def _together(
     return move._replace(seek=seek)
 
 
-def _is_ignored(change: Change, options: RestoreOptions) -> bool:
+def _is_ignored(change: PipelineDiff, options: RestoreOptions) -> bool:
     return change.can_ignore and options.on_pipeline_change == "ignore"
 
 

@@ -13,9 +13,9 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import position, restoring, workers
 from tf_ckpt_ext._src.data.epoch_iterator import EpochIterator, Loop, require_eager
 from tf_ckpt_ext._src.data.reader import Reader
-from tf_ckpt_ext._src.state import object_graph, saveables, shares
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Move
+from tf_ckpt_ext._src.saveables import naming, saveables, shares
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.positions import SeekPlan
 from tf_ckpt_ext._src.storage import records
 
 _MODES = ("auto", "state", "replay")
@@ -135,8 +135,8 @@ class ResumableSaveable(saveables.CheckedSaveable):
         tensors: Sequence[tf.Tensor],
         read_record: saveables.RecordReader,
         options: RestoreOptions,
-    ) -> Move:
-        name = object_graph.path_of(self.name) or "a ResumableDataset"
+    ) -> SeekPlan:
+        name = naming.path_of(self.name) or "a ResumableDataset"
         saved = position.RECORD.decode(tensors[0].numpy(), name)
         saved_on = read_record(shares.KEY, shares.RECORD)
         saved["is_own"] = shares.are_own(saved_on)

@@ -73,5 +73,5 @@ def settle(base: tf.data.Dataset) -> str:
     """Fills a cache, which has another order for each reader until then, and returns a digest."""
     if _TOKEN not in vars(base):
         collections.deque(base, maxlen=0)
-        vars(base)[_TOKEN] = digests.of_tensors(list(itertools.islice(base, _SAMPLED_ELEMENTS)))
+        vars(base)[_TOKEN] = digests.digest_tensors(list(itertools.islice(base, _SAMPLED_ELEMENTS)))
     return vars(base)[_TOKEN]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src.data.cursor import Element
 from tf_ckpt_ext._src.data.description import Description
 from tf_ckpt_ext._src.runtime import cluster
-from tf_ckpt_ext._src.state.positions import Change
+from tf_ckpt_ext._src.saveables.positions import PipelineDiff
 
 _MODULUS = 1 << 64
 
@@ -46,7 +46,7 @@ def only_element_type(pipeline: Description) -> Description:
     return {key: value for key, value in pipeline.items() if key == "element_type"}
 
 
-def compare(saved: Sequence[int], recent: Sequence[Element], layout: str) -> Change | None:
+def compare(saved: Sequence[int], recent: Sequence[Element], layout: str) -> PipelineDiff | None:
     """`saved` is this worker's part of what the `recent` elements of all must add up to."""
 
     def differences() -> list[int]:
@@ -58,15 +58,15 @@ def compare(saved: Sequence[int], recent: Sequence[Element], layout: str) -> Cha
         f"{layout}, and the global batches are not the same. They are with DATA sharding, and with "
         "a function that shuffles before it shards"
     )
-    return Change([reason])
+    return PipelineDiff([reason])
 
 
-def agreed(find: Callable[[], Change | None]) -> Change | None:
+def agreed(find: Callable[[], PipelineDiff | None]) -> PipelineDiff | None:
     """The change that any worker finds. If some restarted and others not, they would hang."""
     if cluster.workers() == 1:
         return find()
     found = cluster.gather("data", lambda: (change := find()) and change[:3])
-    changes = {rank: Change(*change) for rank, change in enumerate(found) if change}
+    changes = {rank: PipelineDiff(*change) for rank, change in enumerate(found) if change}
     is_common = all(change == found[0] for change in found)
     reasons = [
         reason if is_common else f"on worker {rank}, {reason}"
@@ -75,4 +75,4 @@ def agreed(find: Callable[[], Change | None]) -> Change | None:
     ]
     can_ignore = all(change.can_ignore for change in changes.values())
     obstacle = max((change.restart_obstacle for change in changes.values()), default="")
-    return Change(list(dict.fromkeys(reasons)), can_ignore, obstacle) if changes else None
+    return PipelineDiff(list(dict.fromkeys(reasons)), can_ignore, obstacle) if changes else None

@@ -17,20 +17,21 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.fit import last_call, overriding, sources
-from tf_ckpt_ext._src.fit.batches import Reading
+from tf_ckpt_ext._src.fit import last_call, own_fit
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
+from tf_ckpt_ext._src.fit.inputs import sources
+from tf_ckpt_ext._src.fit.inputs.batches import Reading
 from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.run import Run
 from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.fit.validation import Validation
 from tf_ckpt_ext._src.manager import preemption
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files
 
 
-@overriding.through_own_fit
+@own_fit.through_own_fit
 def fit(
     model: tf.keras.Model,
     x: object = None,
@@ -126,13 +127,13 @@ def fit(
     reading = Reading(
         batch_size, shuffle, class_weight, steps_per_epoch, initial_epoch, past, **fit_arguments
     )
-    source = sources.of(*data, reading)
+    source = sources.make_source(*data, reading)
     if source.is_in_checkpoint:
         _refuse_names(state, {"data"})
     hooks = Callbacks(model, callbacks, verbosity, epochs, steps_per_epoch or source.length)
     say, say_in_epoch = _printers(verbosity)
     store = Store({"model": model, **state}, path, save_freq, manager_options, say_in_epoch)
-    store.tolerates_nan = bool(hooks.of_class(tf.keras.callbacks.TerminateOnNaN))
+    store.tolerates_nan = bool(hooks.find_by_class(tf.keras.callbacks.TerminateOnNaN))
     call = Call(
         model=model,
         source=source,

@@ -14,9 +14,9 @@ import numpy as np
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import digests, walk
-from tf_ckpt_ext._src.state import generators, in_place, plain_values, random_state
-from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.values import codec, generators, in_place, random_state
 
 _DEPTH = 3
 _MOST_HELPERS = 64  # In one list or dict.
@@ -73,7 +73,7 @@ class Attributes:
         """
         values = self.changed()
         arrays: list[np.ndarray] = []
-        encoder = plain_values.Encoder(arrays)
+        encoder = codec.Encoder(arrays)
         encoded = {}
         refused = []
         for path, value in values.items():
@@ -88,7 +88,7 @@ class Attributes:
 
     def restore(self, record: records.Record, edited: Collection[str]) -> list[str]:
         """Sets all but the `edited` attributes. Returns the paths that have no place to go."""
-        decoder = plain_values.Decoder(record["arrays"])
+        decoder = codec.Decoder(record["arrays"])
         with records.interpreting("The saved state of a callback"):
             saved = {
                 path: decoder.decode(data) for path, data in json.loads(record["json"]).items()
@@ -168,7 +168,9 @@ def digest_of(value: Any, depth: int = 0) -> str:
     if isinstance(value, _SCALARS):
         return repr(value) if depth else digests.short(repr(value))
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return digests.of_array(value.flat[:: 1 + value.size // _MOST_ELEMENTS]) + str(value.shape)
+        return digests.digest_array(value.flat[:: 1 + value.size // _MOST_ELEMENTS]) + str(
+            value.shape
+        )
     if isinstance(value, generators.KINDS):
         return digests.short(repr(random_state.states_of([value])))
     if isinstance(value, walk.CONTAINERS) and depth < _DEPTH:

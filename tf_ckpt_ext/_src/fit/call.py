@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.fit.batches import Source
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
+from tf_ckpt_ext._src.fit.inputs.batches import Source
 from tf_ckpt_ext._src.fit.last_call import LastCall
 from tf_ckpt_ext._src.fit.logs import Logs
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.fit.validation import Validation
-from tf_ckpt_ext._src.state import settings
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.settings import Settings
+from tf_ckpt_ext._src.objects import settings
+from tf_ckpt_ext._src.objects.settings import Settings
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +44,9 @@ class Call:
         weights = sorted((int(k), float(v)) for k, v in (self.class_weight or {}).items())
         arguments = {"class_weight": weights or None, "steps_per_epoch": self.steps_per_epoch}
         return {
-            **settings.of_model(self.model, keyer),
+            **settings.describe_model(self.model, keyer),
             **settings.keyed(settings.TRAINING, "", arguments),
-            **settings.of_callbacks(self.callbacks.named),
+            **settings.describe_callbacks(self.callbacks.named),
             **self.validation.settings,
         }
 

@@ -18,11 +18,11 @@ from absl import logging
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.fit import holders
 from tf_ckpt_ext._src.fit.attributes import Attributes
+from tf_ckpt_ext._src.objects.settings import Key
 from tf_ckpt_ext._src.runtime import cluster, text, warn
-from tf_ckpt_ext._src.state import plain_state
-from tf_ckpt_ext._src.state.positions import Action
-from tf_ckpt_ext._src.state.settings import Key
+from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.values import plain_state
 
 _keras = tf.keras.callbacks
 CallbackStates = dict[str, dict[str, Any]]  # By the callback's name, and then by its attribute.
@@ -89,7 +89,7 @@ class Callbacks:
         self._attributes: dict[str, Attributes] = {}
         self._undirected: list[tf.keras.callbacks.Callback] = []
 
-    def of_class(self, cls: type) -> dict[str, Any]:
+    def find_by_class(self, cls: type) -> dict[str, Any]:
         return {name: c for name, c in self.named.items() if isinstance(c, cls)}
 
     @property
@@ -133,7 +133,7 @@ class Callbacks:
         }
 
     def leave_out_of_timing(self, steps: int) -> None:
-        for logger in self.of_class(_keras.ProgbarLogger).values():
+        for logger in self.find_by_class(_keras.ProgbarLogger).values():
             if logger.progbar is not None:
                 logger.progbar = compat.ResumedProgbar(logger.progbar, steps)
 

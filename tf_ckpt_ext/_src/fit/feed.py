@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data.cursor import END
-from tf_ckpt_ext._src.fit.batches import Batch, Source
+from tf_ckpt_ext._src.fit.inputs.batches import Batch, Source
 from tf_ckpt_ext._src.random import swapping
 
 

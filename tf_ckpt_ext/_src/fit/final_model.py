@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.fit import final
+from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.save import objects
 from tf_ckpt_ext._src.save.saving import Extras
-from tf_ckpt_ext._src.state import object_graph, variables
-from tf_ckpt_ext._src.storage import final
+from tf_ckpt_ext._src.saveables import naming, variables
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 
@@ -20,7 +21,7 @@ def save(checkpoint: tf.train.Checkpoint, last: str) -> None:
     """An EMA, `restore_best_weights` or any other callback may have done that: it only compares."""
     weights, prefix = set(map(id, checkpoint.model.weights)), final.prefix_beside(last)
     values = {  # On every worker, since reading a variable may take all of them.
-        node.path + object_graph.VARIABLE_SUFFIX: compat.host_value(variables.unwrapped(node.obj))
+        node.path + naming.VARIABLE_SUFFIX: compat.host_value(variables.unwrapped(node.obj))
         for node in object_graph.walk(checkpoint)
         if id(node.obj) in weights and variables.is_variable(node.obj)
     }

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.state import settings
-from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.objects import settings
+from tf_ckpt_ext._src.runtime.interrupts import Action
 
 Flags = dict[str, bool]  # By the layer's path.
 
 
-def of_model(model: tf.keras.Model) -> Flags:
+def read_flags(model: tf.keras.Model) -> Flags:
     return {path: layer.trainable for path, layer in settings.parts_of(model)[0].items()}
 
 
-def among(values: settings.Settings) -> Flags:
+def flags_in(values: settings.Settings) -> Flags:
     keys = [key for key in values if (key.kind, key.name) == (settings.LAYER, "trainable")]
     return {key.owner: bool(values[key]) for key in keys}
 
@@ -33,5 +33,5 @@ def assign(model: tf.keras.Model, flags: Mapping[str, bool]) -> None:
 
 
 def undo_from_here(model: tf.keras.Model) -> Action:
-    flags = of_model(model)
+    flags = read_flags(model)
     return lambda: assign(model, flags)

@@ -8,13 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import children, settings
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import (
-    children,
-    plain_state,
-    settings,
-    variables,
-)
+from tf_ckpt_ext._src.saveables import variables
+from tf_ckpt_ext._src.values import plain_state
 
 _GENERATORS = (compat.SeedGenerator, tf.random.Generator)
 _OWNERS = (compat.AnyLayer, compat.AnyOptimizer, tf.Module, compat.KerasMetric)
@@ -41,7 +38,7 @@ def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:
             yield path, holder
 
 
-def of_losses(model: tf.keras.Model) -> dict[str, object]:
+def loss_attributes(model: tf.keras.Model) -> dict[str, object]:
     """The attributes of the losses that were compiled in, and of those that the model holds."""
     held = {
         name: value for name, value in vars(model).items() if not compat.is_bookkeeping(model, name)

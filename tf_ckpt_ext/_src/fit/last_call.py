@@ -15,11 +15,13 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.fit import attributes
+from tf_ckpt_ext._src.objects import object_graph
+from tf_ckpt_ext._src.objects import settings as settings_lib
+from tf_ckpt_ext._src.objects.settings import Settings
 from tf_ckpt_ext._src.runtime import digests
-from tf_ckpt_ext._src.state import object_graph, plain_state, samples, variables
-from tf_ckpt_ext._src.state import settings as settings_lib
-from tf_ckpt_ext._src.state.positions import Action
-from tf_ckpt_ext._src.state.settings import Settings
+from tf_ckpt_ext._src.runtime.interrupts import Action
+from tf_ckpt_ext._src.saveables import samples, variables
+from tf_ckpt_ext._src.values import plain_state
 
 _UNDO = "_tf_ckpt_undo"  # On the model, since it holds the model's variables.
 _by_directory: dict[str, LastCall] = {}  # The latest comes last.
@@ -40,11 +42,15 @@ class LastCall:
     values: dict[int, tuple[Callable[[], object], str]] = dataclasses.field(default_factory=dict)
     trained_samples: set[str] = dataclasses.field(default_factory=set)
 
-    def as_meant(self, given: Settings) -> Settings:
+    def without_leftovers(self, at_call: Settings) -> Settings:
         """A rate that a callback or a restore has left behind is no edit by the user."""
-        unedited = [key for key in self.user_settings if given.get(key) == self.settings_left[key]]
-        meant = {**given, **{key: self.user_settings[key] for key in unedited}}
-        return {key: value for key, value in meant.items() if key not in self.settings_of_build}
+        unedited = [
+            key for key in self.user_settings if at_call.get(key) == self.settings_left[key]
+        ]
+        user_settings = {**at_call, **{key: self.user_settings[key] for key in unedited}}
+        return {
+            key: value for key, value in user_settings.items() if key not in self.settings_of_build
+        }
 
     def note_settings(self, at_call: Settings, effective: Settings, left: Settings) -> None:
         at_call = {**effective, **at_call}
@@ -106,7 +112,7 @@ def rewind(directory: str, model: tf.keras.Model) -> None:
     undo = vars(model).pop(_UNDO, None)
     last = find(directory, model)
     if undo and last is _latest_with(model) and not set_since(model, None):
-        now = settings_lib.of_model(model)
+        now = settings_lib.describe_model(model)
         undo()
         edits = {key: value for key, value in now.items() if value != last.settings_left.get(key)}
         settings_lib.assign(model, edits)
@@ -146,7 +152,7 @@ def _digest(obj: compat.Trackable) -> str:
 def _sample_digests(model: tf.keras.Model) -> Mapping[str, str]:
     local = {path: samples.local_variable(weight) for path, weight in _weights(model).items()}
     return {
-        path: digests.of_array(samples.of_variable(variable))
+        path: digests.digest_array(samples.sample_variable(variable))
         for path, variable in local.items()
         if variable is not None
     }

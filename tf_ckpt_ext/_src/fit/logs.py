@@ -44,7 +44,7 @@ class Logs:
     def __init__(self, callbacks: Callbacks, directory: str) -> None:
         self._directory = files.absolute(directory)
         self._path = files.join(self._directory, FILE)
-        self._tables = callbacks.of_class(tf.keras.callbacks.CSVLogger)
+        self._tables = callbacks.find_by_class(tf.keras.callbacks.CSVLogger)
         named = callbacks.named if cluster.is_chief() else {}
         self._boards = {n: c for n, c in named.items() if compat.is_built_in(c, "TensorBoard")}
         self._orbaxes = {n: c for n, c in named.items() if compat.is_built_in(c, "OrbaxCheckpoint")}

@@ -9,28 +9,32 @@ from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.fit import last_call
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.progress import Progress
+from tf_ckpt_ext._src.objects import changes, settings
+from tf_ckpt_ext._src.objects.settings import CALLBACK, Settings
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import changes, settings
-from tf_ckpt_ext._src.state.positions import Change, Move
-from tf_ckpt_ext._src.state.settings import CALLBACK, Settings
+from tf_ckpt_ext._src.saveables.positions import PipelineDiff, SeekPlan
 from tf_ckpt_ext._src.storage import records
 
 
 class Resume:
     """Making one changes nothing but `progress`."""
 
-    def __init__(self, call: Call, prefix: str, progress: Progress, given: Settings) -> None:
-        """`given` are the call's settings as the user has meant them."""
+    def __init__(
+        self, call: Call, prefix: str, progress: Progress, user_settings: Settings
+    ) -> None:
+        """`user_settings` are the call's settings as the user has meant them."""
         self._call = call
         self.prefix = prefix
         self.progress = progress
         self._what = f"The progress of tce.fit in {prefix}"
         self.recorded = changes.decode(progress.settings, self._what)
         if changes.is_of_version_1(progress.settings):
-            numbers = {key: value for key, value in given.items() if not isinstance(value, str)}
-            older = call.last.as_meant(call.settings(settings.keyed_as_in_version_1))
-            given = {**older, **numbers}
-        self.edits = changes.between(self.recorded, given)
+            numbers = {
+                key: value for key, value in user_settings.items() if not isinstance(value, str)
+            }
+            older = call.last.without_leftovers(call.settings(settings.keyed_as_in_version_1))
+            user_settings = {**older, **numbers}
+        self.edits = changes.between(self.recorded, user_settings)
         self._other_causes = []
         inherited = last_call.inherited_weights(call.directory, call.model)
         if any(progress.inherited.get(path, d) != d for path, d in inherited.items()):
@@ -60,7 +64,7 @@ class Resume:
     def refuse_another_run(self, at_call: Settings) -> None:
         """For a finished run, whose result a call with other settings must not take for its own."""
         call = self._call
-        older = settings.of_model(call.model, settings.keyed_as_in_version_1)
+        older = settings.describe_model(call.model, settings.keyed_as_in_version_1)
         digests = [changes.digest(at_call), changes.digest_as_in_version_1(older)]
         if any((call.epochs, digest) in self.progress.phases[:-1] for digest in digests):
             self.edits = []  # A script is passing its earlier phases.
@@ -84,7 +88,7 @@ class Resume:
                 "model anew."
             )
 
-    def data_move(self) -> Move:
+    def data_move(self) -> SeekPlan:
         """Returns the way to the saved position. A dataset of the same kind needs none."""
         source = self._call.source
         progress = self.progress
@@ -92,8 +96,8 @@ class Resume:
             records.require_fields(progress.source, source.fields, self._what)
             move = source.prepare(progress.source)
         else:
-            change = Change([f"it was {progress.source_kind}, is {source.kind}"])
-            move = Move(lambda: None, change, lambda: source.start_at(progress.epoch))
+            change = PipelineDiff([f"it was {progress.source_kind}, is {source.kind}"])
+            move = SeekPlan(lambda: None, change, lambda: source.start_at(progress.epoch))
         return move.checked("the training data", self._call.options)
 
     def announce(self) -> None:

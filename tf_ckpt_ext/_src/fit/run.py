@@ -17,9 +17,9 @@ from absl import logging
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.fit import callbacks as callbacks_lib
 from tf_ckpt_ext._src.fit import running, tracing
-from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.feed import Feed
+from tf_ckpt_ext._src.fit.inputs.batches import Batch
 from tf_ckpt_ext._src.fit.start import Start
 from tf_ckpt_ext._src.random.noise import noise
 from tf_ckpt_ext._src.storage.view import DirectoryView

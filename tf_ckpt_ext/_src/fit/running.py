@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import cluster
-from tf_ckpt_ext._src.state import variables
+from tf_ckpt_ext._src.saveables import variables
 
 
 def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:

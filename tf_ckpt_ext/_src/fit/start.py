@@ -11,16 +11,17 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.fit import freezing, last_call, running, tracing
-from tf_ckpt_ext._src.fit.batches import Batch
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.feed import Feed
+from tf_ckpt_ext._src.fit.inputs.batches import Batch
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.resume import Resume
 from tf_ckpt_ext._src.fit.store import Store
+from tf_ckpt_ext._src.objects import changes, settings
+from tf_ckpt_ext._src.objects.settings import VALIDATION
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import changes, object_graph, settings, variables
-from tf_ckpt_ext._src.state.positions import Action
-from tf_ckpt_ext._src.state.settings import VALIDATION
+from tf_ckpt_ext._src.runtime.interrupts import Action
+from tf_ckpt_ext._src.saveables import naming, variables
 
 
 class Start:
@@ -29,16 +30,16 @@ class Start:
         self._call = call
         self._feed = feed
         self._at_call = call.settings()
-        self._meant = self._effective = call.last.as_meant(self._at_call)
+        self._user_settings = self._effective = call.last.without_leftovers(self._at_call)
         self._undo: list[Action] = []  # For a new run, until it has saved.
         self._undone_variables: set[int] = set()
         self.has_begun = False
         self.resume: Resume | None = None
         if saved := call.store.newest_progress():
-            self.resume = Resume(call, *saved, self._meant)
+            self.resume = Resume(call, *saved, self._user_settings)
             self.progress = self.resume.progress
             if call.is_over(self.progress):
-                self._effective = {**self._meant, **self.resume.recorded}
+                self._effective = {**self._user_settings, **self.resume.recorded}
                 self.resume.refuse_another_run(self._at_call)
             else:
                 self.resume.refuse_to_drop_values()
@@ -97,7 +98,7 @@ class Start:
         call = self._call
         progress = self.progress
         new = (call.callbacks.named.keys() - progress.callbacks.keys()) | resume.edited_callbacks
-        new -= call.callbacks.of_class(tf.keras.callbacks.ProgbarLogger).keys()
+        new -= call.callbacks.find_by_class(tf.keras.callbacks.ProgbarLogger).keys()
         known = call.callbacks.named.keys() - new
         sample = tracing.zeros(progress.batch_spec)
         with self._refusable(resume):
@@ -218,7 +219,7 @@ class Start:
         """With whether the layers that the build has made are trainable, to tell an edit later."""
         call = self._call
         progress = self.progress
-        now = settings.of_model(call.model)
+        now = settings.describe_model(call.model)
         flags = {key: value for key, value in now.items() if key.name == "trainable"}
         self._effective = {**flags, **self._effective}
         if not call.is_over(progress):
@@ -229,12 +230,12 @@ class Start:
 
     def trainable_flags(self) -> freezing.Flags:
         """Those of the layers that the run itself has frozen or unfrozen."""
-        now = freezing.of_model(self._call.model)
-        return dict(now.items() - freezing.among(self._effective).items())
+        now = freezing.read_flags(self._call.model)
+        return dict(now.items() - freezing.flags_in(self._effective).items())
 
     def _set_trainable(self, resume: Resume, *, unfreeze_only: bool) -> None:
-        edited = freezing.among({edit.key: edit.new for edit in resume.edits})
-        flags = {**freezing.among(self._meant), **self.progress.trainable, **edited}
+        edited = freezing.flags_in({edit.key: edit.new for edit in resume.edits})
+        flags = {**freezing.flags_in(self._user_settings), **self.progress.trainable, **edited}
         if unfreeze_only:
             flags = {path: flag for path, flag in flags.items() if flag}
         freezing.assign(self._call.model, flags)
@@ -255,5 +256,5 @@ class Start:
 
 def _variables_of(store: Store) -> set[int]:
     """Returns their ids, without the counter that a save makes."""
-    nodes = [node for node in store.nodes() if node.path != object_graph.SAVE_COUNTER]
+    nodes = [node for node in store.nodes() if node.path != naming.SAVE_COUNTER]
     return {id(node.obj) for node in nodes if variables.is_variable(node.obj)}

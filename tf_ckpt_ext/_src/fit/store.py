@@ -19,21 +19,23 @@ from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.manager.machine import MachineCheck
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
+from tf_ckpt_ext._src.objects import layer_state, object_graph
 from tf_ckpt_ext._src.restore import assignment, plan
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes
 from tf_ckpt_ext._src.runtime import background, cluster, warn
-from tf_ckpt_ext._src.state import layer_state, object_graph
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.plain_state import Bookkeeping, StateSaveable
-from tf_ckpt_ext._src.state.positions import Action
-from tf_ckpt_ext._src.state.random_state import GlobalRandomState
+from tf_ckpt_ext._src.runtime.interrupts import Action
+from tf_ckpt_ext._src.saveables import naming
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.python_state import StateSaveable
 from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle, is_intact
 from tf_ckpt_ext._src.storage.view import DirectoryView
+from tf_ckpt_ext._src.values.plain_state import Bookkeeping
+from tf_ckpt_ext._src.values.random_state import GlobalRandomState
 
 _LOSSES = "_tf_ckpt_losses"
-_PROGRESS_KEY = f"fit{object_graph.ATTRIBUTES}py_state"
+_PROGRESS_KEY = f"fit{naming.ATTRIBUTES}py_state"
 
 
 class _Manager(CheckpointManager):
@@ -85,7 +87,7 @@ class Store:
 
         Added after the restore, they take their values if the checkpoint has any.
         """
-        found = holders.find(holders.of_losses(self.checkpoint.model))
+        found = holders.find(holders.loss_attributes(self.checkpoint.model))
         if found and not hasattr(self.checkpoint, _LOSSES):
             setattr(self.checkpoint, _LOSSES, {})
         for path, holder in found.items():
@@ -106,7 +108,9 @@ class Store:
 
     def undo_from_here(self) -> Action:
         nodes = self.nodes()
-        undo = assignment.undo_for([s for n in nodes for s in collect.of_object(n.obj, "")[0]])
+        undo = assignment.undo_for(
+            [s for n in nodes for s in collect.object_saveables(n.obj, "")[0]]
+        )
 
         def put_back() -> None:
             undo()

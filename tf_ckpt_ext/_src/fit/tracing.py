@@ -9,15 +9,17 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.fit import feed
-from tf_ckpt_ext._src.fit.batches import Batch
+from tf_ckpt_ext._src.fit.inputs.batches import Batch
 from tf_ckpt_ext._src.function import function
 
 
 def encode_spec(batch: Batch, strategy: tf.distribute.Strategy) -> bytes:
-    return compat.encode_spec(feed.spec_of(_of_first_replica(batch, strategy))).SerializeToString()
+    return compat.encode_spec(
+        feed.spec_of(_first_replica_share(batch, strategy))
+    ).SerializeToString()
 
 
-def _of_first_replica(batch: Batch, strategy: tf.distribute.Strategy) -> Batch:
+def _first_replica_share(batch: Batch, strategy: tf.distribute.Strategy) -> Batch:
     return tf.nest.map_structure(lambda part: strategy.experimental_local_results(part)[0], batch)
 
 
@@ -53,7 +55,7 @@ def build_without_a_step(model: tf.keras.Model, batch: Batch) -> None:
 
 
 def build_symbolically(model: tf.keras.Model, batch: Batch) -> None:
-    compat.build_symbolically(model, _of_first_replica(batch, model.distribute_strategy))
+    compat.build_symbolically(model, _first_replica_share(batch, model.distribute_strategy))
 
 
 def look_into_test_step(model: tf.keras.Model, batch: Batch) -> None:

@@ -13,11 +13,12 @@ from absl import logging
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import opener, traits
 from tf_ckpt_ext._src.data.source import Source
-from tf_ckpt_ext._src.fit import arrays, loader_processes, overriding, py_dataset, tracing
-from tf_ckpt_ext._src.fit.batches import Batch
+from tf_ckpt_ext._src.fit import own_fit, tracing
+from tf_ckpt_ext._src.fit.inputs import arrays, loader_processes, py_dataset
+from tf_ckpt_ext._src.fit.inputs.batches import Batch
+from tf_ckpt_ext._src.objects.settings import VALIDATION, Key, Settings
 from tf_ckpt_ext._src.random import swapping
 from tf_ckpt_ext._src.runtime import cluster, digests
-from tf_ckpt_ext._src.state.settings import VALIDATION, Key, Settings
 
 
 class Validation:
@@ -112,7 +113,7 @@ class Validation:
         if self._source and self._reshuffles(self._source):
             data = traits.rewound(data) or data
         with swapping.stateless_draws("test_step"), loader_processes.for_evaluation(data) as given:
-            logs = overriding.evaluate(model, given, self._steps, callbacks)
+            logs = own_fit.evaluate(model, given, self._steps, callbacks)
         if not self._is_traced:
             self._is_traced = True
             is_dataset = isinstance(data, tf.data.Dataset)
@@ -129,4 +130,4 @@ def _identify(dataset: tf.data.Dataset, found: traits.Traits) -> str:
     # Neither these nor the size of a batch change what is evaluated.
     neutral = ("prefetch", "cache", "options", "batch")
     deciding = json.dumps([stage for stage in stages if stage[0] not in neutral], sort_keys=True)
-    return f"a dataset with digest {digests.of_array(deciding.encode())}"
+    return f"a dataset with digest {digests.digest_array(deciding.encode())}"

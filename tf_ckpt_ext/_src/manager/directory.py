@@ -156,7 +156,7 @@ class CheckpointDirectory:
         dated = dict(zip(prefixes, times, strict=False))
         return {self._own(p): dated.get(p, 0.0) for p in files.inside(prefixes, self.path)}
 
-    def _of_other_names(self, view: DirectoryView) -> dict[str, float]:
+    def _other_series(self, view: DirectoryView) -> dict[str, float]:
         """The part of the state file that belongs to managers with another `checkpoint_name`."""
         stated = self._stated(view).items()
         return {p: t for p, t in stated if not self._is_of_series(p) and view.paths(p)}
@@ -198,7 +198,7 @@ class CheckpointDirectory:
         earlier = {**others, **history.listed}
         saved_at = earlier.pop(prefix)
         order = sorted(earlier, key=layout.step_or_zero) if others else earlier
-        stated = {**self._of_other_names(view), **{p: earlier[p] for p in order}, prefix: saved_at}
+        stated = {**self._other_series(view), **{p: earlier[p] for p in order}, prefix: saved_at}
         kept_as = plan.keep_overwritten_as
 
         def remember() -> None:
@@ -297,15 +297,17 @@ class CheckpointDirectory:
     def _later_than(self, target: str, view: DirectoryView, spared: list[ledger.Entry]) -> set[str]:
         """Returns this run's checkpoints that were saved after `target`."""
         order = list(filter(self._is_of_series, self._stated(view)))
-        places = {p: place for place, p in enumerate(order) if not layout.parse(p).set_aside}
+        positions = {
+            p: position for position, p in enumerate(order) if not layout.parse(p).set_aside
+        }
 
         def age(prefix: str) -> tuple[int, bool]:
             """A NAME.best was saved before NAME, wherever the state file lists it."""
             return layout.step_or_zero(prefix), not layout.parse(prefix).set_aside
 
         def is_later(prefix: str) -> bool:
-            if prefix in places and target in places:
-                return places[prefix] > places[target]
+            if prefix in positions and target in positions:
+                return positions[prefix] > positions[target]
             return age(prefix) > age(target)
 
         earlier_runs = {view.path(e.name) for e in spared if e.reason == ledger.EARLIER_RUN}
@@ -320,7 +322,7 @@ class CheckpointDirectory:
         # Without a time, a checkpoint that had been kept for good still is.
         is_overdue = any(e.is_overdue and view.path(e.name) == target for e in spared)
         listed[target] = time.time() if is_overdue else self.history.listed.get(target, 0.0)
-        listed = {**self._of_other_names(view), **listed}
+        listed = {**self._other_series(view), **listed}
         names = sorted(files.split(prefix)[1] for prefix in later)
         new_names = {name: view.name_to_set_aside(name, layout.ROLLED_BACK) for name in names}
         return _state(self.history._replace(listed=listed)), new_names, reports.orphans(view, later)

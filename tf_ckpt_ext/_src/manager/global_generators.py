@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Container, Iterator, Sequence
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import children, object_graph
 from tf_ckpt_ext._src.restore import build_hooks
 from tf_ckpt_ext._src.restore.pending import PendingValues
-from tf_ckpt_ext._src.state import children, object_graph, random_state, shares
+from tf_ckpt_ext._src.saveables import shares
 from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.values import random_state
 
 _KEY = records.PREFIX + "generators"
 # `unbuilt` has the paths of the layers whose builds are still to draw from them.

@@ -12,9 +12,9 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, function
+from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.runtime import warn
-from tf_ckpt_ext._src.state import object_graph
 from tf_ckpt_ext._src.storage import records
 
 _KEY = records.PREFIX + "machine"
@@ -33,7 +33,7 @@ class MachineCheck:
     """Compares this process with the one that saved the checkpoint that it resumes from."""
 
     def __init__(self, checkpoint: tf.train.Checkpoint) -> None:
-        self._view = object_graph.View.of(checkpoint)
+        self._view = object_graph.View.for_checkpoint(checkpoint)
         self._prefix = ""
         self._saved: records.Record | None = None
         self._is_compared = True

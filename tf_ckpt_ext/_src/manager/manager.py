@@ -23,6 +23,7 @@ from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.manager.schedule import Schedule
+from tf_ckpt_ext._src.objects import changes, children, object_graph
 from tf_ckpt_ext._src.restore import objects
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes, policies, survey
@@ -30,8 +31,8 @@ from tf_ckpt_ext._src.retention.sparing import UntakenKeys
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
-from tf_ckpt_ext._src.state import changes, children, object_graph
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables import naming
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, incremental, layout, locate, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -366,7 +367,7 @@ class CheckpointManager(tf.train.CheckpointManager):
 
     def _note_setups(self) -> None:
         if self._saves_unasked and tf.executing_eagerly():
-            optimizer_edits.note_setups(object_graph.View.of(self._objects))
+            optimizer_edits.note_setups(object_graph.View.for_checkpoint(self._objects))
 
     def _restore_unasked(self, bundle: Bundle) -> None:
         try:
@@ -374,7 +375,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             self._machine.after_restore(values)
             if not self._saves_unasked:
                 return
-            nodes = object_graph.View.of(self._objects).nodes()
+            nodes = object_graph.View.for_checkpoint(self._objects).nodes()
             self._edits = optimizer_edits.take_up(values, nodes, is_rollback=self._is_rolling_back)
             if self._edits:
                 _say(changes.in_effect(self._edits))
@@ -602,7 +603,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         missed = [
             node.path
             for node in save.collect_nodes(self._objects)[0]
-            if object_graph.SLOT not in node.path
+            if naming.SLOT not in node.path
             and id(node.obj) not in reached
             and collect.has_state(node.obj)
         ]

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.objects import changes, object_graph, settings
 from tf_ckpt_ext._src.restore.pending import PendingValues
-from tf_ckpt_ext._src.state import changes, object_graph, settings
 from tf_ckpt_ext._src.storage import records
 
 _KEY = records.PREFIX + "optimizers"
@@ -34,7 +34,7 @@ def note_setups(view: object_graph.View) -> None:
         for optimizer in _optimizers(view.nodes()).values():
             is_saved = optimizer in _setups and _setups[optimizer].is_compared
             if not is_saved and compat.is_unused_optimizer(optimizer):
-                _setups[optimizer] = _Setup(settings.of_optimizer(optimizer))
+                _setups[optimizer] = _Setup(settings.describe_optimizer(optimizer))
 
 
 def records_for(nodes: Sequence[object_graph.Node]) -> dict[str, str]:

@@ -21,8 +21,9 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.manager.machine import MachineCheck
+from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.runtime import cluster, digests, text, warn
-from tf_ckpt_ext._src.state import object_graph, samples, variables
+from tf_ckpt_ext._src.saveables import naming, samples, variables
 from tf_ckpt_ext._src.storage import files, locate, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
@@ -53,7 +54,7 @@ _ROUNDING_CAUSE = (
 
 
 @dataclasses.dataclass
-class _Trail:
+class _WeightSamples:
     """Samples, with a row for each path, by the number of steps since one save."""
 
     paths: list[str]
@@ -70,44 +71,44 @@ class ResumeCheck:
         machine: MachineCheck,
         say: Callable[[str], object],
     ) -> None:
-        self._view = object_graph.View.of(checkpoint)
+        self._view = object_graph.View.for_checkpoint(checkpoint)
         self._machine = machine
         self._say = say
         self._file = _Notes(files.join(directory, FILE))
         self._weights: dict[str, tf.Variable] = {}  # Those that are sampled, by path.
-        self._trails: dict[str, _Trail] = {}  # By the checkpoint's name, oldest first.
+        self._histories: dict[str, _WeightSamples] = {}  # By the checkpoint's name, oldest first.
         self._first_step: int | None = None
         self._comparison: _Comparison | None = None
-        self._last_uid = 0  # A restore with a higher number has come after the trail's start.
+        self._last_uid = 0  # A restore with a higher number has come after the samples' start.
         self._has_seen_step = False
 
     def after_save(self, prefix: str, step: int | None) -> None:
         self._conclude()
         if not cluster.is_chief():
             return
-        last, now = next(reversed(self._trails.values()), None), self._sample()
+        last, now = next(reversed(self._histories.values()), None), self._sample()
         if last is None or not self._weights or np.array_equal(last.samples[0], now):
             self._weights = _choose(self._view.nodes())  # Others may be training by now.
             now = self._sample()
-        self._begin(prefix, step, _Trail(list(self._weights), {0: now}))
+        self._begin(prefix, step, _WeightSamples(list(self._weights), {0: now}))
 
     def after_restore(self, prefix: str, step: int | None, known_causes: Sequence[str]) -> None:
-        self._trails, self._weights, self._comparison = {}, {}, None
+        self._histories, self._weights, self._comparison = {}, {}, None
         self._file.result = "nothing to compare"
-        if cluster.is_chief() and (noted := self._file.trail_of(prefix)):
+        if cluster.is_chief() and (noted := self._file.samples_after(prefix)):
             self._comparison = _Comparison(noted, prefix, step, known_causes)
-            self._begin(prefix, step, _Trail(noted.paths, {0: noted.samples[0]}))
+            self._begin(prefix, step, _WeightSamples(noted.paths, {0: noted.samples[0]}))
         else:
             self.after_save(prefix, step)  # This run may be stopped before it saves.
 
     def warn_if_never_asked(self, step: int | None) -> None:
         """Before a save. One that follows each step leaves nothing to be done again."""
-        trail = next(reversed(self._trails.values()), None)
-        if self._has_seen_step or trail is None:
+        history = next(reversed(self._histories.values()), None)
+        if self._has_seen_step or history is None:
             return
         if step is not None and self._first_step is not None and step - self._first_step <= 1:
             return
-        if not self._weights or not np.array_equal(self._sample(), trail.samples[0]):
+        if not self._weights or not np.array_equal(self._sample(), history.samples[0]):
             warn.once(
                 self,
                 "check_resume can compare nothing, since every call of save has saved. Give the "
@@ -117,7 +118,7 @@ class ResumeCheck:
 
     def pause_if_restored(self) -> None:
         """A restore of other variables, such as a teacher's, says nothing about this run."""
-        nodes = self._view.nodes() if self._trails else []
+        nodes = self._view.nodes() if self._histories else []
         if any(
             compat.last_restore(n.obj) > self._last_uid
             for n in nodes
@@ -127,7 +128,7 @@ class ResumeCheck:
 
     def _pause(self) -> None:
         """Notes nothing until the next save, since the steps no longer follow from the last."""
-        self._trails, self._comparison = {}, None
+        self._histories, self._comparison = {}, None
 
     def forget(self) -> None:
         """For a run that leaves its branch on purpose."""
@@ -137,31 +138,31 @@ class ResumeCheck:
 
     def after_step(self, step: int | None) -> None:
         self._has_seen_step = True
-        trail = next(reversed(self._trails.values()), None)
-        if trail is None or len(trail.samples) > _STEPS or not trail.paths:
+        history = next(reversed(self._histories.values()), None)
+        if history is None or len(history.samples) > _STEPS or not history.paths:
             return
-        last = max(trail.samples)
+        last = max(history.samples)
         offset = last + 1 if step is None or self._first_step is None else step - self._first_step
-        if offset <= last or not (self._weights or self._find(trail.paths)):
+        if offset <= last or not (self._weights or self._find(history.paths)):
             return
         now = self._sample()
         # A step that moves no weight, as under accumulation, proves nothing, unless it did before.
         was_noted = (
             step is not None and self._comparison and offset in self._comparison.noted.samples
         )
-        if np.array_equal(now, trail.samples[last]) and not was_noted:
+        if np.array_equal(now, history.samples[last]) and not was_noted:
             return
-        trail.samples[offset] = now
-        self._file.write(self._trails)
+        history.samples[offset] = now
+        self._file.write(self._histories)
         if self._comparison and self._comparison.add(offset, now, self._weights):
             self._conclude()
 
-    def _begin(self, prefix: str, step: int | None, trail: _Trail) -> None:
-        """The trail before stays, since a save in the background may not become a checkpoint."""
+    def _begin(self, prefix: str, step: int | None, history: _WeightSamples) -> None:
+        """The samples before stay, since a save in the background may not become a checkpoint."""
         name, self._first_step = files.split(prefix)[1], step
         self._last_uid = compat.uid()
-        earlier = [pair for pair in self._trails.items() if pair[0] != name]
-        self._trails = dict([*earlier[-1:], (name, trail)])
+        earlier = [pair for pair in self._histories.items() if pair[0] != name]
+        self._histories = dict([*earlier[-1:], (name, history)])
 
     def _find(self, paths: Sequence[str]) -> bool:
         """Looks for the noted weights, which a model that is not built yet lacks."""
@@ -178,14 +179,14 @@ class ResumeCheck:
         return True
 
     def _sample(self) -> np.ndarray:
-        rows = list(map(samples.of_variable, self._weights.values()))
+        rows = list(map(samples.sample_variable, self._weights.values()))
         return np.reshape(rows, (-1, samples.ELEMENTS))
 
     def _conclude(self) -> None:
         comparison, self._comparison = self._comparison, None
         if comparison and comparison.steps:
             self._file.result = comparison.report(self._machine, self._say)
-            self._file.write(self._trails)
+            self._file.write(self._histories)
 
 
 def last_result(directory: str) -> str | None:
@@ -210,7 +211,7 @@ def _choose(nodes: Sequence[object_graph.Node]) -> dict[str, tf.Variable]:
 
 @dataclasses.dataclass
 class _Comparison:
-    noted: _Trail
+    noted: _WeightSamples
     prefix: str
     first_step: int | None
     known_causes: Sequence[str]
@@ -246,8 +247,7 @@ class _Comparison:
             return
         worst = sorted((n for n in rows if ratios[n]), key=lambda n: -ratios[n])
         named = [
-            f"{object_graph.describe(variables.name_of(weights[paths[n]]), paths[n])} "
-            f"({ratios[n]:.2g})"
+            f"{naming.describe(variables.name_of(weights[paths[n]]), paths[n])} ({ratios[n]:.2g})"
             for n in worst
         ]
         step = f"{offset} past the save" if self.first_step is None else self.first_step + offset
@@ -290,8 +290,8 @@ class _Notes:
         self._last_write: concurrent.futures.Future[None] | None = None
         self._fastest_seconds: float | None = None
 
-    def write(self, trails: Mapping[str, _Trail]) -> None:
-        encoded = {name: _encode(trail) for name, trail in trails.items()}
+    def write(self, histories: Mapping[str, _WeightSamples]) -> None:
+        encoded = {name: _encode(history) for name, history in histories.items()}
         record = _RECORD.encode(trails=encoded, result=self.result)
         is_idle = self._last_write is None or self._last_write.done()
         if self._last_write:
@@ -307,41 +307,43 @@ class _Notes:
             file.write(record)
         self._fastest_seconds = min(self._fastest_seconds or math.inf, time.monotonic() - started)
 
-    def trail_of(self, prefix: str) -> _Trail | None:
+    def samples_after(self, prefix: str) -> _WeightSamples | None:
         """The steps that were noted after this very checkpoint, and not another of its name."""
         with contextlib.suppress(*_FAILURES, LookupError):
-            trail = _decode(_read_notes(self.path)["trails"][files.split(prefix)[1]])
-            if len(trail.samples) > 1 and _starts_at(trail, prefix):
-                return trail
+            history = _decode(_read_notes(self.path)["trails"][files.split(prefix)[1]])
+            if len(history.samples) > 1 and _starts_at(history, prefix):
+                return history
         return None
 
 
-def _starts_at(trail: _Trail, prefix: str) -> bool:
+def _starts_at(history: _WeightSamples, prefix: str) -> bool:
     """Reads one weight that was training, the smallest, since the live ones may not exist yet."""
-    saved = trail.samples[0]
-    has_moved = (trail.samples[max(trail.samples)] != saved).any(axis=1)
+    saved = history.samples[0]
+    has_moved = (history.samples[max(history.samples)] != saved).any(axis=1)
     rows = np.flatnonzero(has_moved) if has_moved.any() else range(len(saved))
-    requests = {n: TensorRequest(trail.paths[n] + object_graph.VARIABLE_SUFFIX) for n in rows}
+    requests = {n: TensorRequest(history.paths[n] + naming.VARIABLE_SUFFIX) for n in rows}
 
     def compare(bundle: Bundle) -> bool:
         row = min(requests, key=lambda n: bundle.size_of([requests[n]]))
-        return np.array_equal(samples.of_tensor(bundle.read([requests[row]])[0]), saved[row])
+        return np.array_equal(samples.sample_tensor(bundle.read([requests[row]])[0]), saved[row])
 
     return locate.read(prefix, compare)
 
 
-def _encode(trail: _Trail) -> records.Record:
-    rows = [(n, base64.b64encode(a.astype("<f8").data).decode()) for n, a in trail.samples.items()]
-    return {"paths": trail.paths, "samples": rows, "digest": _digest(trail.paths, rows)}
+def _encode(history: _WeightSamples) -> records.Record:
+    rows = [
+        (n, base64.b64encode(a.astype("<f8").data).decode()) for n, a in history.samples.items()
+    ]
+    return {"paths": history.paths, "samples": rows, "digest": _digest(history.paths, rows)}
 
 
 def _digest(*fields: object) -> str:
     return digests.short(json.dumps(fields))
 
 
-def _decode(record: records.Record) -> _Trail:
+def _decode(record: records.Record) -> _WeightSamples:
     if record["digest"] != _digest(record["paths"], record["samples"]):
         raise ValueError("The notes are damaged.")
     shape = len(record["paths"]), samples.ELEMENTS
     arrays = {n: np.frombuffer(base64.b64decode(data), "<f8") for n, data in record["samples"]}
-    return _Trail(record["paths"], {n: array.reshape(shape) for n, array in arrays.items()})
+    return _WeightSamples(record["paths"], {n: array.reshape(shape) for n, array in arrays.items()})

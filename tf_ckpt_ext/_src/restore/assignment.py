@@ -8,13 +8,15 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import layer_state
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Item, Plan
 from tf_ckpt_ext._src.runtime import cluster, garbage, interrupts, threads
-from tf_ckpt_ext._src.state import capture, layer_state, replicas, shapes, shares
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.state.positions import Action, Move
-from tf_ckpt_ext._src.state.saveables import CheckedSaveable, VariableSaveable
+from tf_ckpt_ext._src.runtime.interrupts import Action
+from tf_ckpt_ext._src.saveables import capture, replicas, shapes, shares
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.positions import SeekPlan
+from tf_ckpt_ext._src.saveables.saveables import CheckedSaveable, VariableSaveable
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 
@@ -29,11 +31,11 @@ class Assignment:
         self._require_own_state(plan)
         self._items: list[Item] = []
         self._actions: list[Action] = []
-        self._moves: list[Move] = []
+        self._moves: list[SeekPlan] = []
         for item in plan.items:
             if isinstance(item.target, CheckedSaveable):
                 prepared = item.target._prepare(self._tensors(item), values.record, options)
-                if isinstance(prepared, Move):
+                if isinstance(prepared, SeekPlan):
                     self._moves.append(prepared)
                 else:
                     self._actions.append(prepared)

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.state.positions import Action
+from tf_ckpt_ext._src.runtime.interrupts import Action
 
 
 def after_build(obj: compat.Trackable, client: object, action: Action) -> None:

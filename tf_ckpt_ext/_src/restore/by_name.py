@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat, stock_ops
+from tf_ckpt_ext._src.objects import layer_state, object_graph, seeds
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
-from tf_ckpt_ext._src.state import layer_state, object_graph, seeds, variables
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables import naming, variables
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -24,7 +25,7 @@ class NameRestore:
         self, checkpoint: tf.train.Checkpoint, bundle: Bundle, options: RestoreOptions
     ) -> None:
         self._checkpoint, self._bundle, self._options = checkpoint, bundle, options
-        self._nodes = object_graph.View.of(checkpoint).nodes()
+        self._nodes = object_graph.View.for_checkpoint(checkpoint).nodes()
         self._coordinator = coordinator = _NameCoordinator(bundle, options)
         plan = coordinator.plan(self._nodes)
         if not plan.items:
@@ -45,7 +46,7 @@ class NameRestore:
             return stock_ops.restore(self._checkpoint, self._bundle, self._options.tensorflow)
         self._assignment.run(self._wait_for_later_objects)
         return compat.NameBasedSaverStatus(
-            self._coordinator, seeds.SeedlessView.of(self._checkpoint)
+            self._coordinator, seeds.SeedlessView.for_checkpoint(self._checkpoint)
         )
 
     def _wait_for_later_objects(self) -> None:
@@ -89,11 +90,11 @@ class _NameCoordinator(compat.NameBasedCoordinator):
                         plan.absent_seeds.append(node.path)
                 else:
                     self.unused_attributes.setdefault(node.obj, []).append(saveable.name)
-                    if strict and saveable.name != object_graph.SAVE_COUNTER:
+                    if strict and saveable.name != naming.SAVE_COUNTER:
                         plan.items.append(item)  # The check reports its missing key.
         return plan
 
     def _saveables(self, obj: compat.Trackable) -> Sequence[compat.SaveableObject]:
-        if type(obj) in variables.PLAIN or isinstance(obj, compat.KerasVariable):
-            return collect.of_var_list([obj])  # Named as our Saver names it.
+        if collect.is_whole_variable(obj):  # Named as our Saver names it.
+            return collect.variable_saveables(obj, variables.name_of(obj))
         return list(self.globally_named_object_attributes(obj))

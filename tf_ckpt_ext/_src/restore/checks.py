@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from absl import logging
 
 from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.restore import doubts
+from tf_ckpt_ext._src.objects import children, identity, object_graph, seeds, vocabularies
+from tf_ckpt_ext._src.restore import identity_checks
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, can_grow
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text, warn
-from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, variables, vocabularies
+from tf_ckpt_ext._src.saveables import naming, variables
 
 
 def required_nodes(restore: Coordinator, obj: Live, path: str = "") -> list[object_graph.Node]:
@@ -24,42 +25,42 @@ def required_nodes(restore: Coordinator, obj: Live, path: str = "") -> list[obje
         return []
     nodes = object_graph.walk(obj, restore.graph_view.children_of)
     if restore.options.experimental_skip_slot_variables:
-        nodes = [node for node in nodes if object_graph.SLOT not in node.path]
+        nodes = [node for node in nodes if naming.SLOT not in node.path]
     if path:
         for node in nodes:
             node.path = f"{path}/{node.path}".rstrip("/")
     return nodes
 
 
-def check_root(restore: Coordinator, found: Match, plan: Plan) -> list[object_graph.Node]:
+def check_root(restore: Coordinator, match: Match, plan: Plan) -> list[object_graph.Node]:
     """Checks the plan for the root, before anything is assigned. Returns the required nodes."""
     required = required_nodes(restore, restore.graph_view.root)
-    if reason := _why_nothing_matches(restore, found):
+    if reason := _why_nothing_matches(restore, match):
         _refuse_or_warn(restore, plan, "No value of %s was restored.", reason)
-    elif reason := _why_weights_are_missed(restore.graph, found):
+    elif reason := _why_weights_are_missed(restore.graph, match):
         _refuse_or_warn(restore, plan, "Weights of %s were not restored.", reason)
-    check(restore, found, plan, required, plan_lib.NOTHING_RESTORED_MESSAGE)
+    check(restore, match, plan, required, plan_lib.NOTHING_RESTORED_MESSAGE)
     return required
 
 
 def check(
     restore: Coordinator,
-    found: Match,
+    match: Match,
     plan: Plan,
     required: Sequence[object_graph.Node],
     outcome: str = plan_lib.PARTLY_RESTORED_MESSAGE,
 ) -> None:
     for node in required:
         obj = node.obj
-        if id(variables.unwrapped(obj)) in found.served or not collect.has_state(obj):
+        if id(variables.unwrapped(obj)) in match.fully_restored or not collect.has_state(obj):
             continue
         is_set = compat.last_restore(obj) >= restore.restore_uid
-        if is_set or node.path == object_graph.SAVE_COUNTER:
+        if is_set or node.path == naming.SAVE_COUNTER:
             continue
         if _was_never_saved(node, restore.graph):
             plan.never_saved.append(node.path)
         elif not seeds.is_seed(obj, node.parent):
-            name = object_graph.describe(variables.name_of(obj), node.path or "The root")
+            name = naming.describe(variables.name_of(obj), node.path or "The root")
             cause = ": another optimizer was saved" * identity.is_optimizer(required[0].obj)
             message = f"{name} has no value in the checkpoint{cause}."
             plan.problems.append(Problem(message, (AssertionError,)))
@@ -67,10 +68,12 @@ def check(
             plan.absent_seeds.append(node.path)
     if plan.never_saved and not warn.is_new(restore, "never saved"):
         plan.never_saved.clear()
-    bound = collections.ChainMap(found.valued, restore.object_by_proto_id)
+    bound = collections.ChainMap(match.matched, restore.object_by_proto_id)
     strict = restore.restore_options.strict
-    findings = doubts.find(found, restore.graph, bound, restore.values.entries, strict=strict)
-    report(restore, findings, plan, outcome)
+    mismatches = identity_checks.find(
+        match, restore.graph, bound, restore.values.entries, strict=strict
+    )
+    report(restore, mismatches, plan, outcome)
 
 
 def _was_never_saved(node: object_graph.Node, graph: SavedGraph) -> bool:
@@ -80,34 +83,34 @@ def _was_never_saved(node: object_graph.Node, graph: SavedGraph) -> bool:
     return is_untracked and children.was_overlooked(node.path, graph.edge_names)
 
 
-def check_slots(restore: Coordinator, number: int) -> None:
+def check_slots(restore: Coordinator, node_id: int) -> None:
     """Checks whose slots a Keras 2 optimizer is making, in the middle of its build."""
     graph, bound = restore.graph, restore.object_by_proto_id
-    optimizer = bound.get(number)
-    if number not in restore.checked_optimizers and compat.slot_count(optimizer):
-        proofs = list(doubts.of_optimizer(graph, number, optimizer, bound))
-        report(restore, doubts.Findings(proofs, []), Plan())
-        restore.checked_optimizers.add(number)
+    optimizer = bound.get(node_id)
+    if node_id not in restore.checked_optimizers and compat.slot_count(optimizer):
+        certain = list(identity_checks.check_optimizer(graph, node_id, optimizer, bound))
+        report(restore, identity_checks.Mismatches(certain, []), Plan())
+        restore.checked_optimizers.add(node_id)
 
 
 def report(
     restore: Coordinator,
-    findings: doubts.Findings,
+    mismatches: identity_checks.Mismatches,
     plan: Plan,
     outcome: str = plan_lib.PARTLY_RESTORED_MESSAGE,
 ) -> None:
     """Raises for what is wrong with `plan`. Doubts are errors if strict, and else one warning."""
-    refused = findings.proofs
+    refused = mismatches.certain
     if restore.restore_options.strict:
-        refused = refused + findings.doubts
+        refused = refused + mismatches.suspected
     plan.problems[:0] = [Problem(sentence, (AssertionError,)) for sentence in refused]
     plan_lib.check(plan, restore.values.entries, restore.values.prefix, outcome)
-    if findings.doubts:
+    if mismatches.suspected:
         warn.once(
             restore,
             "%s does not match the program, and is restored by position all the same. %s",
             restore.values.prefix,
-            text.some(findings.doubts, 10, " "),
+            text.some(mismatches.suspected, 10, " "),
         )
 
 
@@ -119,17 +122,17 @@ def _refuse_or_warn(restore: Coordinator, plan: Plan, opening: str, reason: str)
         logging.warning("%s %s %s", opening % prefix, reason, plan_lib.advice(prefix))
 
 
-def _why_nothing_matches(restore: Coordinator, found: Match) -> str | None:
+def _why_nothing_matches(restore: Coordinator, match: Match) -> str | None:
     graph = restore.graph
-    if any(graph.path(number) != object_graph.SAVE_COUNTER for number in found.valued):
+    if any(graph.path(node_id) != naming.SAVE_COUNTER for node_id in match.matched):
         return None
-    is_awaited = any(can_grow(waiting.owner) for waiting in found.waiting)
-    is_legacy = any(compat.is_legacy_layer(obj) for _, obj in found.composites)
+    is_awaited = any(can_grow(waiting.owner) for waiting in match.waiting)
+    is_legacy = any(compat.is_legacy_layer(obj) for _, obj in match.composites)
     if is_awaited and (compat.LEGACY_KERAS or is_legacy or graph.origin is None):
         return None
     live = restore.graph_view.children_of(restore.graph_view.root)
     # An empty Checkpoint is how a program restores the objects that it attaches later.
-    is_empty = not live.keys() - {object_graph.SAVE_COUNTER}
+    is_empty = not live.keys() - {naming.SAVE_COUNTER}
     if (is_empty and not restore.restore_options.strict) or all(
         map(graph.is_incidental, graph.below([0]))
     ):
@@ -140,9 +143,9 @@ def _why_nothing_matches(restore: Coordinator, found: Match) -> str | None:
     return f"{message} {graph.origin or ''}".rstrip()
 
 
-def _why_weights_are_missed(graph: SavedGraph, found: Match) -> str | None:
+def _why_weights_are_missed(graph: SavedGraph, match: Match) -> str | None:
     """Keras 3 keeps a model's layers in a list, and a layer's `kernel` behind a property."""
-    for owner, parent, name, _ in found.waiting:
+    for owner, parent, name, _ in match.waiting:
         if owner is parent and isinstance(owner, compat.KerasLayer):
             is_hidden = isinstance(getattr(type(owner), name, None), property)
             is_weight = name in ("kernel", "embeddings") and f"_{name}" not in graph.edge_names
@@ -151,20 +154,20 @@ def _why_weights_are_missed(graph: SavedGraph, found: Match) -> str | None:
     return None
 
 
-def warn_of_untaken_weights(restore: Coordinator, found: Match) -> None:
+def warn_of_untaken_weights(restore: Coordinator, match: Match) -> None:
     graph = restore.graph
-    numbers = [
-        waiting.number
-        for waiting in found.waiting
+    node_ids = [
+        waiting.node_id
+        for waiting in match.waiting
         if isinstance(waiting.owner, compat.AnyLayer)
         and not can_grow(waiting.owner)
         and not vocabularies.can_have(waiting.owner)
         and waiting.name != "optimizer"  # A later `compile` takes that.
     ]
     untaken = [
-        number
-        for number in graph.below(numbers, restore.matched_proto_ids if numbers else ())
-        if not graph.is_incidental(number) and warn.is_new(restore, ("untaken", number))
+        node_id
+        for node_id in graph.below(node_ids, restore.matched_proto_ids if node_ids else ())
+        if not graph.is_incidental(node_id) and warn.is_new(restore, ("untaken", node_id))
     ]
     if untaken:
         logging.warning(

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Mapping
 
 from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.objects import children, identity, object_graph, untracked
 from tf_ckpt_ext._src.restore import match_objects
 from tf_ckpt_ext._src.restore.match_objects import Live, Match
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, identity, object_graph, shares, untracked, variables
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables import shares, variables
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
@@ -28,7 +29,7 @@ class Wait:
     """What a restore is waiting for one layer, optimizer, module or Checkpoint to make."""
 
     owner: weakref.ref[Live]  # Weak, since it is what keeps the restore alive.
-    numbers: list[int] = dataclasses.field(default_factory=list)  # The nodes held for it.
+    node_ids: list[int] = dataclasses.field(default_factory=list)  # The nodes held for it.
     # Where TensorFlow keeps those: the owner or one of its containers, and a child's name.
     parents: list[tuple[weakref.ref[Live], str]] = dataclasses.field(default_factory=list)
 
@@ -72,31 +73,36 @@ class Coordinator(compat.RestoreCoordinator):
         return self._valued <= self.matched_proto_ids
 
     def plan(
-        self, number: int, obj: Live, saveables_of: match_objects.SaveablesOf = collect.of_object
+        self,
+        node_id: int,
+        obj: Live,
+        saveables_of: match_objects.SaveablesOf = collect.object_saveables,
     ) -> tuple[Match, Plan]:
         """Pairs what is under `obj` with what is under a node."""
         graph = self.graph
-        found = match_objects.match(graph, number, obj, self.graph_view, self.object_by_proto_id)
+        match = match_objects.match_graph(
+            graph, node_id, obj, self.graph_view, self.object_by_proto_id
+        )
         if self.options.experimental_skip_slot_variables:
             for slot in (slot for node in graph.nodes for slot in node.slot_variables):
-                found.valued.pop(slot.slot_variable_node_id, None)
+                match.matched.pop(slot.slot_variable_node_id, None)
         entries = self.values.entries
-        return found, match_objects.plan(found, graph, entries, self.restore_uid, saveables_of)
+        return match, match_objects.make_plan(match, graph, entries, self.restore_uid, saveables_of)
 
-    def read(self, found: Match, plan: Plan) -> None:
+    def read(self, match: Match, plan: Plan) -> None:
         """Reads the values of the root's plan, and those that later objects may want."""
         later = self.values.entries.keys() - {object_graph.KEY, identity.KEY}
         if self.values.workers:
             later = {key for key in later if not key.startswith(shares.PREFIX)}
-        spare = self._spare_keys(later - {request.key for request in plan.requests}, found)
+        spare = self._spare_keys(later - {request.key for request in plan.requests}, match)
         self.values.prefetch(plan.requests, later - spare, spare)
 
-    def bind(self, found: Match) -> None:
+    def bind(self, match: Match) -> None:
         """Notes that the objects of a match have been restored."""
-        self.unused_attributes.update(found.unused)
-        for number, obj in found.bindings:
-            self.object_by_proto_id.setdefault(number, obj)
-            self.matched_proto_ids.add(number)
+        self.unused_attributes.update(match.unused)
+        for node_id, obj in match.bindings:
+            self.object_by_proto_id.setdefault(node_id, obj)
+            self.matched_proto_ids.add(node_id)
             if isinstance(obj, untracked.Node):
                 self._held.append(obj)
             if compat.last_restore(obj) < self.restore_uid:
@@ -108,7 +114,7 @@ class Coordinator(compat.RestoreCoordinator):
             self.waits[id(owner)] = Wait(weakref.ref(owner))
         return self.waits[id(owner)]
 
-    def _spare_keys(self, unused: set[str], found: Match) -> set[str]:
+    def _spare_keys(self, unused: set[str], match: Match) -> set[str]:
         """Those that nothing waits for, if they are large. A strict restore checks them all.
 
         To read and drop them would not do: with oneDNN, TensorFlow never gives that memory back.
@@ -119,7 +125,7 @@ class Coordinator(compat.RestoreCoordinator):
 
         if self.restore_options.strict or not is_large(unused):
             return set()
-        unawaited = unused - self._awaited_keys(dict(found.bindings))
+        unawaited = unused - self._awaited_keys(dict(match.bindings))
         spare = {key for key in unawaited if not key.startswith(records.PREFIX)}
         return spare if is_large(spare) else set()
 
@@ -127,17 +133,17 @@ class Coordinator(compat.RestoreCoordinator):
         """The keys of the values that an unbuilt layer, optimizer or module is waiting for."""
         graph = self.graph
 
-        def is_unbuilt(number: int, obj: Live) -> bool:
+        def is_unbuilt(node_id: int, obj: Live) -> bool:
             if children.is_unbuilt(obj) or identity.is_optimizer(obj):
                 return True
             return match_objects.can_grow(obj) and not any(
-                n in bound for n in graph.below([number])
+                n in bound for n in graph.below([node_id])
             )
 
         owners = [
-            number
-            for number, obj in bound.items()
+            node_id
+            for node_id, obj in bound.items()
             if not (variables.is_variable(obj) or children.is_container(obj))
-            and is_unbuilt(number, obj)
+            and is_unbuilt(node_id, obj)
         ]
-        return {key for number in graph.below(owners) for key in graph.keys(number)}
+        return {key for node_id in graph.below(owners) for key in graph.keys(node_id)}

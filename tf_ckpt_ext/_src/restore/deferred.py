@@ -9,42 +9,43 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.objects import children, object_graph
+from tf_ckpt_ext._src.objects.moving_averages import MovingAverages
 from tf_ckpt_ext._src.restore import build_hooks, checks, coordinator, replacing
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, Waiting
 from tf_ckpt_ext._src.runtime import cluster, garbage
-from tf_ckpt_ext._src.state import children, object_graph, variables
-from tf_ckpt_ext._src.state.moving_averages import MovingAverages
+from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 
 @garbage.paused()
 def wait_for_the_rest(
-    restore: Coordinator, found: Match, required: Sequence[object_graph.Node]
+    restore: Coordinator, match: Match, required: Sequence[object_graph.Node]
 ) -> None:
     """Notes that a match has been assigned, and waits for the objects that it lacks."""
-    restore.bind(found)
-    replacing.end_earlier_waits(restore, found, required)
-    _wait(restore, found, required)
+    restore.bind(match)
+    replacing.end_earlier_waits(restore, match, required)
+    _wait(restore, match, required)
     slots, restore.open_slots = restore.open_slots, []  # Restoring a slot comes back here.
     restore.open_slots = [pair for pair in slots if not _offer_slot(restore, *pair)]
     if restore.open_slots:
         coordinator.unfinished.add(restore)
     if restore.restore_options.strict:
-        checks.warn_of_untaken_weights(restore, found)
+        checks.warn_of_untaken_weights(restore, match)
 
 
-def _resume(restore: Coordinator, number: int | None, obj: Live, path: str | None = None) -> None:
+def _resume(restore: Coordinator, node_id: int | None, obj: Live, path: str | None = None) -> None:
     """Restores an object that has just appeared or, given its `path`, just been built."""
 
     def prepare() -> Callable[[], None]:
-        found, plan = (Match(), plan_lib.Plan()) if number is None else restore.plan(number, obj)
+        match, plan = (Match(), plan_lib.Plan()) if node_id is None else restore.plan(node_id, obj)
         required = checks.required_nodes(restore, obj, path or "")
-        checks.check(restore, found, plan, required if path is not None else [])
+        checks.check(restore, match, plan, required if path is not None else [])
         assignment = Assignment(plan, restore.values, restore.restore_options)
-        return lambda: assignment.run(lambda: wait_for_the_rest(restore, found, required))
+        return lambda: assignment.run(lambda: wait_for_the_rest(restore, match, required))
 
     is_shared = restore.restore_options.is_whole_run and isinstance(obj, collect.POSITIONS)
     with tf.init_scope():
@@ -57,18 +58,18 @@ class DeferredNode(compat.CheckpointPosition):
     def __init__(
         self,
         restore: Coordinator,
-        number: int,
+        node_id: int,
         parent: weakref.ref[Live] | None = None,
         name: str = "",
-        optimizer_number: int | None = None,
+        optimizer_id: int | None = None,
     ) -> None:
-        super().__init__(restore, number)
-        self._parent, self._edge, self._optimizer_number = parent, name, optimizer_number
+        super().__init__(restore, node_id)
+        self._parent, self._edge, self._optimizer_id = parent, name, optimizer_id
 
     def restore(self, trackable: Live, reader: object = None) -> None:
         try:
-            if self._optimizer_number is not None:
-                checks.check_slots(self.checkpoint, self._optimizer_number)
+            if self._optimizer_id is not None:
+                checks.check_slots(self.checkpoint, self._optimizer_id)
             _resume(self.checkpoint, self.proto_id, trackable)
         except BaseException:
             # Keras swallows what a trial build raises and builds again. That must fail too.
@@ -101,7 +102,7 @@ class DeferredNode(compat.CheckpointPosition):
 
 
 def _unbuilt_objects(
-    found: Match, required: Sequence[object_graph.Node]
+    match: Match, required: Sequence[object_graph.Node]
 ) -> dict[int, tuple[Live, list[int], str]]:
     """Returns the layers and optimizers to wait for, by id, each with its nodes and its path."""
     unbuilt: dict[int, tuple[Live, list[int], str]] = {}
@@ -111,58 +112,58 @@ def _unbuilt_objects(
             paths[id(node.obj)] = node.path
             if children.is_unbuilt(node.obj):
                 unbuilt[id(node.obj)] = node.obj, [], node.path
-    lacking = {id(waiting.owner) for waiting in found.waiting}
-    for number, obj in found.composites:
+    lacking = {id(waiting.owner) for waiting in match.waiting}
+    for node_id, obj in match.composites:
         was_built = isinstance(obj, compat.KerasOptimizer) and not obj.built and id(obj) in lacking
         if was_built or children.is_unbuilt(obj):
-            unbuilt.setdefault(id(obj), (obj, [], paths.get(id(obj), obj.name)))[1].append(number)
+            unbuilt.setdefault(id(obj), (obj, [], paths.get(id(obj), obj.name)))[1].append(node_id)
     return unbuilt
 
 
-def _wait(restore: Coordinator, found: Match, required: Sequence[object_graph.Node]) -> None:
-    """Waits for the children that `found` lacks, and for the builds of layers and optimizers."""
-    unbuilt = _unbuilt_objects(found, required)
-    for obj, numbers, path in unbuilt.values():
-        resume = functools.partial(_resume_after_build, restore, obj, numbers, path)
+def _wait(restore: Coordinator, match: Match, required: Sequence[object_graph.Node]) -> None:
+    """Waits for the children that `match` lacks, and for the builds of layers and optimizers."""
+    unbuilt = _unbuilt_objects(match, required)
+    for obj, node_ids, path in unbuilt.values():
+        resume = functools.partial(_resume_after_build, restore, obj, node_ids, path)
         build_hooks.after_build(obj, restore, resume)
-        restore.wait_on(obj).numbers += numbers
-        if numbers and isinstance(obj, compat.KerasLossScaleOptimizer):
-            _scale_as_saved(restore, obj, numbers[0])
+        restore.wait_on(obj).node_ids += node_ids
+        if node_ids and isinstance(obj, compat.KerasLossScaleOptimizer):
+            _scale_as_saved(restore, obj, node_ids[0])
     optimizers = {
-        id(obj): n for n, obj in found.composites if n in restore.graph.identity.optimizers
+        id(obj): n for n, obj in match.composites if n in restore.graph.identity.optimizers
     }
-    for waiting in found.waiting:
+    for waiting in match.waiting:
         # A build may overwrite the slots that it has made, so they get their values after it.
         if not (isinstance(waiting.owner, compat.KerasOptimizer) and id(waiting.owner) in unbuilt):
             _wait_for_child(restore, waiting, optimizers.get(id(waiting.owner)))
 
 
-def _resume_after_build(restore: Coordinator, obj: Live, numbers: list[int], path: str) -> None:
-    for number in numbers[:-1]:
-        _resume(restore, number, obj)
-    _resume(restore, numbers[-1] if numbers else None, obj, path)
+def _resume_after_build(restore: Coordinator, obj: Live, node_ids: list[int], path: str) -> None:
+    for node_id in node_ids[:-1]:
+        _resume(restore, node_id, obj)
+    _resume(restore, node_ids[-1] if node_ids else None, obj, path)
 
 
-def _scale_as_saved(restore: Coordinator, optimizer: Live, number: int) -> None:
+def _scale_as_saved(restore: Coordinator, optimizer: Live, node_id: int) -> None:
     """Until its first step has built it, a LossScaleOptimizer scales by `initial_scale`."""
-    scale = restore.graph.edges(number).get("dynamic_scale")
+    scale = restore.graph.edges(node_id).get("dynamic_scale")
     if scale is not None:
         saved = restore.values.get(TensorRequest(restore.graph.keys(scale)[0]))
         build_hooks.until_built(optimizer, "initial_scale", float(saved))
 
 
-def _wait_for_child(restore: Coordinator, waiting: Waiting, optimizer_number: int | None) -> None:
-    owner, parent, name, number = waiting
+def _wait_for_child(restore: Coordinator, waiting: Waiting, optimizer_id: int | None) -> None:
+    owner, parent, name, node_id = waiting
     if type(parent) is children.StandIn:
         # Its layer's build is waited for instead. This only keeps the restore alive with the
         # layer, for a save to say what it leaves out.
-        parent, name = owner, f"/{number}"
+        parent, name = owner, f"/{node_id}"
         if type(parent) is children.StandIn:
             return
     nodes = compat.deferred_dependencies(parent).setdefault(name, [])
-    if not any(node.checkpoint is restore and node.proto_id == number for node in nodes):
-        nodes.append(DeferredNode(restore, number, weakref.ref(parent), name, optimizer_number))
-        restore.wait_on(owner).numbers.append(number)
+    if not any(node.checkpoint is restore and node.proto_id == node_id for node in nodes):
+        nodes.append(DeferredNode(restore, node_id, weakref.ref(parent), name, optimizer_id))
+        restore.wait_on(owner).node_ids.append(node_id)
         restore.wait_on(owner).parents.append((weakref.ref(parent), name))
 
 

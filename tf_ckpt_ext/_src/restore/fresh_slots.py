@@ -7,36 +7,41 @@ import contextlib
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.objects import identity
 from tf_ckpt_ext._src.restore.match_objects import Live, Match
 from tf_ckpt_ext._src.restore.plan import Conversion, Item, Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import identity, variables
+from tf_ckpt_ext._src.saveables import variables
 
 
-def add_to(plan: Plan, found: Match, graph: SavedGraph) -> None:
+def add_to(plan: Plan, match: Match, graph: SavedGraph) -> None:
     """Has the plan give such an optimizer's slots the values that its build gave them."""
-    for number, optimizer in found.composites:
-        saved = graph.identity.optimizers.get(number)
-        if not (saved and compat.has_positional_slots(optimizer)) or graph.has_slots(number):
+    for node_id, optimizer in match.composites:
+        saved = graph.identity.optimizers.get(node_id)
+        if not (saved and compat.has_positional_slots(optimizer)) or graph.has_slots(node_id):
             continue
-        if not saved.is_like(identity.of_optimizer(optimizer)):
+        if not saved.is_like(identity.identify_optimizer(optimizer)):
             continue
         targets = [variables.unwrapped(variable) for variable in optimizer.variables]
-        if found.served.keys() >= set(map(id, targets)):
+        if match.fully_restored.keys() >= set(map(id, targets)):
             continue
-        for target, value in zip(targets, _initial_values(optimizer, found), strict=False):
-            if id(target) not in found.served:
-                found.served[id(target)] = number
+        for target, value in zip(targets, _initial_values(optimizer, match), strict=False):
+            if id(target) not in match.fully_restored:
+                match.fully_restored[id(target)] = node_id
                 plan.items.append(_item_for(target, value))
 
 
-def _initial_values(optimizer: Live, found: Match) -> list[tf.Tensor]:
+def _initial_values(optimizer: Live, match: Match) -> list[tf.Tensor]:
     """Only a build knows them, so a twin is built. Empty if none can be."""
-    live = list(found.valued.values())
-    places = compat.slot_positions(optimizer, live) or []
-    by_place = {place: w for place, w in zip(places, live, strict=False) if place is not None}
-    if by_place and len(by_place) == compat.slot_count(optimizer):
-        weights = [by_place[place] for place in sorted(by_place)]
+    live = list(match.matched.values())
+    slot_indices = compat.slot_positions(optimizer, live) or []
+    by_slot_index = {
+        slot_index: w
+        for slot_index, w in zip(slot_indices, live, strict=False)
+        if slot_index is not None
+    }
+    if by_slot_index and len(by_slot_index) == compat.slot_count(optimizer):
+        weights = [by_slot_index[slot_index] for slot_index in sorted(by_slot_index)]
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # It has no config.
             with compat.strategy_scope_of(weights[0]):
                 twin = type(optimizer).from_config(optimizer.get_config())
@@ -47,5 +52,5 @@ def _initial_values(optimizer: Live, found: Match) -> list[tf.Tensor]:
 
 
 def _item_for(variable: Live, value: tf.Tensor) -> Item:
-    (saveable,) = collect.of_named(variable, "slot")
+    (saveable,) = collect.variable_saveables(variable, "slot")
     return Item(saveable, [], variable, [Conversion(lambda: value, tuple(value.shape), "")])

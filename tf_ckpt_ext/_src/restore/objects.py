@@ -10,6 +10,7 @@ from typing import Protocol
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, stock_ops
+from tf_ckpt_ext._src.objects import object_graph, seeds
 from tf_ckpt_ext._src.restore import checks, deferred, fresh_slots
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.by_name import NameRestore
@@ -20,8 +21,7 @@ from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.retention import ledger
 from tf_ckpt_ext._src.retention.sparing import UntakenKeys
-from tf_ckpt_ext._src.state import object_graph, seeds
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import last_read
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -47,11 +47,13 @@ class Restore:
         if graph is None:
             self._executor = NameRestore(checkpoint, bundle, options)
             return
-        coordinator = Coordinator(object_graph.View.of(checkpoint), bundle, graph, options)
+        coordinator = Coordinator(
+            object_graph.View.for_checkpoint(checkpoint), bundle, graph, options
+        )
         if tf.executing_eagerly() and not any(n.HasField("registered_saver") for n in graph.nodes):
-            found, plan = coordinator.plan(0, coordinator.graph_view.root)
-            if not stock_ops.is_needed(found.valued.values()):
-                self._executor = _EagerRestore(checkpoint, coordinator, found, plan)
+            match, plan = coordinator.plan(0, coordinator.graph_view.root)
+            if not stock_ops.is_needed(match.matched.values()):
+                self._executor = _EagerRestore(checkpoint, coordinator, match, plan)
                 return
         self._executor = StockRestore(checkpoint, coordinator, bundle)
 
@@ -75,21 +77,21 @@ def note_restored(bundle: Bundle) -> None:
 
 class _EagerRestore:
     def __init__(
-        self, checkpoint: tf.train.Checkpoint, coordinator: Coordinator, found: Match, plan: Plan
+        self, checkpoint: tf.train.Checkpoint, coordinator: Coordinator, match: Match, plan: Plan
     ) -> None:
-        self._checkpoint, self._coordinator, self._found = checkpoint, coordinator, found
-        fresh_slots.add_to(plan, found, coordinator.graph)
-        self._required = checks.check_root(coordinator, found, plan)
-        coordinator.read(found, plan)
+        self._checkpoint, self._coordinator, self._match = checkpoint, coordinator, match
+        fresh_slots.add_to(plan, match, coordinator.graph)
+        self._required = checks.check_root(coordinator, match, plan)
+        coordinator.read(match, plan)
         self._assignment = Assignment(plan, coordinator.values, coordinator.restore_options)
 
     def run(self) -> compat.LoadStatus:
         self._assignment.run(self._wait_for_the_rest)
-        view = seeds.SeedlessView.of(self._checkpoint)
+        view = seeds.SeedlessView.for_checkpoint(self._checkpoint)
         return compat.CheckpointLoadStatus(self._coordinator, None, view, self._coordinator.options)
 
     def _wait_for_the_rest(self) -> None:
-        deferred.wait_for_the_rest(self._coordinator, self._found, self._required)
+        deferred.wait_for_the_rest(self._coordinator, self._match, self._required)
         self._coordinator.expect_partial = False
 
 

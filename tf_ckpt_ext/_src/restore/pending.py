@@ -7,8 +7,8 @@ from collections.abc import Collection, Container, Iterable, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.state import shares
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saveables import shares
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import index, records
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
@@ -89,7 +89,7 @@ class PendingValues:
             )
 
     def has(self, key: str) -> bool:
-        return key in self.entries and self._bundle.is_whole(self._own.get(key, key))
+        return key in self.entries and self._bundle.has_all_slices(self._own.get(key, key))
 
     def get(self, request: TensorRequest) -> tf.Tensor:
         tensor = self._tensors.get(request[:2])

@@ -12,17 +12,10 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.objects import seeds
+from tf_ckpt_ext._src.objects.layer_state import RestoredLayer
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import (
-    capture,
-    object_graph,
-    plain_state,
-    saveables,
-    seeds,
-    shapes,
-    variables,
-)
-from tf_ckpt_ext._src.state.layer_state import RestoredLayer
+from tf_ckpt_ext._src.saveables import capture, naming, python_state, saveables, shapes, variables
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
@@ -92,7 +85,7 @@ def item_for(
         variable = saveable.op
         host = capture.host_of(compat.handle(variable).device)
         requests = [TensorRequest(saveable.name, "", variable.dtype, variable.shape, reshape, host)]
-    elif isinstance(saveable, plain_state.StateSaveable):
+    elif isinstance(saveable, python_state.StateSaveable):
         first, *arrays = saveable.stored_keys(entries)
         requests = [TensorRequest(first, "", tf.string), *map(TensorRequest, arrays)]
     else:
@@ -101,7 +94,7 @@ def item_for(
                 capture.as_text(spec.name),
                 capture.as_text(spec.slice_spec),
                 tf.as_dtype(spec.dtype).base_dtype,
-                shapes.of_spec(saveable, spec),
+                shapes.expected_shape(saveable, spec),
                 reshape and not isinstance(saveable.op, shapes.TABLES),
                 capture.host_of(spec.device or ""),
             )
@@ -170,7 +163,7 @@ def missing(key: str, message: str) -> Problem:
 
 def _misfit(request: TensorRequest, entry: index.Entry, owner: object) -> Problem | None:
     def problem(what: str, *stock_types: type, phrase: str) -> Problem:
-        name = object_graph.describe(variables.name_of(owner), request.key)
+        name = naming.describe(variables.name_of(owner), request.key)
         return Problem(
             f"{name} {what} in the program.",
             (*stock_types, tf.errors.InvalidArgumentError),

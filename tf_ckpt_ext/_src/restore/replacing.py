@@ -5,45 +5,45 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import identity, object_graph
 from tf_ckpt_ext._src.restore import build_hooks, coordinator
 from tf_ckpt_ext._src.restore.coordinator import Coordinator, Wait
 from tf_ckpt_ext._src.restore.match_objects import Live, Match
-from tf_ckpt_ext._src.state import identity, object_graph
 
 
 def end_earlier_waits(
-    later: Coordinator, found: Match, required: Sequence[object_graph.Node]
+    later: Coordinator, match: Match, required: Sequence[object_graph.Node]
 ) -> None:
     earlier = [
         restore for restore in coordinator.unfinished if restore.restore_uid < later.restore_uid
     ]
     if not earlier:
         return
-    numbers: dict[int, int | None] = dict.fromkeys(id(node.obj) for node in required)
-    numbers.update((id(obj), number) for number, obj in found.composites)
+    node_ids: dict[int, int | None] = dict.fromkeys(id(node.obj) for node in required)
+    node_ids.update((id(obj), node_id) for node_id, obj in match.composites)
     for restore in earlier:
-        for key in restore.waits.keys() & numbers.keys():
+        for key in restore.waits.keys() & node_ids.keys():
             wait = restore.waits[key]
-            held = set(restore.graph.below(wait.numbers)) - restore.matched_proto_ids
-            keys = {key for number in held for key in restore.graph.keys(number)}
-            if (owner := wait.owner()) is not None and _speaks_for(
-                later, owner, numbers[key], keys
+            held = set(restore.graph.below(wait.node_ids)) - restore.matched_proto_ids
+            keys = {key for node_id in held for key in restore.graph.keys(node_id)}
+            if (owner := wait.owner()) is not None and _supersedes(
+                later, owner, node_ids[key], keys
             ):
                 restore.replaced |= held
                 _end(restore, restore.waits.pop(key))
 
 
-def _speaks_for(later: Coordinator, owner: Live, number: int | None, keys: set[str]) -> bool:
+def _supersedes(later: Coordinator, owner: Live, node_id: int | None, keys: set[str]) -> bool:
     """Whether the later file's node for `owner` makes the earlier values under `keys` obsolete."""
     if later.restore_options.is_whole_run or not keys:
         return True
-    if number is None:
+    if node_id is None:
         return False
     graph = later.graph
-    layer = graph.identity.layers.get(number)
+    layer = graph.identity.layers.get(node_id)
     if identity.is_optimizer(owner) or (layer and layer.class_name == type(owner).__name__):
         return True  # It was saved whole, so what the file lacks did not exist then.
-    return keys <= {key for node in graph.below([number]) for key in graph.keys(node)}
+    return keys <= {key for node in graph.below([node_id]) for key in graph.keys(node)}
 
 
 def _end(restore: Coordinator, wait: Wait) -> None:

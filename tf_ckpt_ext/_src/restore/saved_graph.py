@@ -6,8 +6,9 @@ import functools
 from collections.abc import Container, Iterable
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import children, identity, object_graph, seeds, vocabularies
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import children, identity, object_graph, seeds, vocabularies
+from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
@@ -29,64 +30,64 @@ class SavedGraph:
             return None
         return cls(compat.TrackableObjectGraph.FromString(serialized), identity.read(bundle))
 
-    def edges(self, number: int) -> dict[str, int]:
+    def edges(self, node_id: int) -> dict[str, int]:
         """Without TensorFlow's own register of a layer's children, which release 0.1 stored."""
-        found = {edge.local_name: edge.node_id for edge in self.nodes[number].children}
+        found = {edge.local_name: edge.node_id for edge in self.nodes[node_id].children}
         found.pop(compat.DEPENDENCY_REGISTER, None)
         return found
 
-    def keys(self, number: int) -> list[str]:
-        return [attribute.checkpoint_key for attribute in self.nodes[number].attributes]
+    def keys(self, node_id: int) -> list[str]:
+        return [attribute.checkpoint_key for attribute in self.nodes[node_id].attributes]
 
-    def vocabulary_key(self, number: int) -> str:
+    def vocabulary_key(self, node_id: int) -> str:
         """Where a layer's words are stored. Empty if it had none."""
-        vocabulary = self.identity.vocabularies.get(number)
+        vocabulary = self.identity.vocabularies.get(node_id)
         return vocabularies.key_of(vocabulary.digest) if vocabulary else ""
 
-    def has_values(self, number: int) -> bool:
+    def has_values(self, node_id: int) -> bool:
         """Whether there is a value at or below a node."""
-        node = self.nodes[number]
+        node = self.nodes[node_id]
         if node.HasField("has_checkpoint_values"):
             return node.has_checkpoint_values.value
         return bool(node.children or node.attributes or node.slot_variables)
 
-    def has_slots(self, number: int) -> bool:
+    def has_slots(self, node_id: int) -> bool:
         """Whether an optimizer had been built when it was saved."""
-        return bool(self.identity.optimizers[number].weights or self.nodes[number].slot_variables)
+        return bool(self.identity.optimizers[node_id].weights or self.nodes[node_id].slot_variables)
 
-    def below(self, numbers: Iterable[int], without: Iterable[int] = ()) -> list[int]:
-        """The nodes with values at or below `numbers`, short of the nodes in `without`."""
-        reached = walk.reachable(numbers, self.owned_by, without=without)
-        return [number for number in reached if self.nodes[number].attributes]
+    def below(self, node_ids: Iterable[int], without: Iterable[int] = ()) -> list[int]:
+        """The nodes with values at or below `node_ids`, short of the nodes in `without`."""
+        reached = walk.reachable(node_ids, self.owned_by, without=without)
+        return [node_id for node_id in reached if self.nodes[node_id].attributes]
 
-    def owned_by(self, number: int) -> list[int]:
+    def owned_by(self, node_id: int) -> list[int]:
         """An optimizer owns its slots, and not the weights of its model."""
-        node = self.nodes[number]
+        node = self.nodes[node_id]
         owned = {edge.local_name: edge.node_id for edge in node.children}
-        if number in self.identity.optimizers or not compat.OPTIMIZER_EDGES.isdisjoint(owned):
+        if node_id in self.identity.optimizers or not compat.OPTIMIZER_EDGES.isdisjoint(owned):
             owned.pop(object_graph.BORROWED, None)
         return [*owned.values()] + [slot.slot_variable_node_id for slot in node.slot_variables]
 
-    def path(self, number: int) -> str:
+    def path(self, node_id: int) -> str:
         """Of a node with values."""
-        return object_graph.path_of(self.keys(number)[0])
+        return naming.path_of(self.keys(node_id)[0])
 
-    def describe(self, number: int) -> str:
+    def describe(self, node_id: int) -> str:
         """A node with values, as the user knows it and as the file does."""
-        return object_graph.describe(self.nodes[number].attributes[0].full_name, self.path(number))
+        return naming.describe(self.nodes[node_id].attributes[0].full_name, self.path(node_id))
 
-    def is_incidental(self, number: int) -> bool:
+    def is_incidental(self, node_id: int) -> bool:
         """A seed or the save counter, which nobody misses where nothing takes it."""
-        first = self.nodes[number].attributes[0]
+        first = self.nodes[node_id].attributes[0]
         is_seed = seeds.is_seed_key(first.checkpoint_key) or seeds.is_seed_key(first.full_name)
-        return is_seed or self.path(number) == object_graph.SAVE_COUNTER
+        return is_seed or self.path(node_id) == naming.SAVE_COUNTER
 
     def keys_outside(self, matched: Container[int]) -> list[str]:
         """Returns the keys of the values that somebody would miss, of the nodes not `matched`."""
         keys = []
-        for number, node in enumerate(self.nodes):
-            if number not in matched and node.attributes and not self.is_incidental(number):
-                keys += self.keys(number)
+        for node_id, node in enumerate(self.nodes):
+            if node_id not in matched and node.attributes and not self.is_incidental(node_id):
+                keys += self.keys(node_id)
         return keys
 
     @functools.cached_property

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import threads
-from tf_ckpt_ext._src.state import finiteness
+from tf_ckpt_ext._src.saveables import finiteness
 from tf_ckpt_ext._src.storage import commit, files, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView

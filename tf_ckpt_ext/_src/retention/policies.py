@@ -10,8 +10,6 @@ from typing import NamedTuple, SupportsFloat
 
 from tf_ckpt_ext._src.storage import files, layout
 
-Dated = list[tuple[str, float]]  # Prefixes with their times, oldest first, as a Saver keeps them.
-
 
 def as_numbers(metrics: Mapping[str, SupportsFloat]) -> dict[str, float]:
     return {str(name): float(value) for name, value in metrics.items()}
@@ -211,23 +209,3 @@ def _extremes_of_unknown_rankings(on_disk: Sequence[Saved], known: Sequence[Rank
         for mode in ("min", "max"):
             found.update(saved.prefix for saved in Ranking(metric, mode, 1).best(unknown))
     return found
-
-
-def prune_for_saver(
-    listed: Dated, max_to_keep: int, every_n_hours: float, next_preserved: float, *, catch_up: bool
-) -> tuple[Dated, Pruning, float]:
-    """The rule of `tf.compat.v1.train.Saver`, which drops one checkpoint for each save.
-
-    With `catch_up`, all above the limit go. The first checkpoint after the time `next_preserved`
-    stays on disk for good. Returns the new list, what may be deleted, and the next such time.
-    """
-    excess = max(0, len(listed) - max_to_keep) if max_to_keep else 0
-    if not catch_up:
-        excess = min(excess, 1)
-    dropped = dict(listed[:excess])
-    kept = set(dict(listed[excess:]))
-    for prefix, time in dropped.items():
-        if time > next_preserved:
-            next_preserved += every_n_hours * 3600
-            kept.add(prefix)
-    return listed[excess:], Pruning(list(dropped), kept), next_preserved

@@ -16,7 +16,7 @@ from tf_ckpt_ext._src.retention.divergence import Lineage
 from tf_ckpt_ext._src.retention.ledger import EARLIER_RUN, LAST_FINITE, UNTAKEN, Ledger
 from tf_ckpt_ext._src.retention.policies import Pruning, Saved
 from tf_ckpt_ext._src.runtime import text, warn
-from tf_ckpt_ext._src.state import object_graph
+from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.storage import commit, files, layout
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
@@ -196,7 +196,7 @@ class Sparer:
                 "%s holds NaN or infinity in %s. The last finite checkpoint, %s, is spared until "
                 "a finite one follows: roll back to it, or delete its files to let it go.",
                 staged.prefix,
-                text.some(map(object_graph.path_of, sorted(diverged))),
+                text.some(map(naming.path_of, sorted(diverged))),
                 last_finite,
             )
 
@@ -213,7 +213,7 @@ class Sparer:
                     "%s is spared, since it has values that this program did not take: %s. Delete "
                     "its files to let it go.",
                     restored,
-                    text.some(map(object_graph.path_of, lost)),
+                    text.some(map(naming.path_of, lost)),
                 )
 
     def _keep_overwritten(

@@ -12,7 +12,7 @@ def short(data: str | bytes, length: int = 12) -> str:
     return hashlib.sha256(tf.compat.as_bytes(data)).hexdigest()[:length]
 
 
-def of_array(value: np.ndarray | bytes) -> str:
+def digest_array(value: np.ndarray | bytes) -> str:
     value = np.asarray(value, object if isinstance(value, bytes) else None)
     digest = hashlib.sha256(str(value.shape).encode())
     if value.dtype == object:
@@ -23,10 +23,10 @@ def of_array(value: np.ndarray | bytes) -> str:
     return digest.hexdigest()[:12]
 
 
-def of_tensors(nest: object) -> str:
+def digest_tensors(nest: object) -> str:
     parts = tf.nest.flatten(nest, expand_composites=True)
     tensors = [part for part in parts if tf.is_tensor(part) and part.dtype.is_numpy_compatible]
-    return short("".join(of_array(tensor.numpy()) for tensor in tensors))
+    return short("".join(digest_array(tensor.numpy()) for tensor in tensors))
 
 
 def fingerprint(tensor: tf.Tensor) -> bytes:

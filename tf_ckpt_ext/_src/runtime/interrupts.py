@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tf_ckpt_ext._src import compat
 
+Action = Callable[[], object]
 _Result = TypeVar("_Result")
 _MOST_INTERRUPTS = 20  # So that work which hangs, or raises one itself, can still be stopped.
 

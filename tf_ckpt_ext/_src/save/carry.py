@@ -7,9 +7,10 @@ from typing import Any
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.objects import children, identity, object_graph, vocabularies
 from tf_ckpt_ext._src.restore import coordinator, match_objects
 from tf_ckpt_ext._src.runtime import text, warn
-from tf_ckpt_ext._src.state import children, identity, object_graph, saveables, vocabularies
+from tf_ckpt_ext._src.saveables import saveables
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 
@@ -19,51 +20,53 @@ class Carrier:
     def __init__(self, restore: coordinator.Coordinator) -> None:
         self._restore, self._graph = restore, restore.graph
         self._objects = dict(restore.object_by_proto_id)  # By node, with those that stand in.
-        self._numbers = {id(obj): number for number, obj in self._objects.items()}
+        self._node_ids = {id(obj): node_id for node_id, obj in self._objects.items()}
         self._can_grow: dict[int, bool] = {}  # By id: what a container inherits from its owner.
         self._left_behind: list[int] = []
         self._unbuilt_optimizers: set[int] = set()
 
     def with_waiting(self, obj: object, found: children.Children) -> children.Children:
         """The children of `obj`, with those that this restore holds for it."""
-        number = self._numbers.get(id(obj))
-        if number is None:
+        node_id = self._node_ids.get(id(obj))
+        if node_id is None:
             return found
         is_container = children.is_container(obj)
         can_grow = (
             self._can_grow.get(id(obj), False) if is_container else match_objects.can_grow(obj)
         )
         if can_grow and identity.is_optimizer(obj):
-            self._unbuilt_optimizers.add(number)
+            self._unbuilt_optimizers.add(node_id)
         found = dict(found)
-        for name, child_number in self._graph.edges(number).items():
-            if name not in found and self._is_held(child_number):
+        for name, child_id in self._graph.edges(node_id).items():
+            if name not in found and self._is_held(child_id):
                 if can_grow:
-                    found[name] = self._object_for(child_number)
+                    found[name] = self._object_for(child_id)
                 elif not vocabularies.can_have(obj):
-                    self._left_behind.append(child_number)
+                    self._left_behind.append(child_id)
             if name in found:
-                self._numbers.setdefault(id(found[name]), child_number)
-                self._objects.setdefault(child_number, found[name])
+                self._node_ids.setdefault(id(found[name]), child_id)
+                self._objects.setdefault(child_id, found[name])
                 self._can_grow.setdefault(id(found[name]), can_grow)
         return found
 
-    def _is_held(self, number: int) -> bool:
+    def _is_held(self, node_id: int) -> bool:
         replaced = self._restore.replaced
-        is_obsolete = replaced and replaced.issuperset(self._graph.below([number]))
-        return self._graph.has_values(number) and not is_obsolete
+        is_obsolete = replaced and replaced.issuperset(self._graph.below([node_id]))
+        return self._graph.has_values(node_id) and not is_obsolete
 
-    def _object_for(self, number: int) -> compat.Trackable:
-        if number not in self._objects:
+    def _object_for(self, node_id: int) -> compat.Trackable:
+        if node_id not in self._objects:
             restore = self._restore
-            is_pending = number not in restore.matched_proto_ids and number not in restore.replaced
-            self._objects[number] = self._carried(number) if is_pending else children.StandIn({})
-        return self._objects[number]
+            is_pending = (
+                node_id not in restore.matched_proto_ids and node_id not in restore.replaced
+            )
+            self._objects[node_id] = self._carried(node_id) if is_pending else children.StandIn({})
+        return self._objects[node_id]
 
-    def _carried(self, number: int) -> children.StandIn:
+    def _carried(self, node_id: int) -> children.StandIn:
         values, stored = self._restore.values, []
         try:
-            for attribute in self._graph.nodes[number].attributes:
+            for attribute in self._graph.nodes[node_id].attributes:
                 key = attribute.checkpoint_key
                 record = values.text(saveables.pipeline_record_key(key))
                 # Some saveables, such as a table, store several keys under one attribute.
@@ -73,7 +76,7 @@ class Carrier:
                     children.StoredValue(attribute.name, attribute.full_name, tensors, record)
                 )
         except errors.CheckpointError as error:
-            logging.warning("This save lacks %s. %s", self._graph.describe(number), error)
+            logging.warning("This save lacks %s. %s", self._graph.describe(node_id), error)
             return children.StandIn({})
         return children.StandIn({}, stored=stored)
 
@@ -82,35 +85,35 @@ class Carrier:
 
     def complete(self, nodes: list[object_graph.Node], recorded: identity.Identity) -> None:
         """Adds the slots that wait with their variables, and what was recorded of carried nodes."""
-        places = {id(node.obj): place for place, node in enumerate(nodes)}
-        moved = {n: places[id(obj)] for n, obj in self._objects.items() if id(obj) in places}
+        new_ids = {id(node.obj): new_id for new_id, node in enumerate(nodes)}
+        moved = {n: new_ids[id(obj)] for n, obj in self._objects.items() if id(obj) in new_ids}
         self._add_slots(nodes, moved)
         self._add_identity(nodes, moved, recorded)
 
     def _add_slots(self, nodes: list[object_graph.Node], moved: dict[int, int]) -> None:
         """`moved` has the new node for each saved one."""
-        for number, place in moved.items():
-            for slot in self._graph.nodes[number].slot_variables:
+        for node_id, new_id in moved.items():
+            for slot in self._graph.nodes[node_id].slot_variables:
                 original = moved.get(slot.original_variable_node_id)
                 is_new = slot.slot_variable_node_id not in self._objects
                 if original is not None and is_new:
                     value = self._object_for(slot.slot_variable_node_id)
-                    object_graph.add_slot(nodes, nodes[place], slot.slot_name, original, value)
+                    object_graph.add_slot(nodes, nodes[new_id], slot.slot_name, original, value)
 
     def _add_identity(
         self, nodes: list[object_graph.Node], moved: dict[Any, int], recorded: identity.Identity
     ) -> None:
         saved = self._graph.identity
-        for number, place in moved.items():
-            is_carried = isinstance(nodes[place].obj, children.StandIn)
-            if is_carried and number in saved.layers:
-                recorded.layers[place] = saved.layers[number]
-            if number in saved.optimizers and (is_carried or number in self._unbuilt_optimizers):
-                weights = [moved.get(weight) for weight in saved.optimizers[number].weights]
-                recorded.optimizers[place] = saved.optimizers[number]._replace(weights=weights)
-            if is_carried and number in saved.vocabularies:
-                key = self._graph.vocabulary_key(number)
-                recorded.vocabularies[place] = saved.vocabularies[number]
+        for node_id, new_id in moved.items():
+            is_carried = isinstance(nodes[new_id].obj, children.StandIn)
+            if is_carried and node_id in saved.layers:
+                recorded.layers[new_id] = saved.layers[node_id]
+            if node_id in saved.optimizers and (is_carried or node_id in self._unbuilt_optimizers):
+                weights = [moved.get(weight) for weight in saved.optimizers[node_id].weights]
+                recorded.optimizers[new_id] = saved.optimizers[node_id]._replace(weights=weights)
+            if is_carried and node_id in saved.vocabularies:
+                key = self._graph.vocabulary_key(node_id)
+                recorded.vocabularies[new_id] = saved.vocabularies[node_id]
                 recorded.words[key] = self._restore.values.text(key) or b""
 
     def warn_of_dropped(self, *, is_carrying: bool) -> None:
@@ -118,9 +121,9 @@ class Carrier:
         restore, graph = self._restore, self._graph
         carried = [n for n, obj in self._objects.items() if getattr(obj, "stored", None)]
         left = [] if restore.expect_partial else self._left_behind
-        numbers = graph.below(left, {*restore.matched_proto_ids, *restore.replaced, *carried})
+        node_ids = graph.below(left, {*restore.matched_proto_ids, *restore.replaced, *carried})
         dropped = [
-            n for n in numbers + ([] if is_carrying else carried) if not graph.is_incidental(n)
+            n for n in node_ids + ([] if is_carrying else carried) if not graph.is_incidental(n)
         ]
         if carried and not dropped:  # TensorFlow would say at exit that they were never restored.
             compat.RestoreCoordinator.expect_partial.fset(restore, True)

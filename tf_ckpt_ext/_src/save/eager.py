@@ -8,11 +8,12 @@ from typing import ParamSpec
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat, errors
+from tf_ckpt_ext._src.objects import identity, object_graph
 from tf_ckpt_ext._src.runtime import cluster, garbage
 from tf_ckpt_ext._src.save import carry
 from tf_ckpt_ext._src.save.exchange import Exchange
 from tf_ckpt_ext._src.save.saving import Captured, Extras
-from tf_ckpt_ext._src.state import capture, identity, object_graph, variables
+from tf_ckpt_ext._src.saveables import capture, naming, variables
 from tf_ckpt_ext._src.storage import writing
 
 _Arguments = ParamSpec("_Arguments")
@@ -35,7 +36,7 @@ def _failing_on_all(read: Callable[_Arguments, Captured]) -> Callable[_Arguments
 
 @_failing_on_all
 @garbage.paused()
-def of_saveables(saveables: collect.Saveables, extras: Extras) -> Captured:
+def capture_saveables(saveables: collect.Saveables, extras: Extras) -> Captured:
     """For a Saver, whose saveables have their keys."""
     values, exchange = capture.capture(saveables), Exchange()
     exchange.add(saveables, values)
@@ -58,7 +59,7 @@ def _writing(
 
 @_failing_on_all
 @garbage.paused()
-def of_nodes(
+def capture_objects(
     nodes: list[object_graph.Node],
     carriers: Sequence[carry.Carrier],
     options: tf.train.CheckpointOptions,
@@ -67,7 +68,7 @@ def of_nodes(
     detach: bool,
 ) -> Captured:
     """For a Checkpoint. A plain variable's key can wait too, which shortens a background save."""
-    recorded = identity.of([node.obj for node in nodes])
+    recorded = identity.identify_objects([node.obj for node in nodes])
     for carrier in carriers:
         carrier.complete(nodes, recorded)
         carrier.warn_of_dropped(is_carrying=True)
@@ -128,12 +129,12 @@ class _NodeValues:
                 self.weights.append((name, node.path, tensor))
 
     def _plain_keys(self) -> list[str]:
-        return [node.path + object_graph.VARIABLE_SUFFIX for node in self._plain]
+        return [node.path + naming.VARIABLE_SUFFIX for node in self._plain]
 
     def values(self) -> list[writing.Value]:
         keys = self._plain_keys()
         for node, key, name in zip(self._plain, keys, self._names, strict=True):
-            node.attributes = [(object_graph.VARIABLE_VALUE, key, name)]
+            node.attributes = [(naming.VARIABLE_VALUE, key, name)]
         return capture.variable_values(keys, self._tensors) + [value for _, value in self._others]
 
     def owners(self) -> dict[str, compat.Trackable]:
@@ -145,7 +146,7 @@ class _NodeValues:
 
 def _capture_node(node: object_graph.Node, detach: bool, exchange: Exchange) -> list[writing.Value]:
     try:
-        found, node.attributes = collect.of_object(node.obj, node.path + object_graph.ATTRIBUTES)
+        found, node.attributes = collect.object_saveables(node.obj, node.path + naming.ATTRIBUTES)
         values = capture.capture(found, detach=detach) if found else []
         exchange.add(found, values)
         return values

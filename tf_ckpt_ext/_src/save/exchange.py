@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import cluster, digests
-from tf_ckpt_ext._src.state import capture, object_graph, replicas, shares
+from tf_ckpt_ext._src.saveables import capture, naming, replicas, shares
 from tf_ckpt_ext._src.storage import writing
 from tf_ckpt_ext._src.storage.writing import Value
 
@@ -101,7 +101,7 @@ class Exchange:
 def _refuse_too_large(encoded: _Sent) -> None:
     sizes: collections.Counter[str] = collections.Counter()
     for key, parts in encoded.items():
-        owner = object_graph.path_of(key).partition("_array_")[0]
+        owner = naming.path_of(key).partition("_array_")[0]
         sizes[owner] += sum(len(data) * 3 // 4 for _, data in parts)
     if sizes.total() > MOST_BYTES:
         largest, _ = sizes.most_common(1)[0]

@@ -9,16 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors, stock_ops
+from tf_ckpt_ext._src.objects import identity, object_graph, omissions
 from tf_ckpt_ext._src.runtime import background, garbage
 from tf_ckpt_ext._src.save import carry, eager, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
-from tf_ckpt_ext._src.state import (
-    capture,
-    identity,
-    object_graph,
-    omissions,
-    variables,
-)
+from tf_ckpt_ext._src.saveables import capture, naming, variables
 from tf_ckpt_ext._src.storage import files
 
 # Attributes that we give a Checkpoint, ours or TensorFlow's.
@@ -43,7 +38,7 @@ def save(
         captured = _by_stock_ops(checkpoint, nodes, carriers, options, extras)
     else:
         async_save = async_save and not compat.in_preemption_save()
-        captured = eager.of_nodes(nodes, carriers, options, extras, detach=async_save)
+        captured = eager.capture_objects(nodes, carriers, options, extras, detach=async_save)
     callbacks = list(options.experimental_write_callbacks or ())
     run = saving.writer(prefix, captured, extras, compat.CHECKPOINT_LABEL, started, callbacks)
     if not async_save:
@@ -67,7 +62,7 @@ def collect_nodes(
     checkpoint: tf.train.Checkpoint,
 ) -> tuple[list[object_graph.Node], list[carry.Carrier]]:
     """The live objects, with the values of earlier restores that still wait for theirs."""
-    nodes, carriers = carry.walk(object_graph.View.of(checkpoint))
+    nodes, carriers = carry.walk(object_graph.View.for_checkpoint(checkpoint))
     omissions.report(nodes)
     return nodes, carriers
 
@@ -130,14 +125,16 @@ def _by_stock_ops(
     for carrier in carriers:
         carrier.warn_of_dropped(is_carrying=False)
     session = None if tf.executing_eagerly() else session_or_raise()
-    found = (stock_ops.iterator_saveable(n.obj, n.path + object_graph.ATTRIBUTES) for n in nodes)
+    found = (stock_ops.iterator_saveable(n.obj, n.path + naming.ATTRIBUTES) for n in nodes)
     iterators = [saveable for saveable in found if saveable is not None]
-    numbered = object_graph.View.of(checkpoint).breadth_first_traversal()[0]  # In its own order.
+    numbered = object_graph.View.for_checkpoint(checkpoint).breadth_first_traversal()[
+        0
+    ]  # In its own order.
     records = {
         **extras.records,
         **extras.own_records(nodes),
         **capture.pipeline_records(iterators, session),
-        **identity.of(numbered).records(),
+        **identity.identify_objects(numbered).records(),
     }
     trained = [node for node in nodes if extras.require_finite and variables.is_trainable(node.obj)]
     live = [variables.unwrapped(node.obj) for node in trained]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
+from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.runtime import cluster, text
 from tf_ckpt_ext._src.save.exchange import Exchange
-from tf_ckpt_ext._src.state import finiteness, object_graph
+from tf_ckpt_ext._src.saveables import finiteness, naming
 from tf_ckpt_ext._src.storage import commit, files, last_read, writing
 
 Weights = Sequence[tuple[str, str, tf.Tensor]]  # Each trainable variable's name, path and value.
@@ -74,7 +75,7 @@ def writer(
 
 def _require_finite(weights: Weights, prefix: str, last_good: str | None) -> None:
     if found := finiteness.non_finite([tensor for _, _, tensor in weights]):
-        names = (object_graph.describe(*weights[position][:2]) for position in found)
+        names = (naming.describe(*weights[position][:2]) for position in found)
         way_out = (
             f"The last good checkpoint is {last_good}." if last_good else "None was saved yet."
         )

@@ -9,9 +9,11 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
+from tf_ckpt_ext._src.objects import seeds
 from tf_ckpt_ext._src.save.saving import Captured
-from tf_ckpt_ext._src.state import capture, seeds, shapes
-from tf_ckpt_ext._src.state import saveables as saveables_lib
+from tf_ckpt_ext._src.saveables import capture, shapes
+from tf_ckpt_ext._src.saveables import saveables as saveables_lib
+from tf_ckpt_ext._src.saver import var_lists
 
 _Base: TypeAlias = compat.BaseSaverBuilder
 
@@ -29,7 +31,7 @@ class Evaluated(saveables_lib.SaveableObject):
     def __init__(
         self, inner: compat.SaveableObject, *, evaluate: bool = True, reshape: bool = False
     ) -> None:
-        if collect.is_python_state(inner) and not tf.executing_eagerly():
+        if var_lists.is_python_state(inner) and not tf.executing_eagerly():
             raise ValueError(f"In a graph, only tce.Saver can save the Python state {inner.name}.")
         specs = []
         for spec in inner.specs:
@@ -66,7 +68,7 @@ class _SingleEvaluation(_Base):
 
     def _build_internal(
         self,
-        names_to_saveables: collect.VarList,
+        names_to_saveables: var_lists.VarList,
         reshape: bool = False,
         sharded: bool = False,
         *args: object,
@@ -78,7 +80,7 @@ class _SingleEvaluation(_Base):
             f"{number:09d}": s
             if isinstance(s, RecordSaveable)
             else Evaluated(s, evaluate=evaluate, reshape=reshape)
-            for number, s in enumerate(collect.of_var_list(names_to_saveables))
+            for number, s in enumerate(var_lists.to_saveables(names_to_saveables))
         }
         # TensorFlow's sharding works only in a graph.
         saver_def = super()._build_internal(

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.retention import policies
+from tf_ckpt_ext._src.objects import seeds
+from tf_ckpt_ext._src.retention.policies import Pruning
 from tf_ckpt_ext._src.retention.sparing import Sparer
-from tf_ckpt_ext._src.state import seeds
 from tf_ckpt_ext._src.storage import files, index, records
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
+
+Dated = list[tuple[str, float]]  # Prefixes with their times, oldest first, as a Saver keeps them.
 
 
 class Sparers:
@@ -42,7 +44,27 @@ def _keys_of_values(entries: Mapping[str, index.Entry]) -> list[str]:
     ]
 
 
-def dated(prefixes: Sequence[str], view: DirectoryView) -> policies.Dated:
+def dated(prefixes: Sequence[str], view: DirectoryView) -> Dated:
     """Those that exist, with the times of their files."""
     found = ((prefix, view.checkpoint_files(files.absolute(prefix))) for prefix in prefixes)
     return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]
+
+
+def prune_for_saver(
+    listed: Dated, max_to_keep: int, every_n_hours: float, next_preserved: float, *, catch_up: bool
+) -> tuple[Dated, Pruning, float]:
+    """The rule of `tf.compat.v1.train.Saver`, which drops one checkpoint for each save.
+
+    With `catch_up`, all above the limit go. The first checkpoint after the time `next_preserved`
+    stays on disk for good. Returns the new list, what may be deleted, and the next such time.
+    """
+    excess = max(0, len(listed) - max_to_keep) if max_to_keep else 0
+    if not catch_up:
+        excess = min(excess, 1)
+    dropped = dict(listed[:excess])
+    kept = set(dict(listed[excess:]))
+    for prefix, time in dropped.items():
+        if time > next_preserved:
+            next_preserved += every_n_hours * 3600
+            kept.add(prefix)
+    return listed[excess:], Pruning(list(dropped), kept), next_preserved

@@ -10,7 +10,7 @@ from absl import logging
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data import graphs, iterator_ops
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import saveables
+from tf_ckpt_ext._src.saveables import saveables
 
 _v1 = tf.compat.v1
 _SAVEABLES = _v1.GraphKeys.SAVEABLE_OBJECTS

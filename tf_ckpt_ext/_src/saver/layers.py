@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Mapping
 
-from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.restore import doubts
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import identity, object_graph, vocabularies
+from tf_ckpt_ext._src.objects.layer_state import RestoredLayer
+from tf_ckpt_ext._src.restore import identity_checks
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
-from tf_ckpt_ext._src.state import identity, object_graph, vocabularies
-from tf_ckpt_ext._src.state.layer_state import RestoredLayer
+from tf_ckpt_ext._src.saver import var_lists
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -32,7 +33,7 @@ def _by_path(wholes: Wholes) -> dict[str, compat.Trackable]:
     return {
         f"{name}/{node.path}".rstrip("/"): node.obj
         for name, whole in wholes.items()
-        for node in collect.walk_whole(whole)
+        for node in var_lists.walk_whole(whole)
         if type(node.obj) not in object_graph.LEAVES
     }
 
@@ -44,12 +45,12 @@ def records_of(wholes: Wholes) -> dict[str, str | bytes]:
     fields: records.Record = {name: {} for name in _IDENTITY.fields}
     for path, obj in _by_path(wholes).items():
         if identity.is_optimizer(obj):
-            fields["optimizers"][path] = identity.of_optimizer(obj)[:2]
+            fields["optimizers"][path] = identity.identify_optimizer(obj)[:2]
         if isinstance(obj, compat.AnyLayer):
-            fields["layers"][path] = identity.of_layer(obj)
+            fields["layers"][path] = identity.identify_layer(obj)
         if scale := identity.adapter_scale(obj):
             fields["adapter_scales"][path] = scale
-        if vocabularies.can_have(obj) and (vocabulary := vocabularies.of(obj)):
+        if vocabularies.can_have(obj) and (vocabulary := vocabularies.read(obj)):
             digests[path] = vocabulary.digest
             found[vocabularies.key_of(vocabulary.digest)] = vocabulary.data
     if digests:
@@ -69,7 +70,7 @@ def add_to(plan: Plan, wholes: Wholes, bundle: Bundle) -> None:
         key = vocabularies.key_of(digest) if digest else ""
         plan.layers.append(RestoredLayer(layer, layer.built, key))
         if digest and vocabularies.can_have(layer):
-            live = vocabularies.of(layer)
+            live = vocabularies.read(layer)
             if live and live.digest != digest:
                 message = f"{path} was saved with another vocabulary, or other bin boundaries."
                 plan.problems.append(Problem(message, (ValueError,)))
@@ -82,9 +83,11 @@ def _other_objects(record: records.Record, objects: Wholes) -> Iterator[str]:
     for path, obj in objects.items():
         if path in record["optimizers"] and identity.is_optimizer(obj):
             class_name, lineage = record["optimizers"][path]
-            yield from doubts.of_class(identity.Optimizer(class_name, lineage, []), obj)
+            yield from identity_checks.check_optimizer_class(
+                identity.Optimizer(class_name, lineage, []), obj
+            )
         if isinstance(obj, compat.KerasLayer):
-            yield from doubts.of_adapters(record["adapter_scales"].get(path), obj)
+            yield from identity_checks.check_adapters(record["adapter_scales"].get(path), obj)
 
 
 def _moved_layers(record: records.Record, layers: Wholes) -> Iterator[str]:
@@ -93,5 +96,7 @@ def _moved_layers(record: records.Record, layers: Wholes) -> Iterator[str]:
         by_parent[path.rpartition("/")[0]].append(path)
     for paths in by_parent.values():
         saved = {path: identity.Layer(*record["layers"][path]) for path in paths}
-        live = {path: identity.of_layer(layers[path]) for path in paths}
-        yield from doubts.of_order(saved, live, lambda path: bool(layers[path].weights))
+        live = {path: identity.identify_layer(layers[path]) for path in paths}
+        yield from identity_checks.check_layer_order(
+            saved, live, lambda path: bool(layers[path].weights)
+        )

@@ -16,7 +16,7 @@ from absl import logging
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.data import iterator_checks
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.restore import match_names, ops
+from tf_ckpt_ext._src.objects import layer_state
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.objects import note_restored
@@ -25,10 +25,20 @@ from tf_ckpt_ext._src.retention import policies
 from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.save import eager, objects, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
+from tf_ckpt_ext._src.saveables import capture, naming
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.saver import builder as builder_lib
-from tf_ckpt_ext._src.saver import history, imports, layers, meta_graphs, python_state, unsaved
-from tf_ckpt_ext._src.state import capture, layer_state, object_graph
-from tf_ckpt_ext._src.state.options import RestoreOptions
+from tf_ckpt_ext._src.saver import (
+    history,
+    imports,
+    layers,
+    match_names,
+    meta_graphs,
+    session_ops,
+    session_state,
+    unsaved,
+    var_lists,
+)
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
@@ -74,13 +84,13 @@ class Saver(tf.compat.v1.train.Saver):
         ValueError: There is nothing to save, or two things have one name.
     """
 
-    _var_list: collect.VarList | None
-    _last_checkpoints: policies.Dated
+    _var_list: var_lists.VarList | None
+    _last_checkpoints: history.Dated
     _next_checkpoint_time: float
 
     def __init__(
         self,
-        var_list: collect.VarList | None = None,
+        var_list: var_lists.VarList | None = None,
         reshape: bool = False,
         sharded: bool = False,
         max_to_keep: int | None = 5,
@@ -104,9 +114,9 @@ class Saver(tf.compat.v1.train.Saver):
         self._iterators: list[IteratorSaveable] = []  # These four are for a graph.
         self._python_states: collect.Saveables = []
         self._record_feeds: dict[str, tf.Tensor] = {}
-        self._restore_ops: ops.SaverOps | None = None
+        self._restore_ops: session_ops.SaverOps | None = None
         self._whole_graph: list[object] | None = None  # Without a var_list, until the first save.
-        self._collector = collect.Collector()
+        self._collector = var_lists.Collector()
         self._restored: tuple[weakref.ref[tf.compat.v1.Session], str] | None = None  # Until a save.
         self._is_in_managed_session = False
         super().__init__(
@@ -154,10 +164,10 @@ class Saver(tf.compat.v1.train.Saver):
         var_list = self._var_list
         if var_list is None:
             var_list = self._whole_graph = unsaved.saveables_of(_v1.get_default_graph())
-        saveables = collect.of_var_list(var_list) if var_list else []
+        saveables = var_lists.to_saveables(var_list) if var_list else []
         self._iterators = [s for s in saveables if isinstance(s, IteratorSaveable)]
-        self._python_states = [s for s in saveables if collect.is_python_state(s)]
-        saveables = [s for s in saveables if not collect.is_python_state(s)]
+        self._python_states = [s for s in saveables if var_lists.is_python_state(s)]
+        saveables = [s for s in saveables if not var_lists.is_python_state(s)]
         fed_keys = [state.name for state in self._python_states]
         for iterator in self._iterators:
             iterator._graph_ops()  # Now: the graph may be finalized later.
@@ -330,7 +340,7 @@ class Saver(tf.compat.v1.train.Saver):
             version=compat.write_version(self._builder),
         )
         if builder_lib.is_default(self._builder):
-            return eager.of_saveables(saveables, extras)
+            return eager.capture_saveables(saveables, extras)
         return builder_lib.capture_for(self._builder, saveables, extras.records, self._name)
 
     def _retain(
@@ -361,7 +371,7 @@ class Saver(tf.compat.v1.train.Saver):
             directory = files.split(prefix)[0]
             known = history.dated([files.join(directory, name) for name in new], view) + known
         others = [pair for pair in known if not layout.is_same(pair[0], prefix)]
-        kept, pruning, next_time = policies.prune_for_saver(
+        kept, pruning, next_time = history.prune_for_saver(
             [*others, (prefix, time.time())],
             self.saver_def.max_to_keep,
             self.saver_def.keep_checkpoint_every_n_hours,
@@ -465,7 +475,7 @@ class Saver(tf.compat.v1.train.Saver):
         bundle: Bundle,
     ) -> str:
         """Python's state is checked first and assigned last, so that all is restored or nothing."""
-        assign = python_state.prepare(self._python_states, bundle, options)
+        assign = session_state.prepare(self._python_states, bundle, options)
         prefix = self._ops(sess).run(sess, bundle, options, wholes)
         assign()
         return prefix
@@ -494,7 +504,7 @@ class Saver(tf.compat.v1.train.Saver):
             plan = match_names.for_saver(items, bundle, wholes)
         layers.add_to(plan, wholes, bundle)
         plan.layers += layer_state.owners_of(
-            saveable.op for saveable in saveables if object_graph.ATTRIBUTES not in saveable.name
+            saveable.op for saveable in saveables if naming.ATTRIBUTES not in saveable.name
         )
         plan_lib.check(plan, entries, bundle.prefix)
         values.prefetch(plan.requests, [layer.vocabulary_key for layer in plan.layers])
@@ -503,14 +513,14 @@ class Saver(tf.compat.v1.train.Saver):
     def _wholes(self) -> layers.Wholes:
         """The modules, optimizers and the like in `var_list`."""
         named = self._var_list if isinstance(self._var_list, Mapping) else {}
-        return {name: value for name, value in named.items() if collect.is_composite(value)}
+        return {name: value for name, value in named.items() if var_lists.is_composite(value)}
 
-    def _ops(self, sess: tf.compat.v1.Session | None) -> ops.SaverOps:
+    def _ops(self, sess: tf.compat.v1.Session | None) -> session_ops.SaverOps:
         if not self.saver_def:
             raise RuntimeError("`build()` should be called before restore if defer_build==True")
         graph = getattr(sess, "graph", None) or _v1.get_default_graph()
         if self._restore_ops is None or self._restore_ops.graph is not graph:
-            self._restore_ops = ops.SaverOps(graph, self.saver_def, self._iterators)
+            self._restore_ops = session_ops.SaverOps(graph, self.saver_def, self._iterators)
         return self._restore_ops
 
 

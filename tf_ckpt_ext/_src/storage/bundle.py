@@ -57,7 +57,7 @@ class Bundle:
     def __init__(self, prefix: str, view: DirectoryView | None = None) -> None:
         view = view or DirectoryView.around(prefix)
         self.prefix = prefix
-        self.view = view.of_parent(prefix)  # Its directory, when it was opened.
+        self.view = view.parent_view(prefix)  # Its directory, when it was opened.
         self._source = view.source(prefix)
         self._pinned_prefix: str | None = None
         self._is_settled = False
@@ -92,7 +92,7 @@ class Bundle:
             # Of a file that is no table, the first bytes are enough to say so.
             data = files.read(path, 0, -1 if layout.is_table(path) else 16)
             if data is None:
-                problem = diagnosis.problem(path, diagnosis.of_missing(path))
+                problem = diagnosis.problem(path, diagnosis.explain_missing(path))
                 raise diagnosis.error([problem], missing=True)._with_tf_types(ValueError)
             with _parsing(path):
                 for key, entry in index.parse_v1(data).items():
@@ -110,7 +110,9 @@ class Bundle:
                 # Any other content under the file's name has none of its tensors.
                 whole = -1 if found is None or diagnosis.other_kind(path) else found
                 lost = [e.key for e in self._index.extents if e.shard == shard and e.end > whole]
-                problems.append(diagnosis.problem(path, diagnosis.of_data(path, needed), lost))
+                problems.append(
+                    diagnosis.problem(path, diagnosis.explain_data_file(path, needed), lost)
+                )
                 missing |= found is None
         if problems:
             raise diagnosis.error(problems, missing=missing)
@@ -291,7 +293,7 @@ class Bundle:
             total += entry.size * share // max(1, math.prod(entry.shape)) if share else entry.size
         return total
 
-    def is_whole(self, key: str) -> bool:
+    def has_all_slices(self, key: str) -> bool:
         """False for a partitioned tensor of which only some slices were saved."""
         entry = self.entries[key]
         return not entry.slices or sum(map(index.elements, entry.slices)) >= math.prod(entry.shape)
@@ -354,7 +356,9 @@ class Bundle:
             keys = list(dict.fromkeys(e.key for e in self._index.extents if e.shard == shard))
             if lost := [key for key in keys if key in failed]:
                 path = self._data_file(shard)
-                cause = diagnosis.of_data(path, needed, all_failed=2 * len(lost) >= len(keys))
+                cause = diagnosis.explain_data_file(
+                    path, needed, all_failed=2 * len(lost) >= len(keys)
+                )
                 problems.append(diagnosis.problem(path, cause, lost))
         return problems
 
@@ -385,5 +389,5 @@ def _parsing(path: str) -> Iterator[None]:
     try:
         yield
     except index.Malformed as symptom:
-        cause = diagnosis.of_index(path, str(symptom))
+        cause = diagnosis.explain_index(path, str(symptom))
         raise diagnosis.error([diagnosis.problem(path, cause)]) from None

@@ -74,7 +74,7 @@ def refuse_foreign(path: str) -> None:
         raise error([f"{path} {kind}."])
 
 
-def of_other_files(directory: str) -> str:
+def describe_other_files(directory: str) -> str:
     """What a directory without checkpoints holds instead, if that is of a kind that we know."""
     paths = (
         files.join(directory, name) for name in sorted(files.listing(directory))[-_MOST_FILES:]
@@ -83,24 +83,24 @@ def of_other_files(directory: str) -> str:
     return " ".join(found[-3:])
 
 
-def of_missing(path: str) -> str:
+def explain_missing(path: str) -> str:
     if target := files.broken_link_target(path):
         return f"is a link to {text.printable(target)}, which does not exist"
     return "is missing"
 
 
-def of_index(path: str, symptom: str) -> str:
+def explain_index(path: str, symptom: str) -> str:
     """The cause behind an index, or a V1 file, that does not parse."""
     if not path.endswith(".index") and "footer" in symptom:
         symptom = f"is {_FOREIGN}, or is a truncated one of the V1 format"
     return other_kind(path) or symptom + _line_ends(path, grown=True)
 
 
-def of_data(path: str, needed: int, *, all_failed: bool = False) -> str:
+def explain_data_file(path: str, needed: int, *, all_failed: bool = False) -> str:
     """The cause behind a data file that is missing, is short or fails checksums."""
     found = files.size(path)
     if found is None:
-        return f"{of_missing(path)}: the index needs {needed:,} bytes of it"
+        return f"{explain_missing(path)}: the index needs {needed:,} bytes of it"
     sizes = f"the index needs {needed:,} bytes, the file has {found:,}"
     if found != needed and (kind := other_kind(path)):
         return f"{kind} ({sizes})"

@@ -79,7 +79,7 @@ class Journal:
         lacks_links = self.lacks_links or files.on_disk(directory) is None
         return lacks_links and self.moves[-1].endswith(".index")
 
-    def counts(self, staging: str) -> bool:
+    def can_be_finished(self, staging: str) -> bool:
         """False if another program has written here since, or if staged files have been lost."""
         directory = files.split(staging)[0]
         if not self.moves:
@@ -149,7 +149,7 @@ def read(staging: str) -> Journal | None:
         return None
     is_save_or_rollback = bool(found.moves) == (set_aside is None)
     is_sound = is_save_or_rollback and found.stays_in_its_directory()
-    return found if is_sound and found.counts(staging) else None
+    return found if is_sound and found.can_be_finished(staging) else None
 
 
 def withdraw(staging: str) -> None:

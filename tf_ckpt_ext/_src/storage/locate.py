@@ -40,11 +40,11 @@ def candidates(view: DirectoryView, series: str | None = None) -> list[str]:
     listed, scanned, doomed = view.catalog
     scanned = [*scanned, *(prefix for prefix in doomed if listed and layout.exists(prefix))]
     if series is not None:
-        own = _in_order(view, _of_series(listed, series), _of_series(scanned, series))
+        own = _in_order(view, _in_series(listed, series), _in_series(scanned, series))
         if own or not listed:
             return own
     if listed:
-        related = _of_series(scanned, layout.parse(listed[-1]).series)
+        related = _in_series(scanned, layout.parse(listed[-1]).series)
         if related or any(map(view.paths, listed[::-1])):  # Else the state file has a wrong name.
             return _in_order(view, listed, related)
     if len({layout.parse(prefix).series for prefix in scanned}) > 1:
@@ -55,7 +55,7 @@ def candidates(view: DirectoryView, series: str | None = None) -> list[str]:
     return _in_order(view, listed, scanned)
 
 
-def _of_series(prefixes: Sequence[str], series: str) -> list[str]:
+def _in_series(prefixes: Sequence[str], series: str) -> list[str]:
     return [prefix for prefix in prefixes if layout.parse(prefix).series == series]
 
 
@@ -64,7 +64,7 @@ def _in_order(view: DirectoryView, listed: list[str], scanned: list[str]) -> lis
         return scanned[::-1]
     latest, *older = listed[::-1]
     # A file that was cut short lacks the newer of the older checkpoints.
-    if not view.state.is_whole:
+    if not view.state.is_complete:
         older, scanned = [], older[::-1] + scanned
     step = layout.step_or_zero
     # A step beyond the latest's is from a branch that the run has left.
@@ -256,9 +256,8 @@ def resolve(path: str, view: DirectoryView) -> str:
     if folder := as_directory(path):
         prefix = newest(*folder).prefix
         if prefix is None:
-            message = (
-                f"There is no checkpoint in {folder[0]}. {diagnosis.of_other_files(folder[0])}"
-            )
+            others = diagnosis.describe_other_files(folder[0])
+            message = f"There is no checkpoint in {folder[0]}. {others}"
             raise errors.CheckpointNotFoundError(message.rstrip())._with_tf_types(
                 tf.errors.NotFoundError, ValueError
             )

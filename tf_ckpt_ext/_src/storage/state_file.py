@@ -30,7 +30,7 @@ class StateFile:
     prefixes: Sequence[str]
     times: Sequence[float] = ()
     last_preserved: float = 0.0
-    is_whole: bool = True  # False if the file shows that it was cut short.
+    is_complete: bool = True  # False if the file shows that it was cut short.
 
     def text(self, directory: str, *, relative: bool = True) -> str:
         paths = [_stored(prefix, directory, relative) for prefix in self.prefixes]
@@ -95,11 +95,11 @@ def _from_proto(
     stamps = proto.all_model_checkpoint_timestamps
     times = dict(zip(prefixes, stamps, strict=False)) if len(stamps) == len(listed) else {}
     prefixes = list(dict.fromkeys(reversed(prefixes)))[::-1]
-    is_whole = (
+    is_complete = (
         is_parsed and proto.model_checkpoint_path in listed and len(stamps) in (0, len(listed))
     )
     dates = [times.get(prefix, 0.0) for prefix in prefixes] if times else []
-    return StateFile(prefixes, dates, proto.last_preserved_timestamp, is_whole)
+    return StateFile(prefixes, dates, proto.last_preserved_timestamp, is_complete)
 
 
 def _warn(path: str, cause: str) -> None:

@@ -40,7 +40,7 @@ class DirectoryView:
     def around(cls, path: str) -> DirectoryView:
         return cls(files.split(path)[0])
 
-    def of_parent(self, path: str) -> DirectoryView:
+    def parent_view(self, path: str) -> DirectoryView:
         """Returns the view of the directory that holds `path`."""
         directory, name = files.split(path)
         if files.join(directory, name) == self.path(name):
@@ -81,7 +81,7 @@ class DirectoryView:
     def source(self, prefix: str) -> str:
         """Where a checkpoint's index is: at its prefix, or still in staging."""
         directory, name = files.split(prefix)
-        for staging, commit in self.of_parent(prefix).journals.items():
+        for staging, commit in self.parent_view(prefix).journals.items():
             is_staged = commit.name == name and not commit.is_placed(directory)
             if is_staged and files.size(files.join(staging, commit.moves[-1])) is not None:
                 return files.join(staging, name)
@@ -98,7 +98,7 @@ class DirectoryView:
 
     def paths(self, prefix: str) -> list[str]:
         """The files that hold a checkpoint's tensors."""
-        view, name = self.of_parent(prefix), files.split(prefix)[1]
+        view, name = self.parent_view(prefix), files.split(prefix)[1]
         names = view.v2_files.get(name) or [n for n in layout.v1_files(name) if n in view.names]
         return [path for path in map(view.path, names) if not files.is_directory(path)]
 

@@ -8,15 +8,17 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.fit import final
+from tf_ckpt_ext._src.objects import layer_state, object_graph
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.runtime import text, walk
-from tf_ckpt_ext._src.state import layer_state, object_graph, variables
-from tf_ckpt_ext._src.state.options import RestoreOptions
-from tf_ckpt_ext._src.storage import files, final, keras_files, locate
+from tf_ckpt_ext._src.saveables import variables
+from tf_ckpt_ext._src.saveables.options import RestoreOptions
+from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start import conversions, moving_averages, optimizers
+from tf_ckpt_ext._src.warm_start import conversions, keras_files, moving_averages, optimizers
 from tf_ckpt_ext._src.warm_start.average import Average
 from tf_ckpt_ext._src.warm_start.pairing import Rename
 from tf_ckpt_ext._src.warm_start.planning import Planner
@@ -85,7 +87,7 @@ def warm_start(
 
     def plan_for(bundle: Bundle, path: str) -> Planner:
         if locate.as_directory(path):
-            bundle = final.of_run(bundle)
+            bundle = final.resolve_run(bundle)
         planner = Planner(bundle, patterns, cast=cast, resize=resize)
         if isinstance(target, Mapping):
             for name, obj in target.items():

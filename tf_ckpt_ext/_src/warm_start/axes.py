@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import variables
+from tf_ckpt_ext._src.saveables import variables
 
 RowMapping = tuple[np.ndarray, np.ndarray]  # Rows of the live weight, and the stored row for each.
 
@@ -21,7 +21,9 @@ class Axes(NamedTuple):
     joined_by: str = ""  # The layer that has put its inputs together from several axes or tensors.
 
 
-def of_resized(objects: Sequence[object], resized: Collection[int]) -> Iterator[tuple[int, Axes]]:
+def describe_resized(
+    objects: Sequence[object], resized: Collection[int]
+) -> Iterator[tuple[int, Axes]]:
     """For the weights of the layers among `objects`. Both go by the ids of the weights."""
     for layer in objects:
         if not isinstance(layer, compat.AnyLayer) or not _has_any(layer, resized):

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 
-from tf_ckpt_ext._src.state import wiring
+from tf_ckpt_ext._src.objects import wiring
 from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, stem
 
 Pair = tuple[Unit, Unit]  # The file's layer, and the program's.
@@ -15,10 +15,10 @@ Pair = tuple[Unit, Unit]  # The file's layer, and the program's.
 _SYMMETRIC = ("Add", "Average", "Maximum", "Minimum", "Multiply", "TFOpLambda")
 
 
-def places(model: Unit) -> dict[str, Hashable]:
+def signatures(model: Unit) -> dict[str, Hashable]:
     """For each layer with weights, by name: all that leads to it, and all that it leads to.
 
-    Two models give the same places if they differ only in weightless layers with one input.
+    Two models give the same signatures if they differ only in weightless layers with one input.
     """
     weighted = {part.name for part in model.parts}
     above: dict[int, int] = {}
@@ -53,7 +53,7 @@ def _label(call: wiring.LayerCall, number: int, weighted: Collection[str]) -> Ha
 
 
 def in_wired_order(model: Unit, layers: Sequence[Unit]) -> list[Unit]:
-    order = {call.name: place for place, call in reversed(list(enumerate(model.wiring)))}
+    order = {call.name: position for position, call in reversed(list(enumerate(model.wiring)))}
     return sorted(layers, key=lambda layer: order.get(layer.name, len(model.wiring)))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
 
 
 class LayerConfig(NamedTuple):

@@ -12,7 +12,7 @@ from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.plan import Conversion, Item, Problem
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import saveables, variables
+from tf_ckpt_ext._src.saveables import saveables, variables
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 from tf_ckpt_ext._src.warm_start.axes import Axes
@@ -28,7 +28,7 @@ class _WholeWeight(saveables.SaveableObject):
         self, restored_tensors: Sequence[tf.Tensor], restored_shapes: saveables.Shapes
     ) -> None:
         (value,) = restored_tensors
-        for part in collect.of_named(self.op, self.name):
+        for part in collect.variable_saveables(self.op, self.name):
             slice_spec = part.specs[0].slice_spec
             part.restore([value[index.parse_slice(slice_spec)[1]] if slice_spec else value], None)
 

@@ -9,9 +9,9 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import vocabularies
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.runtime import text, walk
-from tf_ckpt_ext._src.state import vocabularies
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.warm_start import axes, conversions, lookups
 from tf_ckpt_ext._src.warm_start.axes import RowMapping
@@ -36,7 +36,7 @@ class Follower:
         if not self._saved:
             return
         self._warn_of_empty()
-        live = lookups.of_graph(self._target.graph, 1, self._target.graph.identity.words.get)
+        live = lookups.find_in_graph(self._target.graph, 1, self._target.graph.identity.words.get)
         sources = _pair(self._saved, live)
         changed = [
             lookup
@@ -51,7 +51,7 @@ class Follower:
 
     def _warn_of_empty(self) -> None:
         layers = filter(vocabularies.can_have, self._target.objects)
-        if empty := [layer.name for layer in layers if not vocabularies.of(layer)]:
+        if empty := [layer.name for layer in layers if not vocabularies.read(layer)]:
             logging.warning(
                 "A warm start loads no vocabulary, and these layers have none: %s. Adapt them "
                 "before the warm start, or load all of %s.",

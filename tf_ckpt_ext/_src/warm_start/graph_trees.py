@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import children, identity, object_graph, vocabularies
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state import children, identity, object_graph, variables, vocabularies
+from tf_ckpt_ext._src.saveables import naming, variables
 from tf_ckpt_ext._src.storage import index
 from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf, unique
 
@@ -31,24 +32,24 @@ def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
     nodes = object_graph.walk(children.StandIn(top))
     for node in nodes:
         if variables.is_variable(node.obj) or isinstance(node.obj, compat.ShardedVariable):
-            key = node.path + object_graph.VARIABLE_SUFFIX
-            node.attributes = [(object_graph.VARIABLE_VALUE, key, variables.name_of(node.obj))]
+            key = node.path + naming.VARIABLE_SUFFIX
+            node.attributes = [(naming.VARIABLE_VALUE, key, variables.name_of(node.obj))]
     objects = [node.obj for node in nodes]
     proto = compat.TrackableObjectGraph.FromString(object_graph.serialize(nodes))
     originals = [obj.original if type(obj) is children.StandIn else obj for obj in objects]
-    return SavedGraph(proto, identity.of(objects)), originals
+    return SavedGraph(proto, identity.identify_objects(objects)), originals
 
 
-def is_optimizer(graph: SavedGraph, number: int) -> bool:
-    if number in graph.identity.optimizers or graph.nodes[number].slot_variables:
+def is_optimizer(graph: SavedGraph, node_id: int) -> bool:
+    if node_id in graph.identity.optimizers or graph.nodes[node_id].slot_variables:
         return True
-    has_edges = bool(compat.OPTIMIZER_EDGES & graph.edges(number).keys())
-    return has_edges and not graph.identity.optimizers and number not in graph.identity.layers
+    has_edges = bool(compat.OPTIMIZER_EDGES & graph.edges(node_id).keys())
+    return has_edges and not graph.identity.optimizers and node_id not in graph.identity.layers
 
 
-def is_variable(graph: SavedGraph, number: int) -> bool:
-    attributes = graph.nodes[number].attributes
-    return len(attributes) == 1 and attributes[0].name == object_graph.VARIABLE_VALUE
+def is_variable(graph: SavedGraph, node_id: int) -> bool:
+    attributes = graph.nodes[node_id].attributes
+    return len(attributes) == 1 and attributes[0].name == naming.VARIABLE_VALUE
 
 
 def is_weightless(obj: object) -> bool:
@@ -63,15 +64,15 @@ class _Builder:
         self._graph = graph
         self._seen: set[int] = set()
 
-    def unit(self, number: int, parent: Unit | None = None, edge: str | None = None) -> Unit:
-        graph, layer = self._graph, self._graph.identity.layers.get(number)
-        self._seen.add(number)
+    def unit(self, node_id: int, parent: Unit | None = None, edge: str | None = None) -> Unit:
+        graph, layer = self._graph, self._graph.identity.layers.get(node_id)
+        self._seen.add(node_id)
         is_position = edge is None or edge.isdigit() or edge.startswith(compat.LEGACY_LAYER_EDGE)
-        unit = Unit(number, parent, [], None if is_position else edge)
-        unit.obj, unit.wiring = self._object(number), graph.identity.wirings.get(number, ())
+        unit = Unit(node_id, parent, [], None if is_position else edge)
+        unit.obj, unit.wiring = self._object(node_id), graph.identity.wirings.get(node_id, ())
         if layer:
             (unit.class_name, unit.name, unit.is_named_by_user), unit.is_layer = layer, True
-        edges = [pair for pair in self._edges(number, unit) if not self._is_left_out(unit, *pair)]
+        edges = [pair for pair in self._edges(node_id, unit) if not self._is_left_out(unit, *pair)]
         plain = _without_underscores(edges)
         self._add_weights(unit, edges, plain, is_recorded_layer=bool(layer))
         for name, child in edges:
@@ -112,9 +113,9 @@ class _Builder:
             )
         _prefer_unique_labels(unit.weights)
 
-    def _edges(self, number: int, unit: Unit) -> Iterator[tuple[str, int]]:
+    def _edges(self, node_id: int, unit: Unit) -> Iterator[tuple[str, int]]:
         """A model's layers in their order, and then its attributes."""
-        edges = self._graph.edges(number)
+        edges = self._graph.edges(node_id)
         layers = [name for name in edges if name.startswith(compat.LEGACY_LAYER_EDGE)]
         layers.sort(key=lambda name: int(name.removeprefix(compat.LEGACY_LAYER_EDGE)))
         yield from ((name, edges[name]) for name in layers)
@@ -141,10 +142,10 @@ class _Builder:
             yield from self._edges(edges[name], unit)
         yield from ((name, edges[name]) for name in last)
 
-    def _object(self, number: int) -> compat.Trackable:
+    def _object(self, node_id: int) -> compat.Trackable:
         return None
 
-    def _shape(self, number: int, key: str) -> tuple[int, ...]:
+    def _shape(self, node_id: int, key: str) -> tuple[int, ...]:
         raise NotImplementedError
 
     def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
@@ -162,11 +163,11 @@ class LiveBuilder(_Builder):
         self._objects = objects
         self.left_out: list[int] = []
 
-    def _object(self, number: int) -> compat.Trackable:
-        return self._objects[number]
+    def _object(self, node_id: int) -> compat.Trackable:
+        return self._objects[node_id]
 
-    def _shape(self, number: int, key: str) -> tuple[int, ...]:
-        return tuple(self._objects[number].shape)
+    def _shape(self, node_id: int, key: str) -> tuple[int, ...]:
+        return tuple(self._objects[node_id].shape)
 
     def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
         obj = self._objects[child]
@@ -189,13 +190,13 @@ class SavedBuilder(_Builder):
         super().__init__(graph)
         self._entries, self._wanted = entries, wanted
 
-    def _shape(self, number: int, key: str) -> tuple[int, ...]:
+    def _shape(self, node_id: int, key: str) -> tuple[int, ...]:
         return self._entries[key].shape if key in self._entries else ()
 
     def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
         graph = self._graph
         is_own = child in graph.identity.layers or edge.strip("_") in self._wanted
-        if edge == compat.LOOKUP_EDGE or (edge == "states" and "cell" in graph.edges(unit.number)):
+        if edge == compat.LOOKUP_EDGE or (edge == "states" and "cell" in graph.edges(unit.node_id)):
             return True
         if compat.WEIGHTLESS_EDGES.fullmatch(edge) and not is_own:
             return True

@@ -10,7 +10,7 @@ from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import diagnosis, index
-from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
 from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight, leaf, stem, unique
 
 _Listed = tuple[int, str, str]  # A weight's number, its key and its variable's name.
@@ -18,12 +18,12 @@ _Entries = Mapping[str, index.Entry]
 _WEIGHTLESS_GROUPS = {"optimizer", "metrics", *compat.TRACKING_ATTRIBUTES}
 
 
-def of_export(graph: SavedGraph, entries: _Entries) -> Unit:
+def build_export_tree(graph: SavedGraph, entries: _Entries) -> Unit:
     numbers = graph.edges(graph.edges(0)["variables"]).values()
     listed = [
-        (number, graph.keys(number)[0], graph.nodes[number].attributes[0].full_name)
-        for number in numbers
-        if not graph.is_incidental(number)
+        (node_id, graph.keys(node_id)[0], graph.nodes[node_id].attributes[0].full_name)
+        for node_id in numbers
+        if not graph.is_incidental(node_id)
     ]
     root = Unit(0, None, [], is_layer=True, layout=Layout.EXPORTED)
     _add_by_scope(root, listed, entries)
@@ -33,22 +33,22 @@ def of_export(graph: SavedGraph, entries: _Entries) -> Unit:
 def _add_by_scope(unit: Unit, listed: Iterable[_Listed], entries: _Entries) -> None:
     """Makes a layer of the weights of each scope. A name that comes again starts another."""
     by_scope: dict[str, Unit] = {}
-    for number, key, name in listed:
+    for node_id, key, name in listed:
         scope, _, own = name.rpartition("/")
         layer = by_scope.get(scope)
         if layer is None or any(own in weight.labels for weight in layer.weights):
             labels = unique([scope or str(len(unit.parts)), *scope.split("/")[1:]])
-            layer = by_scope[scope] = Unit(number, unit, labels, is_layer=True, layout=unit.layout)
+            layer = by_scope[scope] = Unit(node_id, unit, labels, is_layer=True, layout=unit.layout)
             layer.name = scope.rpartition("/")[2]
             unit.parts.append(layer)
         shape = entries[key].shape if key in entries else ()
-        layer.weights.append(Weight(number, layer, [own], key, name, unique([leaf(name)]), shape))
+        layer.weights.append(Weight(node_id, layer, [own], key, name, unique([leaf(name)]), shape))
 
 
-def of_keras_file(file: KerasFile) -> Unit:
+def build_keras_tree(file: KerasFile) -> Unit:
     """The numbers of its weights rise in the order in which Keras has written them."""
     top = next((path for path in ("model_weights", "") if path in file.lists), None)
-    root = _ByClass(file).root() if top is None else _of_older_format(file, top)
+    root = _ByClass(file).root() if top is None else _build_h5_tree(file, top)
     if not root.all_weights:
         raise errors.CorruptCheckpointError(f"{file.prefix} has no weights of a Keras model.")
     return root
@@ -70,7 +70,7 @@ def _listed_in(file: KerasFile, group: str) -> dict[str, str]:
     return names
 
 
-def _of_older_format(file: KerasFile, top: str) -> Unit:
+def _build_h5_tree(file: KerasFile, top: str) -> Unit:
     """That of .h5 and .hdf5 files, which has one list for each layer of the model itself."""
     numbers = itertools.count()
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import vocabularies
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import vocabularies
-from tf_ckpt_ext._src.storage.keras_files import KerasFile
 from tf_ckpt_ext._src.warm_start.configs import Configs, LayerConfig
+from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
 
 _SPECIAL_WORDS = {"", "[UNK]", "-1"}  # Keras's defaults for the mask and for unknown words.
 
@@ -33,31 +33,33 @@ class Lookup:
         )
 
 
-def of_graph(graph: SavedGraph, root: int, read: Callable[[str], bytes | None]) -> list[Lookup]:
+def find_in_graph(
+    graph: SavedGraph, root: int, read: Callable[[str], bytes | None]
+) -> list[Lookup]:
     """Returns those under a node, depth first. `read` gives the stored words for a key."""
     found = []
     seen = set()
     stack = [(root, "")]
     while stack:
-        number, path = stack.pop()
-        if number in seen:
+        node_id, path = stack.pop()
+        if node_id in seen:
             continue
-        seen.add(number)
-        layer = graph.identity.layers.get(number)
-        if layer and layer.is_named_by_user and number != root:
+        seen.add(node_id)
+        layer = graph.identity.layers.get(node_id)
+        if layer and layer.is_named_by_user and node_id != root:
             path = layer.name
-        if vocabulary := graph.identity.vocabularies.get(number):
-            values = vocabularies.values(read(graph.vocabulary_key(number)) or b"")
+        if vocabulary := graph.identity.vocabularies.get(node_id):
+            values = vocabularies.values(read(graph.vocabulary_key(node_id)) or b"")
             is_bins = vocabulary.kind != "vocabulary"
             label = path.removesuffix(f"/{compat.LOOKUP_EDGE}")
             found.append(
-                Lookup(label, vocabulary.first_index, _as_words(values), is_bins, node=number)
+                Lookup(label, vocabulary.first_index, _as_words(values), is_bins, node=node_id)
             )
-        stack += [(child, f"{path}/{name}") for name, child in graph.edges(number).items()][::-1]
+        stack += [(child, f"{path}/{name}") for name, child in graph.edges(node_id).items()][::-1]
     return found
 
 
-def of_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Lookup]:
+def find_in_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Lookup]:
     """Returns those under a group. Given words are in the config, and adapted ones in assets."""
     layers = saved.by_group
     assets = {
@@ -68,7 +70,7 @@ def of_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Lookup]:
         if not f"{path}/".startswith(f"{group}/".lstrip("/")):
             continue
         if path in layers:
-            found += _of_layer(layers[path], assets.get(path))
+            found += _find_in_layer(layers[path], assets.get(path))
         else:  # In a subclass, whose config lists no layers.
             words = assets[path].split("\n")
             count = _count_special(
@@ -85,7 +87,7 @@ def of_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Lookup]:
     return found
 
 
-def _of_layer(layer: LayerConfig, asset: str | None) -> Iterator[Lookup]:
+def _find_in_layer(layer: LayerConfig, asset: str | None) -> Iterator[Lookup]:
     settings = layer.settings
     if bins := _as_list(settings.get("bin_boundaries")):
         yield Lookup(layer.name, 0, _as_words(np.asarray(bins, np.float64)), is_bins=True)

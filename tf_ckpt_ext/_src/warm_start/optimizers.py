@@ -9,11 +9,12 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import children, identity, object_graph
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
-from tf_ckpt_ext._src.state import children, identity, object_graph
-from tf_ckpt_ext._src.storage.keras_files import KerasFile
+from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.warm_start import conversions, graph_trees, list_trees, trees
+from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
 from tf_ckpt_ext._src.warm_start.planning import Planner
 
 # The slots of Keras 2's first optimizers, by what the later ones call their lists.
@@ -47,19 +48,19 @@ def items(
     """The step and the slots. It builds the optimizer, unless that would be for nothing."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     bundle, graph = planner.bundle, planner.graph
-    weights = [weight.number for weight in planner.saved_weights]
+    weights = [weight.node_id for weight in planner.saved_weights]
     if isinstance(bundle, KerasFile):
         listed = list_trees.optimizer_variables(bundle)
         saved = _class_from_names(listed.values())
         if not listed:
             raise CannotBring("The file has no optimizer. Leave out optimizer=.")
     elif graph is not None:
-        number = _choose(graph, weights)
-        names = (graph.nodes[node].attributes[0].full_name for node in graph.below([number]))
-        saved = graph.identity.optimizers.get(number) or _class_from_names(names)
+        node_id = _choose(graph, weights)
+        names = (graph.nodes[node].attributes[0].full_name for node in graph.below([node_id]))
+        saved = graph.identity.optimizers.get(node_id) or _class_from_names(names)
     else:
         return []
-    if saved and not saved.is_like(live := identity.of_optimizer(inner)):
+    if saved and not saved.is_like(live := identity.identify_optimizer(inner)):
         raise CannotBring(
             f"The file's optimizer is {saved.class_name}, and the program's is {live.class_name}. "
             "Leave out optimizer= to start it afresh."
@@ -73,11 +74,9 @@ def items(
     if graph is None:
         keys = _in_list(planner, listed, getattr(optimizer, "inner_optimizer", optimizer), wanted)
     else:
-        keys = _in_graph(graph, number, weights, wanted)
+        keys = _in_graph(graph, node_id, weights, wanted)
     return [
-        conversions.item_for(
-            f"optimizer/{each.name}", each.variable, object_graph.path_of(key), [key]
-        )
+        conversions.item_for(f"optimizer/{each.name}", each.variable, naming.path_of(key), [key])
         for each, key in zip(wanted, keys, strict=True)
         if key
     ]
@@ -93,9 +92,9 @@ def _trainable_variables(target: compat.Trackable) -> list[tf.Variable]:
 def _wanted(planner: Planner, target: object, optimizer: compat.Trackable) -> list[_Wanted]:
     """A slot that has its weight's shape is resized as that is."""
     live, objects = graph_trees.live_graph(target, optimizer)
-    number = _inner(live, live.edges(0)["1"])
+    node_id = _inner(live, live.edges(0)["1"])
     nodes = {id(obj): node for node, obj in enumerate(objects)}
-    slots = _slots(live, number, [nodes[id(item.owner)] for _, item in planner.sources])
+    slots = _slots(live, node_id, [nodes[id(item.owner)] for _, item in planner.sources])
     found = []
     for source, item in planner.sources:
         for kind, node in slots.get(nodes[id(item.owner)], {}).items():
@@ -104,14 +103,14 @@ def _wanted(planner: Planner, target: object, optimizer: compat.Trackable) -> li
                 planner.axes[id(objects[node])] = planner.axes[id(item.owner)]._replace(
                     joined_by=""
                 )
-    scalars = _scalars(live, number).items()
+    scalars = _scalars(live, node_id).items()
     return found + [_Wanted(objects[node], kind, None, kind) for kind, node in scalars]
 
 
-def _scalars(graph: SavedGraph, number: int) -> dict[str, int]:
+def _scalars(graph: SavedGraph, node_id: int) -> dict[str, int]:
     return {
         _SCALARS[edge.strip("_")]: node
-        for edge, node in graph.edges(number).items()
+        for edge, node in graph.edges(node_id).items()
         if edge.strip("_") in _SCALARS and graph_trees.is_variable(graph, node)
     }
 
@@ -124,7 +123,7 @@ def _by_kind(
         logging.warning("The file does not say which slots are whose, so only the step is loaded.")
     keys = []
     for each in wanted:
-        stored = slots.get(each.weight.number, {}) if each.weight else scalars
+        stored = slots.get(each.weight.node_id, {}) if each.weight else scalars
         if each.weight and stored and each.kind not in stored:
             raise CannotBring(f"The file's optimizer has no {each.kind}. Leave out optimizer=.")
         keys.append(stored.get(each.kind))
@@ -132,13 +131,13 @@ def _by_kind(
 
 
 def _in_graph(
-    graph: SavedGraph, number: int, weights: Sequence[int], wanted: Sequence[_Wanted]
+    graph: SavedGraph, node_id: int, weights: Sequence[int], wanted: Sequence[_Wanted]
 ) -> list[str | None]:
     def keys(nodes: Mapping[str, int]) -> dict[str, str]:
         return {kind: graph.keys(node)[0] for kind, node in nodes.items()}
 
-    slots = {weight: keys(nodes) for weight, nodes in _slots(graph, number, weights).items()}
-    return _by_kind(slots, keys(_scalars(graph, number)), wanted)
+    slots = {weight: keys(nodes) for weight, nodes in _slots(graph, node_id, weights).items()}
+    return _by_kind(slots, keys(_scalars(graph, node_id)), wanted)
 
 
 def _in_list(
@@ -149,7 +148,7 @@ def _in_list(
 ) -> list[str | None]:
     """Keras 2's first optimizers name a slot after its weight. The others have only an order."""
     keys = list(listed)
-    owners = {w.variable_name: w.number for w in planner.saved_weights if w.variable_name}
+    owners = {w.variable_name: w.node_id for w in planner.saved_weights if w.variable_name}
     slots: dict[int, dict[str, str]] = {}
     for key, name in listed.items():
         *scopes, kind = name.split("/")
@@ -187,8 +186,8 @@ def _by_order(
 
 def _choose(graph: SavedGraph, weights: Sequence[int]) -> int:
     """The node of the saved optimizer that trained `weights`."""
-    numbers = range(len(graph.nodes))
-    found = [n for n in numbers if graph_trees.is_optimizer(graph, n) and _inner(graph, n) == n]
+    node_ids = range(len(graph.nodes))
+    found = [n for n in node_ids if graph_trees.is_optimizer(graph, n) and _inner(graph, n) == n]
     if len(found) > 1:
         found = [n for n in found if _slots(graph, n, weights).keys() & set(weights)] or found
     if len(found) != 1:
@@ -197,9 +196,9 @@ def _choose(graph: SavedGraph, weights: Sequence[int]) -> int:
     return found[0]
 
 
-def _inner(graph: SavedGraph, number: int) -> int:
-    edges = graph.edges(number)
-    return next((edges[name] for name in compat.INNER_OPTIMIZER_EDGES if name in edges), number)
+def _inner(graph: SavedGraph, node_id: int) -> int:
+    edges = graph.edges(node_id)
+    return next((edges[name] for name in compat.INNER_OPTIMIZER_EDGES if name in edges), node_id)
 
 
 def _class_from_names(names: Iterable[str]) -> identity.Optimizer | None:
@@ -210,22 +209,22 @@ def _class_from_names(names: Iterable[str]) -> identity.Optimizer | None:
     return identity.Optimizer(found, [found], []) if found else None
 
 
-def _slots(graph: SavedGraph, number: int, weights: Sequence[int]) -> Slots:
+def _slots(graph: SavedGraph, node_id: int, weights: Sequence[int]) -> Slots:
     found: Slots = {}
-    for slot in graph.nodes[number].slot_variables:
+    for slot in graph.nodes[node_id].slot_variables:
         kinds = found.setdefault(slot.original_variable_node_id, {})
         kinds[_KINDS.get(slot.slot_name, slot.slot_name)] = slot.slot_variable_node_id
-    edges = graph.edges(number)
+    edges = graph.edges(node_id)
     owners = graph.edges(edges[object_graph.BORROWED]) if object_graph.BORROWED in edges else None
     appended = graph.edges(edges[children.APPENDED]) if children.APPENDED in edges else {}
     for name, child in [*edges.items(), *appended.items()]:
         if name in (object_graph.BORROWED, compat.OPTIMIZER_VARIABLES):
             continue
         members = graph.edges(child).items()
-        slots = {place: node for place, node in members if graph_trees.is_variable(graph, node)}
-        by_place = _owners_by_name(graph, slots, weights) if owners is None else owners
-        for place in slots.keys() & by_place.keys():
-            found.setdefault(by_place[place], {})[name.strip("_")] = slots[place]
+        slots = {edge: node for edge, node in members if graph_trees.is_variable(graph, node)}
+        by_edge = _owners_by_name(graph, slots, weights) if owners is None else owners
+        for edge in slots.keys() & by_edge.keys():
+            found.setdefault(by_edge[edge], {})[name.strip("_")] = slots[edge]
     return found
 
 
@@ -237,8 +236,8 @@ def _owners_by_name(
     for weight in weights:
         by_name.setdefault(graph.nodes[weight].attributes[0].full_name, []).append(weight)
     owners = {}
-    for place, slot in slots.items():
+    for edge, slot in slots.items():
         endings = trees.endings(graph.nodes[slot].attributes[0].full_name.split("/"))
         if candidates := next(filter(None, map(by_name.get, endings)), None):
-            owners[place] = candidates.pop(0)
+            owners[edge] = candidates.pop(0)
     return owners

@@ -101,8 +101,8 @@ class Pairing:
         pairs = _take_matches(sources, targets, _possible_names, _given_name)
         pairs += _take_matches(sources, targets, lambda u: [u.attribute], lambda u: u.attribute)
         if saved.wiring and live.wiring:
-            old = branches.places(saved)
-            new = branches.places(live)
+            old = branches.signatures(saved)
+            new = branches.signatures(live)
             pairs += _take_matches(
                 sources, targets, lambda u: [old.get(u.name)], lambda u: new.get(u.name)
             )

@@ -8,12 +8,11 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.restore import doubts
+from tf_ckpt_ext._src.restore import identity_checks
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.storage.keras_files import KerasFile
 from tf_ckpt_ext._src.warm_start import (
     activations,
     axes,
@@ -27,6 +26,7 @@ from tf_ckpt_ext._src.warm_start import (
     tf1,
 )
 from tf_ckpt_ext._src.warm_start.conversions import item_for, skipping
+from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
 from tf_ckpt_ext._src.warm_start.pairing import NoSuchName, Pairing, Rename, name_of
 from tf_ckpt_ext._src.warm_start.target import Skip, Target
 from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf
@@ -58,10 +58,10 @@ class Planner:
 
     def _file_tree(self, target: Target, names: Iterable[str]) -> Unit:
         if isinstance(self.bundle, KerasFile):
-            return list_trees.of_keras_file(self.bundle)
+            return list_trees.build_keras_tree(self.bundle)
         assert self.graph is not None
         if {compat.EXPORTED_VARIABLES, "variables"} <= self.graph.edges(0).keys():
-            return list_trees.of_export(self.graph, self.bundle.entries)
+            return list_trees.build_export_tree(self.graph, self.bundle.entries)
         wanted = {part for name in names for part in name.split("/")}
         wanted.update(label for named in target.root.below() for label in named.labels)
         wanted.update(leaf(weight.variable_name) for weight in target.weights)
@@ -106,11 +106,11 @@ class Planner:
         """
         saved: list[lookups.Lookup] = []
         if self.graph:
-            saved = lookups.of_graph(self.graph, found.number, self.bundle.text)
+            saved = lookups.find_in_graph(self.graph, found.node_id, self.bundle.text)
         elif isinstance(self.bundle, KerasFile):
             loaded = {w: source for w, source in pairs.sources.items() if w not in target.skipped}
             with self.bundle.explaining():
-                saved = lookups.of_keras_file(self.bundle, self._configs, found.group)
+                saved = lookups.find_in_keras_file(self.bundle, self._configs, found.group)
                 self.other_activations += activations.differences(
                     self._configs, self.bundle.keras_version, whole, loaded
                 )
@@ -149,12 +149,12 @@ class Planner:
         if len(keys) != 3 or not (source.parent and weight.parent):
             return plain
         if self.graph:
-            scale = self.graph.identity.adapter_scales.get(source.parent.number)
+            scale = self.graph.identity.adapter_scales.get(source.parent.node_id)
         else:
             with self.bundle.explaining():
                 scale = self._configs.adapter_scale(source.key)
         if weight.adapters:
-            self.problems += doubts.of_adapters(scale, weight.parent.obj)
+            self.problems += identity_checks.check_adapters(scale, weight.parent.obj)
             return plain
         if not self.bundle.entries[source.key].dtype.is_floating:
             self.problems.append(f"{name} is quantized and has adapters. Call enable_lora on it.")
@@ -216,8 +216,8 @@ class Planner:
     def finish(self) -> None:
         """Adds the casts and the resizes, and the problems that only the whole shows."""
         names = [name for target in self._targets for name in target.names.values()]
-        for place, pattern in enumerate(self._skip):
-            if not any(place in target.matched for target in self._targets):
+        for position, pattern in enumerate(self._skip):
+            if not any(position in target.matched for target in self._targets):
                 self.problems.append(f"skip: {pattern!r} matches none of {text.some(names, 12)}.")
         sources: dict[int, str] = {}
         for item in self.items:
@@ -229,7 +229,7 @@ class Planner:
             if conversions.stored_shape(item, self.bundle) != tuple(item.target.op.shape)
         }
         for target in self._targets:
-            for variable, found in axes.of_resized(target.objects, resized):
+            for variable, found in axes.describe_resized(target.objects, resized):
                 known = self.axes.get(variable, found)
                 self.axes[variable] = known._replace(gates=max(known.gates, found.gates))
         self.items = list(map(self.adapted, self.items))

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import text, walk
-from tf_ckpt_ext._src.state import variables
+from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.warm_start import conversions, graph_trees
 from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, Weight
 
@@ -52,15 +52,15 @@ class Target:
         self.names = {w: _take(stem + w.name_under(self.root), taken) for w in self.weights}
         self.skipped: set[Weight] = set()
         self.matched: set[int] = set()  # The places in `skip` of what has matched.
-        for place, pattern in enumerate(skip):
+        for position, pattern in enumerate(skip):
             if found := self._matching(pattern):
                 self.skipped.update(found)
-                self.matched.add(place)
+                self.matched.add(position)
 
     def _add_missed_weights(self, obj: compat.Trackable, left_out: list[int]) -> None:
         """No weight is passed over in silence: one that the walk has missed gets no value."""
-        known = [*(w.number for w in self.root.below()), *self.graph.below(left_out)]
-        accounted = {id(part) for number in known for part in _parts_of(self.objects[number])}
+        known = [*(w.node_id for w in self.root.below()), *self.graph.below(left_out)]
+        accounted = {id(part) for node_id in known for part in _parts_of(self.objects[node_id])}
         for variable in _declared_weights(obj):
             if id(variables.unwrapped(variable)) not in accounted:
                 self._add_weight(variable)
@@ -72,9 +72,9 @@ class Target:
     def _require_built(self) -> None:
         """A built layer may hold others that it never uses, so it is not looked into."""
         layers = {n: obj for n, obj in enumerate(self.objects) if isinstance(obj, compat.AnyLayer)}
-        built = [number for number, layer in layers.items() if layer.built]
-        for number in walk.reachable([1], lambda n: self.graph.edges(n).values(), without=built):
-            layer = layers.get(number)
+        built = [node_id for node_id, layer in layers.items() if layer.built]
+        for node_id in walk.reachable([1], lambda n: self.graph.edges(n).values(), without=built):
+            layer = layers.get(node_id)
             if (
                 layer is not None
                 and not layer.weights

@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import children
 from tf_ckpt_ext._src.restore.plan import Conversion
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.state import children
 from tf_ckpt_ext._src.storage import index
 
 _Bidirectional = compat.keras_class("layers.Bidirectional")
@@ -102,7 +102,7 @@ def conversions(
     elif cells := getattr(layer, "cells", None):
         parts = {f"cell_{number}/": cell for number, cell in enumerate(cells)}
     elif isinstance(layer, (_LstmCell, _GruCell, _SimpleCell)):
-        return _of_cell(layer, scope, found, entries)
+        return _convert_cell(layer, scope, found, entries)
     else:
         return {}
     return {
@@ -114,7 +114,7 @@ def conversions(
     }
 
 
-def _of_cell(
+def _convert_cell(
     cell: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
 ) -> Converted:
     _refuse_other_kinds(cell, scope, found)

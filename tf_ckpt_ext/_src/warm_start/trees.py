@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects.wiring import Wiring
 from tf_ckpt_ext._src.runtime import walk
-from tf_ckpt_ext._src.state.wiring import Wiring
 
 # What Keras 2 called the weights that Keras 3 has renamed.
 _OLD_NAMES = {"kernel": "depthwise_kernel", "adapt_mean": "mean", "adapt_variance": "variance"}
@@ -32,7 +32,7 @@ class Layout(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Named:
-    number: int  # Its node in the object graph.
+    node_id: int  # In the object graph.
     parent: Unit | None
     labels: list[str]  # What the user may call it. The first is shown.
     obj: compat.Trackable = dataclasses.field(default=None, kw_only=True)  # None in a file.

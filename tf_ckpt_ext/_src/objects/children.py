@@ -1,0 +1,244 @@
+"""An object's children in a checkpoint: TensorFlow's, and those that it overlooks.
+
+Keras 3 hides layers in lists and dicts, seed generators, metrics and unnamed weights from
+TensorFlow. They get stand-in nodes here, so the user's objects stay as they are.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import moving_averages, untracked
+from tf_ckpt_ext._src.runtime import text, walk
+from tf_ckpt_ext._src.values import generators
+
+_KERAS = (compat.KerasLayer, compat.KerasOptimizer, compat.KerasMetric)
+HOLDERS = (compat.KerasMetric, compat.SeedGenerator, tf.train.ExponentialMovingAverage)
+DISTRIBUTED = (compat.DistributedIterator, compat.DistributedDataset)
+# TensorFlow wraps a plain list, tuple or dict itself, unless its owner has opted out.
+_OVERLOOKED = (
+    set,
+    frozenset,
+    collections.deque,
+    collections.defaultdict,
+    *HOLDERS,
+    *DISTRIBUTED,
+    *generators.KINDS,
+)
+_STATELESS = {int, float, str, bytes, bool, type(None)}
+# Keras's own registers of what an object holds, by the edge for what no attribute reaches.
+UNNAMED_VARIABLES, UNNAMED_LAYERS = "_unnamed_variables", "_unnamed_layers"
+# The edge to state that earlier releases did not save: what an optimizer has put in a list after
+# assigning it, and a legacy RNN's states.
+APPENDED = "_appended"
+_REGISTERS = {
+    UNNAMED_VARIABLES: compat.VARIABLE_REGISTERS,
+    UNNAMED_LAYERS: compat.LAYER_REGISTERS,
+    "_unnamed_seeds": compat.SEED_REGISTERS,
+}
+
+Children = dict[str, compat.Trackable]
+
+
+class StoredValue(NamedTuple):
+    """An attribute of an earlier checkpoint, on its way into the next one."""
+
+    name: str
+    full_name: str
+    tensors: Mapping[str, tf.Tensor]  # By what follows the attribute's key.
+    pipeline_record: bytes | None
+
+
+class StandIn(compat.Trackable):
+    """A node for something that TensorFlow does not track, or that does not exist yet."""
+
+    _update_uid = math.inf  # Made anew for each walk, it counts as restored by every restore.
+
+    def __init__(
+        self,
+        children: Children,
+        original: object = None,
+        refusal: str = "",
+        stored: Sequence[StoredValue] = (),
+    ) -> None:
+        self.children = children
+        self.original = original
+        self.refusal = refusal  # Why it cannot be saved, if it cannot.
+        self.stored = stored
+
+    def _trackable_children(self, *args: object, **kwargs: object) -> Children:
+        return self.children
+
+
+def is_container(obj: object) -> bool:
+    return isinstance(obj, StandIn | compat.TrackableDataStructure | tuple | dict)
+
+
+def children(obj: compat.Trackable) -> Children:
+    if type(obj) is StandIn:
+        return obj.children
+    if (cell := wrapped_cell(obj)) is not None:
+        return obj._children_over(children(cell) if isinstance(cell, compat.Trackable) else {})
+    compat.initialize_tracking(obj)
+    if isinstance(obj, compat.AnyOptimizer):
+        compat.forget_stale_children(obj)
+    found = {
+        name: child
+        if isinstance(child, compat.Trackable)
+        else compat.convert_to_trackable(child, parent=obj)
+        for name, child in compat.tracked_children(obj).items()
+    }
+    if isinstance(obj, _KERAS):
+        _complete_keras(obj, found)
+    elif isinstance(obj, compat.TrackableDataStructure | tuple):
+        if len(found) < len(obj):
+            _complete(obj, _items(obj), found, _OVERLOOKED)
+    elif isinstance(obj, tf.Module | tf.train.Checkpoint):
+        _complete(obj, vars(obj).items(), found, _OVERLOOKED)
+        if isinstance(obj, compat.AnyLayer):
+            found.update(compat.legacy_random_children(obj))
+            if compat.legacy_rnn_states(obj) and tf.executing_eagerly():
+                found[APPENDED] = untracked.RnnStates.standing_for(obj)
+    return found
+
+
+def wrapped_cell(obj: compat.Trackable) -> Any:
+    """If `obj` is one of our RNN wrappers, which take their cell's place in the graph: the cell."""
+    return obj.cell if hasattr(type(obj), "_children_over") else None
+
+
+def is_unbuilt(obj: compat.Trackable) -> bool:
+    return isinstance(obj, compat.AnyLayer) and not obj.built
+
+
+def _complete(
+    owner: object, items: Iterable[tuple[object, object]], found: Children, kinds: tuple[type, ...]
+) -> None:
+    for name, value in items:
+        if (
+            isinstance(value, kinds)
+            and str(name) not in found
+            and not compat.is_bookkeeping(owner, str(name))
+        ):
+            node = node_for(value)
+            if node is not None:
+                found[str(name)] = node
+
+
+def _complete_keras(obj: compat.Trackable, found: Children) -> None:
+    _complete(obj, vars(obj).items(), found, (*walk.CONTAINERS, *_OVERLOOKED))
+    if isinstance(obj, compat.KerasSequential):
+        if compat.functional_model(obj) is None:
+            # The path that its layers will have once it is built.
+            layers = {str(n): layer for n, layer in enumerate(obj.layers, start=1)}
+            found[compat.FUNCTIONAL] = StandIn({compat.OPERATIONS: StandIn(layers)})
+        else:
+            found[compat.FUNCTIONAL] = compat.functional_model(obj)
+    if isinstance(obj, compat.KerasOptimizer) and (appended := _appended(obj, found)):
+        found[APPENDED] = StandIn(appended)
+    reached = set(_reached(found.values()))
+    for edge, registers in _REGISTERS.items():
+        if edge == UNNAMED_LAYERS and compat.FUNCTIONAL in found:
+            continue
+        held = compat.registered(obj, registers)
+        if node := node_for([member for member in held if id(member) not in reached]):
+            found[edge] = node
+
+
+def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
+    """Keras copies a list that is assigned to an optimizer, and TensorFlow tracks the original."""
+    found = {}
+    for name, original in tracked.items():
+        live = vars(optimizer).get(name)
+        if live is original or type(original) is StandIn or not isinstance(live, walk.CONTAINERS):
+            continue
+        known = set(map(id, walk.members(original)))
+        if isinstance(live, dict):  # Its keys may be addresses, and these are reached anyway.
+            known.update(map(id, optimizer.variables))
+        if node := node_for({key: item for key, item in walk.items(live) if id(item) not in known}):
+            found[name] = node
+    return found
+
+
+def is_appended(path: str) -> bool:
+    """Whether a path or key is of state that files of `tf.train` or earlier releases can lack."""
+    if compat.loaded_legacy_keras() and compat.LEGACY_LATE_CHILDREN.search(path):
+        return True
+    return APPENDED in path and APPENDED in path.split("/")
+
+
+def was_overlooked(path: str, stored_names: Container[str]) -> bool:
+    """Whether a path is beneath a name that releases up to 0.3 took for bookkeeping on any object.
+
+    `stored_names` are all the parts of the paths in the file.
+    """
+    names = [
+        n
+        for n in path.split("/")
+        if n.startswith(compat.TRACKING_PREFIX) or n in compat.MODEL_BOOKS
+    ]
+    return any(name not in stored_names for name in names)
+
+
+def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:
+    for node in nodes:
+        yield id(node.original if type(node) is StandIn else node)
+        if type(node) is StandIn or isinstance(node, compat.TrackableDataStructure):
+            yield from _reached(children(node).values())
+
+
+def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | None:
+    """The node for a value, or None if it has no state."""
+    if isinstance(value, compat.Trackable):
+        return value
+    if isinstance(value, compat.DistributedIterator):
+        refusal = (
+            "is a distributed iterator, whose position TensorFlow cannot save. Save a "
+            "ResumableDataset of the distributed dataset, and loop over that"
+        )
+        return StandIn({}, value, refusal)
+    if isinstance(value, compat.DistributedDataset):
+        return StandIn({}, value)
+    if untracked.Generator.can_hold(value):
+        return StandIn({untracked.SEED_NAME: untracked.Generator.standing_for(value)}, value)
+    if isinstance(value, tf.train.ExponentialMovingAverage):
+        return moving_averages.node_for(value)
+    if isinstance(value, walk.CONTAINERS) and _STATELESS.issuperset(map(type, walk.members(value))):
+        return None  # At once, for a vocabulary of a million words.
+    if id(value) in parents or not isinstance(value, (*walk.CONTAINERS, *HOLDERS)):
+        return None
+    nodes = {}
+    for name, item in _items(value):
+        if not isinstance(item, int | float | str | None):
+            node = node_for(item, (*parents, id(value)))
+            if node is not None:
+                nodes[name] = node
+    return _stand_in_for(value, nodes) if nodes else None
+
+
+def _stand_in_for(value: object, nodes: dict[object, compat.Trackable]) -> StandIn:
+    """Names the members of a container, or refuses it if their names would not last."""
+    if isinstance(value, set | frozenset):
+        # A set's order changes from run to run. The order of its members' names does not.
+        by_name = {text.natural(str(getattr(node, "name", ""))): node for node in nodes.values()}
+        if len(by_name) < len(nodes):
+            return StandIn({}, value, "is a set, whose members have no order. Use a list or a dict")
+        nodes = dict(enumerate(by_name[name] for name in sorted(by_name)))
+    named = {str(name): node for name, node in nodes.items()}
+    if len(named) < len(nodes) or any(" at 0x" in name or "name=" in name for name in named):
+        return StandIn({}, value, "is a dict whose keys change from run to run. Use strings")
+    return StandIn(named, value)
+
+
+def _items(value: Any) -> Iterable[tuple[object, object]]:
+    if isinstance(value, compat.SeedGenerator):
+        return [("state", value.state)]
+    if isinstance(value, compat.KerasMetric):
+        return enumerate(value.variables)
+    return walk.items(value) if isinstance(value, Iterable) else ()

@@ -1,0 +1,156 @@
+"""Records what the objects in a checkpoint are, which TensorFlow's object graph does not say."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.objects import object_graph, vocabularies, wiring
+from tf_ckpt_ext._src.storage import records
+from tf_ckpt_ext._src.storage.bundle import Bundle
+
+KEY = records.PREFIX + "identity"
+_RECORD = records.Kind(
+    {
+        "layers": [(int, str, str, bool)],
+        "optimizers": [(int, str, [str], [int | None])],
+        "vocabularies": [(int, str, int, str)],
+        "wirings": records.Optional([(int, [(str, str, [int])])]),
+        "adapter_scales": records.Optional([(int, float)]),
+    }
+)
+_FRAMEWORK_MODULES = ("keras.", "tf_keras.", "tensorflow.")
+
+
+class Layer(NamedTuple):
+    class_name: str
+    name: str
+    is_named_by_user: bool
+
+
+class Optimizer(NamedTuple):
+    class_name: str
+    lineage: Sequence[str]  # The framework's own algorithms among its classes.
+    weights: Sequence[int | None]  # The node of the weight that each position's slots belong to.
+
+    def is_like(self, other: Optimizer) -> bool:
+        """A subclass is, and so is any pair of the user's own classes: they may be one, renamed."""
+        return bool(set(self.lineage) & set(other.lineage)) or not (self.lineage or other.lineage)
+
+
+class VocabularyDigest(NamedTuple):
+    """Stands for a vocabulary, whose words have a key of their own."""
+
+    kind: str
+    first_index: int
+    digest: str
+
+
+@dataclasses.dataclass
+class Identity:
+    """By node of the object graph. All are empty for a file without the record."""
+
+    layers: dict[int, Layer] = dataclasses.field(default_factory=dict)
+    optimizers: dict[int, Optimizer] = dataclasses.field(default_factory=dict)
+    vocabularies: dict[int, VocabularyDigest] = dataclasses.field(default_factory=dict)
+    wirings: dict[int, wiring.Wiring] = dataclasses.field(default_factory=dict)
+    adapter_scales: dict[int, float] = dataclasses.field(default_factory=dict)  # Of LoRA.
+    words: dict[str, bytes] = dataclasses.field(default_factory=dict)  # To write, by key.
+
+    def records(self) -> dict[str, str | bytes]:
+        """The entries to add to a checkpoint, by key."""
+        if not self.layers and not self.optimizers:
+            return {}
+        rows = {
+            name: [
+                [node_id, *(row if isinstance(row, tuple) else [row])]
+                for node_id, row in getattr(self, name).items()
+            ]
+            for name in _RECORD.fields
+        }
+        return {KEY: _RECORD.encode(**rows), **self.words}
+
+
+def read(bundle: Bundle) -> Identity:
+    rows = bundle.record(KEY, _RECORD)
+    if rows is None:
+        return Identity()
+    return Identity(
+        {node_id: Layer(*row) for node_id, *row in rows["layers"]},
+        {node_id: Optimizer(*row) for node_id, *row in rows["optimizers"]},
+        {node_id: VocabularyDigest(*row) for node_id, *row in rows["vocabularies"]},
+        {n: [wiring.LayerCall(*call) for call in calls] for n, calls in rows.get("wirings") or ()},
+        dict(rows.get("adapter_scales") or ()),
+    )
+
+
+def identify_objects(objects: Sequence[object]) -> Identity:
+    """The identity of live objects, which are listed in the order of their nodes."""
+    found = Identity()
+    for node_id, obj in enumerate(objects):
+        if type(obj) in object_graph.LEAVES:
+            continue
+        if isinstance(obj, compat.AnyLayer):
+            found.layers[node_id] = identify_layer(obj)
+            if calls := wiring.inspect_wiring(obj):
+                found.wirings[node_id] = calls
+            if scale := adapter_scale(obj):
+                found.adapter_scales[node_id] = scale
+            if vocabularies.can_have(obj) and tf.executing_eagerly():
+                _add_vocabulary(found, node_id, obj)
+        elif is_optimizer(obj):
+            slot_indices = compat.slot_positions(obj, objects) or []
+            nodes = {
+                slot_index: node
+                for node, slot_index in enumerate(slot_indices)
+                if slot_index is not None
+            }
+            weights = [nodes.get(slot_index) for slot_index in range(max(nodes, default=-1) + 1)]
+            found.optimizers[node_id] = identify_optimizer(obj)._replace(weights=weights)
+    return found
+
+
+def _add_vocabulary(found: Identity, node_id: int, layer: tf.keras.layers.Layer) -> None:
+    if vocabulary := vocabularies.read(layer):
+        kind, first_index, digest, data = vocabulary
+        found.vocabularies[node_id] = VocabularyDigest(kind, first_index, digest)
+        found.words[vocabularies.key_of(digest)] = data
+
+
+def adapter_scale(layer: object) -> float | None:
+    """Returns the factor of a layer's LoRA adapters, or None if it has none."""
+    if not (isinstance(layer, compat.KerasLayer) and vars(layer).get("lora_enabled")):
+        return None
+    # A layer of the user's own may have adapters without Keras's two attributes.
+    alpha, rank = (vars(layer).get(name) for name in ("lora_alpha", "lora_rank"))
+    return float(alpha / rank) if alpha and rank else 1.0
+
+
+def identify_layer(layer: tf.keras.layers.Layer) -> Layer:
+    return _layer(layer.__class__, layer.name)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _layer(cls: type, name: str) -> Layer:
+    """Keras names a layer after its class and a number, and Bidirectional adds a direction."""
+    stem = re.sub(r"^(forward_|backward_)|_\d+$", "", name).replace("_", "")
+    defaults = {"model", *(base.__name__.lower().replace("_", "") for base in cls.__mro__)}
+    return Layer(cls.__name__, name, stem not in defaults)
+
+
+def is_optimizer(obj: object) -> bool:
+    return compat.is_keras_optimizer(obj) or isinstance(obj, tf.compat.v1.train.Optimizer)
+
+
+def identify_optimizer(optimizer: object) -> Optimizer:
+    classes = [cls for cls in type(optimizer).__mro__ if hasattr(cls, "apply_gradients")]
+    names = [cls.__name__ for cls in classes if cls.__module__.startswith(_FRAMEWORK_MODULES)]
+    bases = re.compile(r"_?(Base|TF|Backend)?(LossScale)?Optimizer(V\d)?")
+    lineage = [name for name in names if name == "LossScaleOptimizer" or not bases.fullmatch(name)]
+    return Optimizer(type(optimizer).__name__, lineage, [])

@@ -1,0 +1,93 @@
+"""Makes a Saver's plan, by name."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Container, Iterable, Sequence
+
+from tf_ckpt_ext._src.objects import children, seeds
+from tf_ckpt_ext._src.restore import plan as plan_lib
+from tf_ckpt_ext._src.restore import saved_graph
+from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
+from tf_ckpt_ext._src.saveables import naming
+from tf_ckpt_ext._src.storage.bundle import Bundle
+
+_SUFFIX = re.compile(r"_\d+(?=/|$)")  # With which a graph makes a name unique.
+
+
+def for_saver(items: Sequence[Item], bundle: Bundle, wholes: Iterable[str]) -> Plan:
+    """Finds the stored key of each item, whose requests come with the Saver's own names.
+
+    Args:
+        items: What the Saver needs.
+        bundle: The checkpoint. In an object-based one, names are those of its variables.
+        wholes: The names of objects that were to be saved whole.
+    """
+    plan = Plan(list(items))
+    absent = {request.key for request in plan.requests} - bundle.entries.keys()
+    if absent:
+        plan = _with_absent_keys(items, absent, bundle)
+    if stems := tuple(f"{name}/" for name in wholes):
+        for key in sorted(bundle.entries.keys() - {request.key for request in plan.requests}):
+            is_value = key.startswith(stems) and naming.ATTRIBUTES in key
+            if is_value and not seeds.is_seed_key(key):
+                message = f"{key} has no variable to go into. Build the model or optimizer first."
+                plan.problems.append(Problem(message, (ValueError,)))
+    return plan
+
+
+def _with_absent_keys(items: Sequence[Item], absent: set[str], bundle: Bundle) -> Plan:
+    """Looks for them among the variables' names, and leaves out those that a file may lack."""
+    plan = Plan([])
+    stored = _keys_by_variable_name(absent, bundle, plan)
+    absent = absent - stored.keys()
+    stored_names = {name for key in bundle.entries for name in key.split("/")}
+    for item in items:
+        names = [request.key for request in item.requests]
+        if len(names) == 1 and names[0] in absent and seeds.is_seed_key(names[0]):
+            plan.absent_seeds += names
+        elif _were_never_saved(names, stored_names):
+            plan.never_saved += names
+        else:
+            requests = [r._replace(key=stored.get(r.key, r.key)) for r in item.requests]
+            plan.items.append(item._replace(requests=requests))
+    return plan
+
+
+def _were_never_saved(keys: Sequence[str], stored_names: Container[str]) -> bool:
+    if all(map(children.is_appended, keys)):
+        return children.APPENDED not in stored_names
+    is_of_a_whole = all(naming.ATTRIBUTES in key for key in keys)
+    return is_of_a_whole and all(children.was_overlooked(key, stored_names) for key in keys)
+
+
+def doubled_model(plan: Plan, bundle: Bundle) -> list[Problem]:
+    """Names the cause if the variables that the file lacks are twins of all that it has."""
+    found: collections.Counter[tuple[str, str]] = collections.Counter()
+    lacking = found.copy()
+    if all(request.key in bundle.entries for request in plan.requests):
+        return []
+    for request in plan.requests:
+        if request.dtype is not None and request.dtype.is_floating:
+            counter = found if request.key in bundle.entries else lacking
+            counter[_SUFFIX.sub("", request.key), str(request.shape)] += 1
+    if not found or found.keys() != lacking.keys() or found - lacking:
+        return []
+    message = (
+        "Each missing variable has a twin, so the model seems to be built twice in one graph, as "
+        "when a notebook's cell is run again. Call tf.compat.v1.reset_default_graph() first."
+    )
+    return [Problem(message)]
+
+
+def _keys_by_variable_name(names: set[str], bundle: Bundle, plan: Plan) -> dict[str, str]:
+    keys: dict[str, list[str]] = {}
+    for key, name in saved_graph.variable_names(bundle).items():
+        if name in names:
+            keys.setdefault(name, []).append(key)
+    for name in sorted(keys):
+        if len(keys[name]) > 1:  # TensorFlow takes the last, right or wrong.
+            message = f"{name} is the name of several variables in this object-based checkpoint."
+            plan.problems.append(plan_lib.missing(name, f"{message} Use its key: {keys[name]}."))
+    return {name: found[0] for name, found in keys.items()}

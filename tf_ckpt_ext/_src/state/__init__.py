@@ -1,1 +1,0 @@
-"""What to save: specs, saveables and the object graph."""

@@ -1,0 +1,1 @@
+"""Plain Python values and random generators: how they are encoded, and put back in place."""
