@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors, stock_ops
 from tf_ckpt_ext._src.objects import children
-from tf_ckpt_ext._src.restore import objects
+from tf_ckpt_ext._src.restore import restoring
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
@@ -20,6 +20,9 @@ from tf_ckpt_ext._src.values import generators
 # Takes the arguments of `restore` past a subclass whose `read` has only TensorFlow's.
 _in_restore: contextvars.ContextVar[tuple[Checkpoint | None, RestoreOptions]]
 _in_restore = contextvars.ContextVar("in_restore")
+_NOT_FOUND_PHRASE = (
+    "Error when restoring from checkpoint or SavedModel: Failed to find any matching files"
+)
 
 
 class Checkpoint(tf.train.Checkpoint):
@@ -75,7 +78,7 @@ class Checkpoint(tf.train.Checkpoint):
             return super().save(file_prefix)  # It raises.
         self.sync()
         prefix = f"{files.user_path(file_prefix)}-{save.count_save(self)}"
-        return save.save(self, prefix, options, Extras(update=_only_latest))
+        return save.save(self, prefix, options, Extras(plan_update=_only_latest))
 
     def _write(
         self, file_prefix: files.Path | tf.Tensor, options: tf.train.CheckpointOptions | None = None
@@ -122,14 +125,12 @@ class Checkpoint(tf.train.Checkpoint):
             CheckpointError: As for `restore`.
         """
         asked = RestoreOptions(strict, on_pipeline_change, memory_limit)
-        restoring, of_restore = _in_restore.get((None, asked))
-        if restoring is self and (strict, on_pipeline_change, memory_limit) == (
-            False,
-            "error",
-            None,
-        ):
-            asked = of_restore
+        has_defaults = (strict, on_pipeline_change, memory_limit) == (False, "error", None)
+        caller, callers_options = _in_restore.get((None, asked))
+        if caller is self and has_defaults:
+            asked = callers_options
         asked = dataclasses.replace(asked, tensorflow=options or asked.tensorflow)
+
         if save_path is None and asked.strict:
             raise errors.CheckpointNotFoundError(
                 "There is nothing to restore: save_path is None, as it is for a directory without "
@@ -139,17 +140,14 @@ class Checkpoint(tf.train.Checkpoint):
             return stock_ops.restore(self, None, options)
         if tf.is_tensor(save_path):
             save_path = tf.get_static_value(save_path)
+
         # In a tf.function, the base class too restores at once, while tracing.
         with tf.init_scope():
             try:
-                restore = locate.read(save_path, functools.partial(objects.Restore, self, asked))
+                prepared = locate.read(save_path, functools.partial(restoring.Restore, self, asked))
             except errors.CheckpointNotFoundError as error:
-                phrase = (
-                    "Error when restoring from checkpoint or SavedModel: "
-                    "Failed to find any matching files"
-                )
-                raise error._with_tf_types(phrase=phrase) from None
-            return restore.assign()
+                raise error._with_tf_types(phrase=_NOT_FOUND_PHRASE) from None
+            return prepared.assign()
 
     def restore(
         self,
@@ -189,7 +187,7 @@ class Checkpoint(tf.train.Checkpoint):
             status = self.read(save_path, options=options)
         finally:
             _in_restore.reset(token)
-        objects.make_save_counter(self, status)
+        restoring.make_save_counter(self, status)
         return status
 
 

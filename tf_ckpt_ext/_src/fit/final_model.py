@@ -38,7 +38,9 @@ def save(checkpoint: tf.train.Checkpoint, last: str) -> None:
 
     if records := cluster.Decision("final model").make(records_if_needed):
         with contextlib.suppress(errors.NonFiniteError):  # The last checkpoint is the better one.
-            extras = Extras(update=final.note_in_state_file, records=records, require_finite=True)
+            extras = Extras(
+                plan_update=final.note_in_state_file, records=records, require_finite=True
+            )
             objects.save(checkpoint, prefix, None, extras)
 
 

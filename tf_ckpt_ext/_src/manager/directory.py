@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import time
 from collections.abc import Mapping, Sequence
 
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.retention import best, ledger, policies, survey
+from tf_ckpt_ext._src.retention import best, ledger, policies, sparing, survey
 from tf_ckpt_ext._src.retention.policies import History, Ranking, Saved
 from tf_ckpt_ext._src.retention.sparing import Sparer, UntakenKeys
 from tf_ckpt_ext._src.runtime import text, warn
@@ -145,20 +147,25 @@ class CheckpointDirectory:
 
     def _rival_of(self, prefix: str, stated: dict[str, float], foreign: set[str]) -> str | None:
         """Returns another writer's checkpoint that is no earlier, or that has the same name."""
-        latest = next(filter(self._is_of_series, reversed(stated)), "")
+        latest = next(reversed(stated), "")
         if latest in foreign and layout.step_or_zero(latest) >= layout.step_or_zero(prefix):
             return latest
         return next((theirs for theirs in foreign if layout.is_same(theirs, prefix)), None)
 
     def _stated(self, view: DirectoryView) -> dict[str, float]:
-        """This directory's checkpoints in the state file, with their times or else 0."""
-        prefixes, times = (view.state.prefixes, view.state.times) if view.state else ((), ())
-        dated = dict(zip(prefixes, times, strict=False))
-        return {self._own(p): dated.get(p, 0.0) for p in files.inside(prefixes, self.path)}
+        """Returns this series' checkpoints in the state file, with their times or else 0."""
+        return {p: t for p, t in self._all_stated(view).items() if self._is_of_series(p)}
+
+    def _all_stated(self, view: DirectoryView) -> dict[str, float]:
+        if view.state is None:
+            return {}
+        times = dict(zip(view.state.prefixes, view.state.times, strict=False))
+        inside = files.inside(view.state.prefixes, self.path)
+        return {self._own(prefix): times.get(prefix, 0.0) for prefix in inside}
 
     def _other_series(self, view: DirectoryView) -> dict[str, float]:
         """The part of the state file that belongs to managers with another `checkpoint_name`."""
-        stated = self._stated(view).items()
+        stated = self._all_stated(view).items()
         return {p: t for p, t in stated if not self._is_of_series(p) and view.paths(p)}
 
     def _warn_of_writer(self, theirs: str, outcome: str) -> None:
@@ -174,15 +181,17 @@ class CheckpointDirectory:
         """It is kept, under a name that no restart picks."""
         name = view.name_to_set_aside(prefix, layout.STALE)
         self._warn_of_writer(theirs, f"So its own {prefix} is set aside as {name}.")
-        stale, most = [*self._stale, self._own(name)], self._retention.max_to_keep
-        doomed = stale[:-most] if most else []
+        stale = [*self._stale, self._own(name)]
+        prune = []
+        while len(stale) > (self._retention.max_to_keep or math.inf):
+            prune += view.checkpoint_files(stale.pop(0))
+        latest = next(reversed(self._stated(view)), theirs)
+        note = functools.partial(self._note_stale_save, stale, latest)
+        return commit.Update(None, prune, on_commit=[note], save_as=name)
 
-        def remember() -> None:
-            self._stale = stale[len(doomed) :]
-            self.latest = next(filter(self._is_of_series, reversed(self._stated(view))), theirs)
-
-        prune = [path for p in doomed for path in view.checkpoint_files(p)]
-        return commit.Update(None, prune, on_commit=remember, save_as=name)
+    def _note_stale_save(self, stale: list[str], latest: str) -> None:
+        self._stale = stale
+        self.latest = latest
 
     def _plan_next_save(
         self, new: Saved, staged: commit.Staged, on_disk: list[Saved], others: Mapping[str, float]
@@ -199,24 +208,34 @@ class CheckpointDirectory:
         saved_at = earlier.pop(prefix)
         order = sorted(earlier, key=layout.step_or_zero) if others else earlier
         stated = {**self._other_series(view), **{p: earlier[p] for p in order}, prefix: saved_at}
-        kept_as = plan.keep_overwritten_as
-
-        def remember() -> None:
-            self.history = history
-            self.latest = prefix
-            self.on_disk = [s for s in [*on_disk, new] if s.prefix not in plan.to_delete]
-            seen = {p: digest for p, digest in self._seen.items() if p not in plan.to_delete}
-            self._seen = {**seen, **dict.fromkeys([prefix, self._own(kept_as or prefix)])}
-
-        def remember_files(names: list[str]) -> None:
-            self._seen[prefix] = digest = digest_of(files.read(prefix + ".index") or b"")
-            statuses = [files.status(view.path(name)) for name in names]
-            self._survey.add(new._replace(digest=digest), statuses)
-
-        state = _state(history._replace(listed=stated))
-        update = commit.Update(state, on_commit=remember, on_finish=remember_files)
-        gone = plan.to_delete if kept_as else [*plan.to_delete, prefix]
+        update = commit.Update(
+            _state(history._replace(listed=stated)),
+            on_commit=[functools.partial(self._note_save, new, history, on_disk, plan)],
+            on_finish=functools.partial(self._note_files, new),
+        )
+        gone = list(plan.to_delete)
+        if not plan.keep_overwritten_as:
+            gone.append(prefix)
         return plan.added_to(update, view, reports.orphans(view, gone))
+
+    def _note_save(
+        self, new: Saved, history: History, others: Sequence[Saved], plan: sparing.Plan
+    ) -> None:
+        deleted = set(plan.to_delete)
+        self.history = history
+        self.latest = new.prefix
+        self.on_disk = [saved for saved in [*others, new] if saved.prefix not in deleted]
+        seen = {prefix: digest for prefix, digest in self._seen.items() if prefix not in deleted}
+        seen[new.prefix] = None
+        if plan.keep_overwritten_as:
+            seen[self._own(plan.keep_overwritten_as)] = None
+        self._seen = seen
+
+    def _note_files(self, new: Saved, names: list[str]) -> None:
+        digest = digest_of(files.read(new.prefix + ".index") or b"")
+        self._seen[new.prefix] = digest
+        statuses = [files.status(self._own(name)) for name in names]
+        self._survey.add(new._replace(digest=digest), statuses)
 
     def _make_room(
         self, new: Saved, on_disk: list[Saved], view: DirectoryView
@@ -296,7 +315,7 @@ class CheckpointDirectory:
 
     def _later_than(self, target: str, view: DirectoryView, spared: list[ledger.Entry]) -> set[str]:
         """Returns this run's checkpoints that were saved after `target`."""
-        order = list(filter(self._is_of_series, self._stated(view)))
+        order = list(self._stated(view))
         positions = {
             p: position for position, p in enumerate(order) if not layout.parse(p).set_aside
         }

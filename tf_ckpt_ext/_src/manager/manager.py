@@ -24,7 +24,7 @@ from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.manager.schedule import Schedule
 from tf_ckpt_ext._src.objects import changes, children, object_graph
-from tf_ckpt_ext._src.restore import objects
+from tf_ckpt_ext._src.restore import restoring
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes, policies, survey
 from tf_ckpt_ext._src.retention.sparing import UntakenKeys
@@ -182,7 +182,9 @@ class CheckpointManager(tf.train.CheckpointManager):
         stem = files.absolute(self._checkpoint_prefix)
         self._run_directory = CheckpointDirectory(stem, retention)
         write = _IncrementalWriter().write if incremental else writing.write_values
-        self._write_values = self._run_directory.sparer.lineage.checking(write)
+        self._write_values = functools.partial(
+            self._run_directory.sparer.lineage.write_and_check, write
+        )
         self._absolute_directory = files.absolute(self._directory)
         self._ranking: policies.Ranking | None = None
         if best_metric:
@@ -211,7 +213,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._is_rolling_back = False
         self._edits: list[str] = []  # That the last restore has taken up.
         self._note_setups()
-        objects.listeners.add(self)
+        restoring.listeners.add(self)
 
     @property
     def directory(self) -> str:
@@ -332,7 +334,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         new = directory.describe_new(number, step, numbers)
         extras = Extras(
             async_save=self._async_save,
-            update=functools.partial(directory.plan_save, new),
+            plan_update=functools.partial(directory.plan_save, new),
             records=survey.records_of(new),
             own_records=self._unasked_records,
             write=self._write_values,
@@ -475,7 +477,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         """
         strict = self._strict if strict is None else strict
         options = RestoreOptions(strict, on_pipeline_change, memory_limit, is_whole_run=True)
-        prepare = functools.partial(objects.Restore, self._objects, options)
+        prepare = functools.partial(restoring.Restore, self._objects, options)
         directory, restore = self._run_directory, None
         self._note_setups()
         with cluster.Decision("restore") as choice:
@@ -522,7 +524,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         prefix = cluster.on_all("path", lambda: locate.read(save_path, lambda b: b.prefix))
         self._run_directory.require_own(prefix)
         prepare = functools.partial(
-            objects.Restore, self._objects, RestoreOptions(self._strict, is_whole_run=True)
+            restoring.Restore, self._objects, RestoreOptions(self._strict, is_whole_run=True)
         )
         self._is_rolling_back = True
         try:
@@ -534,7 +536,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
         self._run_directory.load()
 
-    def _assign(self, prepare: Callable[[], objects.Restore]) -> None:
+    def _assign(self, prepare: Callable[[], restoring.Restore]) -> None:
         restore = cluster.on_all("checks", prepare)
         digests = cluster.gather("checkpoint", lambda: restore.bundle.digest)
         if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:
@@ -543,7 +545,7 @@ class CheckpointManager(tf.train.CheckpointManager):
                 "on the chief. Nothing was restored. All workers must share one file system."
             )
         status = restore.assign()
-        objects.make_save_counter(self._objects, status)
+        restoring.make_save_counter(self._objects, status)
         if not tf.executing_eagerly() and (session := tf.compat.v1.get_default_session()):
             status.run_restore_ops(session)
         self._last_checkpoint_step, self._last_saved = self._step(), None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,6 @@ from tf_ckpt_ext._src.storage import commit, files, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
-Write = Callable[[str, Sequence[writing.Value], str | None], None]
 # Damage, or a V1 file with a type that TensorFlow's reader lacks. A failing store is neither.
 _UNREADABLE = (errors.CheckpointError, tf.errors.UnimplementedError, tf.errors.DataLossError)
 
@@ -43,23 +42,17 @@ class Lineage:
             self._non_finite.pop(gone, None)
         self._non_finite[name] = non_finite
 
-    def checking(self, write: Write) -> Write:
-        """Returns `write`, which now checks the values meanwhile, so that none is read back."""
+    def write_and_check(
+        self, write: writing.Write, prefix: str, values: Sequence[writing.Value], device: str | None
+    ) -> None:
+        """Checks the values while `write` writes them, so that none has to be read back."""
+        writing_job = functools.partial(write, prefix, values, device)
+        checking_job = functools.partial(self._check, prefix, values)
+        threads.side_by_side([writing_job, checking_job])
 
-        def write_and_check(
-            prefix: str, values: Sequence[writing.Value], device: str | None
-        ) -> None:
-            def check() -> None:
-                positions = finiteness.non_finite([value.tensor for value in values])
-                self._checked = {prefix: {values[position].key for position in positions}}
-
-            jobs: list[Callable[[], None]] = [
-                functools.partial(write, prefix, values, device),
-                check,
-            ]
-            threads.each(lambda job: job(), jobs, 2)
-
-        return write_and_check
+    def _check(self, prefix: str, values: Sequence[writing.Value]) -> None:
+        positions = finiteness.non_finite([value.tensor for value in values])
+        self._checked = {prefix: {values[position].key for position in positions}}
 
     def non_finite_keys(self, staged: commit.Staged) -> Set[str]:
         if staged.staged_prefix in self._checked:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
@@ -36,15 +37,11 @@ class Plan(NamedTuple):
     def added_to(
         self, update: commit.Update, view: DirectoryView, also_prune: Iterable[str]
     ) -> commit.Update:
-        def on_commit() -> None:
-            update.on_commit()
-            self.on_commit()
-
         doomed = [path for prefix in self.to_delete for path in view.checkpoint_files(prefix)]
         return dataclasses.replace(
             update,
             prune=[*doomed, *also_prune],
-            on_commit=on_commit,
+            on_commit=[*update.on_commit, self.on_commit],
             keep_overwritten_as=self.keep_overwritten_as,
             side_files=self.side_files,
         )
@@ -122,14 +119,17 @@ class Sparer:
                 ledger.spared[position] = entry._replace(is_overdue=True)
         after = ledger.encode()
 
-        def remember() -> None:
-            self._last[layout.parse(name).series] = new
-            self._untaken = None
-            self._copied_in.discard(name)
-            self.lineage.advance(name, non_finite, [files.split(p)[1] for p in to_delete])
+        side_files = {}
+        if after != before:
+            side_files[ledger_lib.FILE] = after
+        note = functools.partial(self._note_save, name, new, non_finite, to_delete)
+        return Plan(sorted(to_delete), kept_as, side_files, note)
 
-        side_files = {} if after == before else {ledger_lib.FILE: after}
-        return Plan(sorted(to_delete), kept_as, side_files, remember)
+    def _note_save(self, name: str, new: Saved, non_finite: Set[str], deleted: Set[str]) -> None:
+        self._last[layout.parse(name).series] = new
+        self._untaken = None
+        self._copied_in.discard(name)
+        self.lineage.advance(name, non_finite, [files.split(prefix)[1] for prefix in deleted])
 
     def _spare_earlier_run(self, ledger: Ledger, staged: commit.Staged, new: Saved) -> None:
         view = staged.view

@@ -27,6 +27,7 @@ _BATCH = 25  # Frequent announcements are confirmed and deleted this many at a t
 _POLL_MS = 1000  # A wait inside TensorFlow cannot be interrupted.
 _REPORT_SECONDS = 10.0
 _CHIEFS_REPORT_SECONDS = 4.0  # It waits only for the others to arrive, and they wait for its work.
+_OUTCOME = "_tf_ckpt_outcome"  # The attribute of an error that another worker has sent.
 _PREEMPTION_NOTICE = "TF_DEFAULT_PREEMPTION_NOTICE_KEY"
 _SAME_CALLS = "Every worker must make the same calls, and save under the same name."
 _CHIEF_ALONE = (
@@ -77,16 +78,17 @@ class Decision:
 
     def __init__(self, topic: str, *, is_frequent: bool = False) -> None:
         self.result: Any = None
-        self._rank, self._count = rank(), workers()
+        self._rank, self.count = rank(), workers()
         self.is_ours = self._rank == 0
-        if self._count > 1:
+        if self.count > 1:
             _calls[topic] += 1
         self._topic, self._number, self._is_frequent = topic, _calls[topic], is_frequent
         self._key = self._key_of(self._number)
 
     def _key_of(self, number: int) -> str:
-        batch = f"/batch-{number // _BATCH}" * self._is_frequent
-        return f"tf_ckpt_ext/{self._topic}{batch}/{number}"
+        if self._is_frequent:
+            return f"tf_ckpt_ext/{self._topic}/batch-{number // _BATCH}/{number}"
+        return f"tf_ckpt_ext/{self._topic}/{number}"
 
     def overrule(self, result: object) -> None:
         """Lets any worker settle the first of the topic's decisions that the chief has not made."""
@@ -106,7 +108,7 @@ class Decision:
             outcome = self._quick_look() or _await(self._key, f"the chief's {self._topic}") or {}
             _put(f"{self._key}/heard-{self._rank}", {})
             self.result = _result_of(outcome)
-        elif self._count > 1:
+        elif self.count > 1:
             try:
                 _put(self._key, _outcome(self.result, error))
             except tf.errors.AlreadyExistsError:  # A worker has overruled it.
@@ -149,7 +151,7 @@ class Decision:
             return self.result
         with self:
             results = [work()]
-            for number in range(1, self._count):
+            for number in range(1, self.count):
                 whose = f"worker {number}'s {self._topic}"
                 if (outcome := _await(f"{self._key}/from-{number}", whose, patience)) is None:
                     raise errors.CheckpointError(f"Gave up waiting for {whose}. {_CHIEF_ALONE}")
@@ -203,15 +205,18 @@ def _get(key: str, milliseconds: int = 0) -> dict[str, Any]:
 
 
 def _outcome(result: object, error: BaseException | None) -> dict[str, Any]:
+    """Returns the message that tells the other workers of a result, or of an error."""
     if error is None:
         return {"result": result}
+    if hasattr(error, _OUTCOME):  # It is another worker's, and is passed on as it came.
+        return getattr(error, _OUTCOME)
     kinds = [kind.__name__ for kind in _SHARED_ERRORS if isinstance(error, kind)]
-    who = f"Worker {rank()}" if rank() else "The chief"
-    is_named = bool(kinds) and isinstance(error, errors.CheckpointError)
-    message = str(error) if is_named else f"{type(error).__name__}: {error}"
-    if not message.startswith("Worker "):  # Else the chief is passing it on.
-        message = f"{who} failed. {message}"
-    return {"kinds": kinds, "error": message}
+    who = "The chief"
+    if not is_chief():
+        who = f"Worker {rank()}"
+    if kinds and isinstance(error, errors.CheckpointError):
+        return {"kinds": kinds, "error": f"{who} failed. {error}"}
+    return {"kinds": kinds, "error": f"{who} failed. {type(error).__name__}: {error}"}
 
 
 def _result_of(outcome: dict[str, Any]) -> Any:
@@ -219,7 +224,9 @@ def _result_of(outcome: dict[str, Any]) -> Any:
         return outcome.get("result")
     kinds = [kind for kind in _SHARED_ERRORS if kind.__name__ in outcome["kinds"]]
     ours = next((k for k in kinds if issubclass(k, errors.CheckpointError)), errors.CheckpointError)
-    raise ours(outcome["error"])._with_tf_types(*kinds)
+    error = ours(outcome["error"])._with_tf_types(*kinds)
+    setattr(error, _OUTCOME, outcome)
+    raise error
 
 
 def _await(key: str, what: str, patience: float = math.inf) -> dict[str, Any] | None:

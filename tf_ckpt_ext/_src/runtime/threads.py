@@ -50,6 +50,11 @@ def each(work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int)
     return [results[position] for position in range(len(items))]
 
 
+def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
+    """Runs each job on a thread of its own."""
+    each(lambda job: job(), jobs, len(jobs))
+
+
 def batches(items: Sequence[_Item], sizes: Sequence[int], limit: int) -> list[list[_Item]]:
     """Cuts `items`, in order, into runs of at most `limit`. A larger item is a run of its own."""
     runs: list[list[_Item]] = []

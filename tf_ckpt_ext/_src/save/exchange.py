@@ -6,7 +6,7 @@ import base64
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -46,18 +46,19 @@ class Exchange:
             elif key in distributed and not distributed[key].trainable:
                 self.copies[key] = [tensor, *replicas.read(distributed[key], tensor)]
 
-    def prepare(self, name: str) -> Callable[[], None]:
-        """On the caller's thread, for the checkpoint `name`. Any thread may run the result."""
-        if cluster.workers() == 1:
-            return lambda: self._conclude([None])
-        offer, answer = (cluster.Decision(f"{step}/{name}") for step in ("save", "state"))
+    def announce(self, name: str) -> None:
+        """Takes this save's turn among the workers' decisions, on the caller's thread."""
+        self._offer = cluster.Decision(f"save/{name}")
+        self._answer = cluster.Decision(f"state/{name}")
 
-        def run() -> None:
-            chiefs = offer.make(self._digests)
-            share = (lambda: None) if offer.is_ours else functools.partial(self._share, chiefs)
-            answer.make_from_all(share, self._conclude, _PATIENCE_SECONDS)
-
-        return run
+    def run(self) -> None:
+        """The chief offers its digests, and each other worker answers with what differs."""
+        if self._offer.count == 1:
+            self._conclude([None])
+            return
+        chiefs = self._offer.make(self._digests)
+        share = functools.partial(self._share, chiefs)
+        self._answer.make_from_all(share, self._conclude, _PATIENCE_SECONDS)
 
     def _digests(self) -> dict[str, str]:
         if self.error:
@@ -67,18 +68,20 @@ class Exchange:
 
     def _share(self, chiefs: Mapping[str, str]) -> _Sent:
         """Returns what is not as the chief has it."""
+        if self._offer.is_ours:
+            return {}
         differing = {key for key, digest in self._digests().items() if digest != chiefs.get(key)}
-        found = {key: [self.own[key]] for key in differing & self.own.keys()}
+        shares_by_key = {key: [self.own[key]] for key in differing & self.own.keys()}
         for key, (saved, *rows) in self.copies.items():
             if key in differing or _differ(saved, rows):
-                found[key] = rows
-        encoded = {key: list(map(_encode, tensors)) for key, tensors in found.items()}
+                shares_by_key[key] = rows
+        encoded = {key: list(map(_encode, tensors)) for key, tensors in shares_by_key.items()}
         _refuse_too_large(encoded)
         return encoded
 
     def _conclude(self, results: Sequence[Any]) -> None:
         sent = results[1:]
-        workers = cluster.workers()
+        workers = len(results)
         added, keys = {}, set()
         for key, (saved, *rows) in self.copies.items():
             if any(key in theirs for theirs in sent) or _differ(saved, rows):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -76,12 +77,11 @@ class _SingleEvaluation(_Base):
     ) -> tf.compat.v1.train.SaverDef:
         eager = tf.executing_eagerly()
         evaluate = bool(kwargs.get("build_save", True))
-        stand_ins = {
-            f"{number:09d}": s
-            if isinstance(s, RecordSaveable)
-            else Evaluated(s, evaluate=evaluate, reshape=reshape)
-            for number, s in enumerate(var_lists.to_saveables(names_to_saveables))
-        }
+        stand_ins = {}
+        for number, saveable in enumerate(var_lists.to_saveables(names_to_saveables)):
+            if not isinstance(saveable, RecordSaveable):
+                saveable = Evaluated(saveable, evaluate=evaluate, reshape=reshape)
+            stand_ins[f"{number:09d}"] = saveable
         # TensorFlow's sharding works only in a graph.
         saver_def = super()._build_internal(
             stand_ins, False, sharded and not eager, *args, **kwargs
@@ -176,10 +176,19 @@ def capture_for(
     records = capture.strings({**entries, **capture.pipeline_records(saveables)})
     frozen = [*map(Evaluated, saveables), *(RecordSaveable(r.tensor, r.key) for r in records)]
 
-    def write(prefix: str) -> None:
-        compat.build_saver_ops(builder, frozen, name=name, filename=prefix, build_restore=False)
+    return _CapturedForBuilder(builder, frozen, name)
 
-    return Captured(write)
+
+@dataclasses.dataclass
+class _CapturedForBuilder(Captured):
+    builder: _Base
+    saveables: collect.Saveables
+    name: str | None
+
+    def write(self, prefix: str) -> None:
+        compat.build_saver_ops(
+            self.builder, self.saveables, name=self.name, filename=prefix, build_restore=False
+        )
 
 
 def with_single_evaluation(builder: _Base) -> _Base:

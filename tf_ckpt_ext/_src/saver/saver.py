@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import numbers
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from absl import logging
@@ -19,8 +20,8 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.objects import layer_state
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.assignment import Assignment
-from tf_ckpt_ext._src.restore.objects import note_restored
 from tf_ckpt_ext._src.restore.pending import PendingValues
+from tf_ckpt_ext._src.restore.restoring import note_restored
 from tf_ckpt_ext._src.retention import policies
 from tf_ckpt_ext._src.runtime import garbage
 from tf_ckpt_ext._src.save import eager, objects, saving
@@ -39,6 +40,7 @@ from tf_ckpt_ext._src.saver import (
     unsaved,
     var_lists,
 )
+from tf_ckpt_ext._src.saver.session_save import CapturedInSession
 from tf_ckpt_ext._src.storage import commit, files, layout, locate, state_file, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.storage.view import DirectoryView
@@ -163,7 +165,8 @@ class Saver(tf.compat.v1.train.Saver):
             return super().build()
         var_list = self._var_list
         if var_list is None:
-            var_list = self._whole_graph = unsaved.saveables_of(_v1.get_default_graph())
+            var_list = unsaved.saveables_of(_v1.get_default_graph())
+            self._whole_graph = var_list
         saveables = var_lists.to_saveables(var_list) if var_list else []
         self._iterators = [s for s in saveables if isinstance(s, IteratorSaveable)]
         self._python_states = [s for s in saveables if var_lists.is_python_state(s)]
@@ -214,64 +217,61 @@ class Saver(tf.compat.v1.train.Saver):
             ValueError: `latest_filename` has a directory, or is the checkpoint's own name.
             RuntimeError: The ops have not been built.
         """
-        started, save_path = time.time(), files.user_path(save_path)
+        started = time.time()
+        save_path = files.user_path(save_path)
         state_name = os.fsdecode(latest_filename or state_file.DEFAULT_NAME)
-        self._require_valid_call(sess, save_path if global_step is None else None, state_name)
+        self._require_valid_call(sess, save_path, global_step, state_name)
         prefix = self._numbered(sess, save_path, global_step)
-        self._put_back_iterators(sess, None if global_step is None else prefix)
-        self._warn_of_unsaved(sess)
-        write_values = writing.write_values if self._sharded else writing.write_one_file
+        write = writing.write_values if self._sharded else writing.write_one_file
         extras = Extras(
-            update=functools.partial(
-                self._retain, prefix, state_name if write_state else None, meta_graph_suffix
+            plan_update=functools.partial(
+                self._plan_update, prefix, state_name if write_state else None, meta_graph_suffix
             ),
-            records=layers.records_of(self._wholes()) if tf.executing_eagerly() else {},
-            write=self._sparers.beside(prefix).lineage.checking(write_values),
+            write=functools.partial(self._sparers.beside(prefix).lineage.write_and_check, write),
         )
-        captured = self._capture(extras) if tf.executing_eagerly() else self._in_session(sess)
 
-        def write(staged: str) -> str | None:
-            written = None if self._is_empty else captured.write(staged)
-            if write_meta_graph and not tf.executing_eagerly():
-                with sess.graph.as_default():  # type: ignore[union-attr]
-                    self.export_meta_graph(
-                        compat.meta_graph_filename(staged, meta_graph_suffix),
-                        strip_default_attrs=strip_default_attrs,
-                        save_debug_info=save_debug_info,
-                    )
-            return written
-
-        if self._is_empty:
-            return write(prefix)
-        finish = saving.writer(
-            prefix, captured._replace(write=write), extras, compat.SAVER_LABEL, started
-        )
-        try:
-            with iterator_checks.explaining_failed_save(self._iterators):
-                prefix = finish()
-        except (
-            tf.errors.FailedPreconditionError,
-            tf.errors.NotFoundError,
-            tf.errors.AlreadyExistsError,
-        ) as error:
-            if files.is_directory(files.split(save_path)[0]):
-                raise
-            raise ValueError(
-                f"Parent directory of {save_path} doesn't exist, can't save."
-            ) from error
         if tf.executing_eagerly():
-            self.saver_def.filename_tensor_name = self.saver_def.save_tensor_name = prefix
+            captured = self._capture_eagerly(extras)
+        else:
+            self._put_back_iterators(sess, None if global_step is None else prefix)
+            self._warn_of_unsaved(sess)
+            export = functools.partial(
+                self.export_meta_graph,
+                strip_default_attrs=strip_default_attrs,
+                save_debug_info=save_debug_info,
+            )
+            captured = CapturedInSession(
+                sess,
+                None if self._is_empty else self.saver_def,
+                self._feeds(sess),
+                export if write_meta_graph else None,
+                meta_graph_suffix,
+            )
+            if self._is_empty:
+                captured.write(prefix)
+        if self._is_empty:
+            return None
+
+        with (
+            _explaining_lost_parent(save_path),
+            iterator_checks.explaining_failed_save(self._iterators),
+        ):
+            prefix = saving.Save(prefix, captured, extras, compat.SAVER_LABEL, started).run()
+        if tf.executing_eagerly():
+            self.saver_def.filename_tensor_name = prefix
+            self.saver_def.save_tensor_name = prefix
         return prefix
 
-    def _require_valid_call(self, sess: object, plain_path: str | None, state_name: str) -> None:
-        """`plain_path` is the checkpoint's prefix, if no step is appended to it."""
+    def _require_valid_call(
+        self, sess: object, save_path: str, step: object, state_name: str
+    ) -> None:
         objects.refuse_in_function("Saver.save")
         if not tf.executing_eagerly() and not self._is_built:
             raise RuntimeError("`build()` should be called before save if defer_build==True")
         if os.path.dirname(state_name):
             raise ValueError(f"'latest_filename' must not contain path components: {state_name}")
-        if plain_path and files.split(plain_path)[1] == state_name and not self._sharded:
-            raise ValueError(f"'latest_filename' collides with 'save_path': both are {plain_path}.")
+        if step is None and files.split(save_path)[1] == state_name and not self._sharded:
+            raise ValueError(f"'latest_filename' collides with 'save_path': both are {save_path}.")
         if not tf.executing_eagerly() and not isinstance(sess, compat.SessionInterface):
             raise TypeError(f"'sess' must be a Session; got {sess!r}.")
 
@@ -288,11 +288,11 @@ class Saver(tf.compat.v1.train.Saver):
         restore. This save is the first that we hear of it, and comes before any step.
         """
         restored, self._restored = self._restored, None
-        is_fresh = (
-            restored and prefix and restored[0]() is sess and layout.is_same(restored[1], prefix)
-        )
-        if is_fresh and self._is_in_managed_session and self._iterators:
-            locate.read(prefix or "", functools.partial(self._ops(sess).restore_iterators, sess))
+        if not (restored and prefix and self._is_in_managed_session and self._iterators):
+            return
+        session, restored_prefix = restored
+        if session() is sess and layout.is_same(restored_prefix, prefix):
+            locate.read(prefix, functools.partial(self._ops(sess).restore_iterators, sess))
 
     def _warn_of_unsaved(self, sess: tf.compat.v1.Session | None) -> None:
         if self._whole_graph is not None and not self._is_empty:
@@ -307,19 +307,11 @@ class Saver(tf.compat.v1.train.Saver):
                     iterator.name,
                 )
 
-    def _in_session(self, sess: tf.compat.v1.Session) -> Captured:
+    def _feeds(self, sess: tf.compat.v1.Session) -> dict[tf.Tensor, str]:
+        """Returns what the save op cannot read for itself: our records, and Python's state."""
         records = capture.pipeline_records(self._iterators, sess)
         records.update({state.name: state.op.serialize() for state in self._python_states})
-        feeds = {self._record_feeds[key]: record for key, record in records.items()}
-
-        def write(prefix: str) -> str:
-            names = self.saver_def
-            written = sess.run(
-                names.save_tensor_name, {**feeds, names.filename_tensor_name: prefix}
-            )
-            return tf.compat.as_str(written)
-
-        return Captured(write)
+        return {self._record_feeds[key]: record for key, record in records.items()}
 
     @garbage.paused()
     def _eager_saveables(self) -> collect.Saveables:
@@ -331,7 +323,8 @@ class Saver(tf.compat.v1.train.Saver):
         self._is_empty = not saveables
         return saveables
 
-    def _capture(self, extras: Extras) -> Captured:
+    def _capture_eagerly(self, extras: Extras) -> Captured:
+        extras = dataclasses.replace(extras, records=layers.records_of(self._wholes()))
         saveables = self._eager_saveables()
         self.saver_def = _v1.train.SaverDef(
             max_to_keep=self._max_to_keep or 0,
@@ -343,11 +336,11 @@ class Saver(tf.compat.v1.train.Saver):
             return eager.capture_saveables(saveables, extras)
         return builder_lib.capture_for(self._builder, saveables, extras.records, self._name)
 
-    def _retain(
+    def _plan_update(
         self, given: str, state_name: str | None, meta_suffix: str, staged: commit.Staged
     ) -> commit.Update:
         """`given` is the prefix in the user's spelling. Without a state file, none is dropped."""
-        prefix = given.removesuffix(files.split(given)[1]) + files.split(staged.prefix)[1]
+        prefix = files.with_name(given, files.split(staged.prefix)[1])
         update = commit.Update(None)
         pruning = policies.Pruning([], set())
         if state_name:
@@ -379,17 +372,21 @@ class Saver(tf.compat.v1.train.Saver):
             catch_up=self._adopt_existing,
         )
 
-        def remember() -> None:
-            self._adopted.add(state_path)
-            if self.saver_def.max_to_keep or self._adopt_existing:
-                self._last_checkpoints = kept
-                self._next_checkpoint_time = next_time
-
         # Another writer, or the user, may have deleted some.
-        state = state_file.StateFile([*(p for p, _ in kept[:-1] if layout.exists(p)), prefix])
-        return commit.Update(
-            state, [], view.state_name, self._save_relative_paths, remember
-        ), pruning
+        earlier = [path for path, _ in kept[:-1] if layout.exists(path)]
+        update = commit.Update(
+            state_file.StateFile([*earlier, prefix]),
+            state_name=view.state_name,
+            relative=self._save_relative_paths,
+            on_commit=[functools.partial(self._note_save, state_path, kept, next_time)],
+        )
+        return update, pruning
+
+    def _note_save(self, state_path: str, kept: history.Dated, next_time: float) -> None:
+        self._adopted.add(state_path)
+        if self.saver_def.max_to_keep or self._adopt_existing:
+            self._last_checkpoints = kept
+            self._next_checkpoint_time = next_time
 
     def recover_last_checkpoints(self, checkpoint_paths: Sequence[files.Path]) -> None:
         """Brings existing checkpoints under `max_to_keep`, with the times of their files.
@@ -522,6 +519,21 @@ class Saver(tf.compat.v1.train.Saver):
         if self._restore_ops is None or self._restore_ops.graph is not graph:
             self._restore_ops = session_ops.SaverOps(graph, self.saver_def, self._iterators)
         return self._restore_ops
+
+
+@contextlib.contextmanager
+def _explaining_lost_parent(save_path: str) -> Iterator[None]:
+    """Gives TensorFlow's error for a directory that is not there, and cannot be made."""
+    try:
+        yield
+    except (
+        tf.errors.FailedPreconditionError,
+        tf.errors.NotFoundError,
+        tf.errors.AlreadyExistsError,
+    ) as error:
+        if files.is_directory(files.split(save_path)[0]):
+            raise
+        raise ValueError(f"Parent directory of {save_path} doesn't exist, can't save.") from error
 
 
 def import_meta_graph(

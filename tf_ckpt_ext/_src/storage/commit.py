@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
+from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.storage import files, journal, layout, staging, state_file
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
@@ -20,7 +21,7 @@ class Update:
     prune: Sequence[str] = ()  # Paths of files.
     state_name: str = state_file.DEFAULT_NAME
     relative: bool = True
-    on_commit: Callable[[], None] = lambda: None  # Called once the update is bound to happen.
+    on_commit: Sequence[Action] = ()  # Called once the update is bound to happen.
     # Called with the names of the new tensor files once it has, still under the lock.
     on_finish: Callable[[list[str]], None] = lambda names: None
     keep_overwritten_as: str | None = None  # A new name for the checkpoint that is overwritten.
@@ -37,49 +38,52 @@ class Staged:
     view: DirectoryView  # The directory without it.
 
 
-def commit(
-    prefix: str,
-    write: Callable[[str], str | None],
-    update: Callable[[Staged], Update] | None = None,
-) -> str:
-    """Saves a checkpoint so that a failure at any moment leaves the old or the new one whole.
+class Transaction:
+    """One save into a locked directory. A failure at any moment leaves the old or the new whole.
 
-    Args:
-        prefix: Where the checkpoint goes.
-        write: Writes all its files at the prefix that it is given. Returns the prefix to read
-            them by, if that is another one (a sharded V1 checkpoint).
-        update: Plans the state file and the pruning. Runs under the lock.
-
-    Returns:
-        The prefix to read the checkpoint by.
+    Its user writes the checkpoint at `staged_prefix`, plans an `Update` and calls `commit`.
     """
-    directory, name = files.split(prefix)
-    with staging.writing_in(directory) as folder:
+
+    def __init__(self, prefix: str, folder: str) -> None:
+        self._prefix = prefix
+        self._folder = folder
+        self.staged_prefix = files.join(folder, files.split(prefix)[1])
+        self.is_sealed = False  # From then on, a failure leaves the rest to the next save.
+
+    def staged(self, written: str | None) -> Staged:
+        """Describes what has been written. A sharded V1 checkpoint is read by another prefix."""
+        name = files.split(written or self.staged_prefix)[1]
+        prefix = files.with_name(self._prefix, name)
+        return Staged(prefix, files.join(self._folder, name), DirectoryView.around(prefix))
+
+    def commit(self, staged: Staged, update: Update) -> str:
+        """Puts the checkpoint in its place, and returns the prefix to read it by."""
+        name = _stage_update(update, self._folder, files.split(staged.prefix)[1], staged.view)
+        record = _seal(self._folder, name, update, staged.view)
+        self.is_sealed = True
+        for note in update.on_commit:
+            note()
+
+        staging.carry_out(self._folder, record)
+        journal.discard(self._folder)
+        inside = set(files.inside(update.prune, staged.view.directory))
+        staging.prune([path for path in update.prune if path not in inside])
+        update.on_finish(layout.members(name, sorted(record.moves)))
+        return files.with_name(self._prefix, name)
+
+
+@contextlib.contextmanager
+def transaction(prefix: str) -> Iterator[Transaction]:
+    """Locks the directory of `prefix`. What is not committed in the block is discarded."""
+    with staging.writing_in(files.split(prefix)[0]) as folder:
+        opened = Transaction(prefix, folder)
         try:
-            staged = files.join(folder, name)
-            written = files.split(write(staged) or staged)[1]
-            prefix = prefix.removesuffix(name) + written
-            view = DirectoryView(directory)
-            planned = None
-            if update:
-                planned = update(Staged(prefix, files.join(folder, written), view))
-                written = _stage_update(planned, folder, written, view)
-                prefix = prefix.removesuffix(files.split(prefix)[1]) + written
-            record = _seal(folder, written, planned, view)
+            yield opened
         except BaseException:
-            with contextlib.suppress(OSError, tf.errors.OpError):
-                journal.discard(folder)
+            if not opened.is_sealed:
+                with contextlib.suppress(OSError, tf.errors.OpError):
+                    journal.discard(folder)
             raise
-        # From here on, a failure leaves the folder for the next save to finish.
-        if planned:
-            planned.on_commit()
-        staging.carry_out(folder, record)
-        journal.discard(folder)
-        if planned:
-            inside = set(files.inside(planned.prune, directory))
-            staging.prune([path for path in planned.prune if path not in inside])
-            planned.on_finish(layout.members(written, sorted(record.moves)))
-    return prefix
 
 
 def _stage_update(update: Update, folder: str, name: str, view: DirectoryView) -> str:
@@ -128,7 +132,7 @@ def roll_back(
         journal.discard(folder)
 
 
-def _seal(folder: str, name: str, update: Update | None, view: DirectoryView) -> journal.Journal:
+def _seal(folder: str, name: str, update: Update, view: DirectoryView) -> journal.Journal:
     """Syncs what was staged and marks it complete."""
     directory = files.split(folder)[0]
     staged = [n for n in files.listing(folder) if not files.is_directory(files.join(folder, n))]
@@ -153,9 +157,8 @@ def _seal(folder: str, name: str, update: Update | None, view: DirectoryView) ->
         prune=prune,
         lacks_links=not files.can_link(files.join(folder, moves[-1])),
     )
-    if update:
-        prune += [files.split(path)[1] for path in files.inside(update.prune, directory)]
-    if update and update.state:
+    prune += [files.split(path)[1] for path in files.inside(update.prune, directory)]
+    if update.state:
         via_staging = [*update.state.prefixes[:-1], files.join(folder, name)]
         staged_state = dataclasses.replace(update.state, prefixes=via_staging)
         record = dataclasses.replace(

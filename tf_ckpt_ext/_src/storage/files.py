@@ -120,6 +120,11 @@ def split(path: str) -> tuple[str, str]:
     return directory + "/" * directory.endswith(":/"), name
 
 
+def with_name(path: str, name: str) -> str:
+    """Returns `path` with another last part. Its directory keeps its spelling."""
+    return path.removesuffix(split(path)[1]) + name
+
+
 def canonical(path: str) -> str:
     """One spelling for all the paths that name the same file."""
     local = on_disk(path)

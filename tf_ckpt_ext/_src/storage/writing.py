@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.runtime import threads
+from tf_ckpt_ext._src.runtime import threads, walk
 from tf_ckpt_ext._src.storage import files, layout
 
 # Several shards per core let one shard's fsync overlap the next one's write.
@@ -31,15 +32,13 @@ class Value(NamedTuple):
 
 
 Shard = Sequence[Value]
+Write = Callable[[str, Sequence[Value], str | None], None]  # As `write_values` is.
 
 
 def shards_of(values: Sequence[Value]) -> list[Shard]:
-    """One shard for each task, or several where it holds much."""
-    by_host: dict[str, list[Value]] = {}
-    for value in values:
-        by_host.setdefault(value.host, []).append(value)
+    """Returns one shard for each task, or several where it holds much."""
     shards: list[Shard] = []
-    for group in by_host.values():
+    for group in walk.grouped(values, operator.attrgetter("host")).values():
         sizes = [size_of(value.tensor) for value in group]
         parts = min(_MAX_SHARDS, max(1, sum(sizes) // _SHARD_BYTES))
         shards += threads.balance(group, sizes, parts)
@@ -73,7 +72,7 @@ def write_one_file(prefix: str, values: Sequence[Value], io_device: str | None =
     # Windows would not rename a file that is being synced.
     can_sync = files.on_disk(folder) and os.name == "posix"
     is_large = can_sync and sum(size_of(v.tensor) for v in values) > _SHARD_BYTES
-    threads.each(lambda work: work(), [write_all, sync] if is_large else [write_all], 2)
+    threads.side_by_side([write_all, sync] if is_large else [write_all])
 
 
 def write(prefix: str, shards: Sequence[Shard], io_device: str | None = None) -> None:
