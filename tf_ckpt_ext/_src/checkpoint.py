@@ -144,7 +144,7 @@ class Checkpoint(tf.train.Checkpoint):
         # In a tf.function, the base class too restores at once, while tracing.
         with tf.init_scope():
             try:
-                prepared = locate.read(save_path, functools.partial(restoring.Restore, self, asked))
+                prepared = locate.read(save_path, functools.partial(restoring.prepare, self, asked))
             except errors.CheckpointNotFoundError as error:
                 raise error._with_tf_types(phrase=_NOT_FOUND_PHRASE) from None
             return prepared.assign()

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.storage import records
 
+KEY = f"fit{naming.ATTRIBUTES}py_state"
 _RECORD = records.Kind(
     {
         **dict.fromkeys(["epoch", "batch", "step"], numbers.Integral),

@@ -15,6 +15,7 @@ from absl import logging
 from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.fit import final_model, holders
+from tf_ckpt_ext._src.fit import progress as progress_lib
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.manager.machine import MachineCheck
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
@@ -25,7 +26,6 @@ from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes
 from tf_ckpt_ext._src.runtime import background, cluster, warn
 from tf_ckpt_ext._src.runtime.interrupts import Action
-from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.saveables.python_state import StateSaveable
 from tf_ckpt_ext._src.storage import files, locate
@@ -35,7 +35,6 @@ from tf_ckpt_ext._src.values.plain_state import Bookkeeping
 from tf_ckpt_ext._src.values.random_state import GlobalRandomState
 
 _LOSSES = "_tf_ckpt_losses"
-_PROGRESS_KEY = f"fit{naming.ATTRIBUTES}py_state"
 
 
 class _Manager(CheckpointManager):
@@ -133,9 +132,9 @@ class Store:
         prefix = files.join(self.manager.directory, name)
         holder = Bookkeeping(progress=None)
         values = PendingValues(Bundle(prefix), RestoreOptions())
-        if _PROGRESS_KEY in values.entries:
-            item = plan.item_for(StateSaveable(holder, _PROGRESS_KEY), values.entries)
-            assignment.Assignment(plan.Plan([item]), values, RestoreOptions()).run()
+        if progress_lib.KEY in values.entries:
+            item = plan.item_for(StateSaveable(holder, progress_lib.KEY), values.entries)
+            assignment.prepare(plan.Plan([item]), values).run()
         if holder.progress is None:
             return None
         return prefix, Progress.decode(holder.progress, f"The progress of tce.fit in {prefix}")

@@ -477,7 +477,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         """
         strict = self._strict if strict is None else strict
         options = RestoreOptions(strict, on_pipeline_change, memory_limit, is_whole_run=True)
-        prepare = functools.partial(restoring.Restore, self._objects, options)
+        prepare = functools.partial(restoring.prepare, self._objects, options)
         directory, restore = self._run_directory, None
         self._note_setups()
         with cluster.Decision("restore") as choice:
@@ -524,7 +524,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         prefix = cluster.on_all("path", lambda: locate.read(save_path, lambda b: b.prefix))
         self._run_directory.require_own(prefix)
         prepare = functools.partial(
-            restoring.Restore, self._objects, RestoreOptions(self._strict, is_whole_run=True)
+            restoring.prepare, self._objects, RestoreOptions(self._strict, is_whole_run=True)
         )
         self._is_rolling_back = True
         try:
@@ -536,7 +536,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
         self._run_directory.load()
 
-    def _assign(self, prepare: Callable[[], restoring.Restore]) -> None:
+    def _assign(self, prepare: Callable[[], restoring.PreparedRestore]) -> None:
         restore = cluster.on_all("checks", prepare)
         digests = cluster.gather("checkpoint", lambda: restore.bundle.digest)
         if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:

@@ -14,66 +14,90 @@ from tf_ckpt_ext._src.restore.plan import Item, Plan
 from tf_ckpt_ext._src.runtime import cluster, garbage, interrupts, threads
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables import capture, replicas, shapes, shares
-from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.saveables.positions import SeekPlan
 from tf_ckpt_ext._src.saveables.saveables import CheckedSaveable, VariableSaveable
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 
-class Assignment:
-    """Made from a checked plan, it reads the values and changes nothing until `run` is called."""
+def prepare(plan: Plan, values: PendingValues) -> Assignment:
+    """Reads the values of a checked plan, and lets the saveables check theirs. Changes nothing."""
+    assignment = Assignment(values, plan.layers, plan.requests)
+    for item in plan.items:
+        if request := _replicas_request(item, values):
+            assignment.replica_requests[id(item)] = request
+            assignment.requests.append(request)
+    values.prefetch(assignment.requests)
+    _require_own_state(plan, values)
+    for item in plan.items:
+        assignment.add(item)
+    return assignment
 
-    def __init__(self, plan: Plan, values: PendingValues, options: RestoreOptions) -> None:
-        self._values, self._options = values, options
-        self._copies = {id(item): r for item in plan.items if (r := self._copies_for(item))}
-        self._requests, self._layers = [*plan.requests, *self._copies.values()], plan.layers
-        values.prefetch(self._requests)
-        self._require_own_state(plan)
+
+def _replicas_request(item: Item, values: PendingValues) -> TensorRequest | None:
+    """Asks for each replica's own value, if the file has those of as many replicas."""
+    variable = replicas.variable_of(item.target)
+    if variable is None or len(item.requests) != 1:
+        return None
+    key = replicas.PREFIX + item.requests[0].key
+    entry = values.entries.get(key)
+    if entry is None or entry.shape != (replicas.count(variable), *variable.shape):
+        return None
+    return TensorRequest(key)
+
+
+def _require_own_state(plan: Plan, values: PendingValues) -> None:
+    """On another number of workers, what each had for itself is lost."""
+    record = values.workers
+    if record is None or shares.are_own(record):
+        return
+    differing = set(record["keys"])
+    lost = []
+    for item in plan.items:
+        keys = [request.key for request in item.requests if request.key in differing]
+        if keys and isinstance(item.target, CheckedSaveable):
+            keys = item.target._bound_to_worker(keys, values.record)
+        lost += keys
+    shares.refuse_lost(record["workers"], lost, values.prefix, strict=values.options.strict)
+
+
+class Assignment:
+    """All that a restore is about to change. Only `run` does so."""
+
+    def __init__(
+        self,
+        values: PendingValues,
+        layers: Sequence[layer_state.RestoredLayer],
+        requests: list[TensorRequest],
+    ) -> None:
+        self.requests = requests
+        self.replica_requests: dict[int, TensorRequest] = {}  # By the item's id.
+        self._values = values
+        self._options = values.options
+        self._layers = layers
         self._items: list[Item] = []
         self._actions: list[Action] = []
-        self._moves: list[SeekPlan] = []
-        for item in plan.items:
-            if isinstance(item.target, CheckedSaveable):
-                prepared = item.target._prepare(self._tensors(item), values.record, options)
-                if isinstance(prepared, SeekPlan):
-                    self._moves.append(prepared)
-                else:
-                    self._actions.append(prepared)
-            elif item.conversions:  # Now, since a conversion may refuse.
-                self._actions.append(functools.partial(self._set, item, self._tensors(item)))
+        self._seeks: list[SeekPlan] = []
+
+    def add(self, item: Item) -> None:
+        """Raises if the item's values do not suit its target."""
+        if isinstance(item.target, CheckedSaveable):
+            prepared = item.target._prepare(self._tensors(item), self._values.record, self._options)
+            if isinstance(prepared, SeekPlan):
+                self._seeks.append(prepared)
             else:
-                self._items.append(item)
-
-    def _copies_for(self, item: Item) -> TensorRequest | None:
-        """For each replica's own value, if the file has those of as many replicas."""
-        variable = replicas.variable_of(item.target) if len(item.requests) == 1 else None
-        if (
-            variable is None
-            or (key := replicas.PREFIX + item.requests[0].key) not in self._values.entries
-        ):
-            return None
-        fits = self._values.entries[key].shape == (replicas.count(variable), *variable.shape)
-        return TensorRequest(key) if fits else None
-
-    def _require_own_state(self, plan: Plan) -> None:
-        values, record = self._values, self._values.workers
-        if record is None or shares.are_own(record):
-            return
-        differing, lost = set(record["keys"]), []
-        for item in plan.items:
-            keys = [request.key for request in item.requests if request.key in differing]
-            if keys and isinstance(item.target, CheckedSaveable):
-                keys = item.target._bound_to_worker(keys, values.record)
-            lost += keys
-        shares.refuse_lost(record["workers"], lost, values.prefix, strict=self._options.strict)
+                self._actions.append(prepared)
+        elif item.conversions:  # Now, since a conversion may refuse.
+            self._actions.append(functools.partial(self._set, item, self._tensors(item)))
+        else:
+            self._items.append(item)
 
     def _tensors(self, item: Item) -> Sequence[tf.Tensor]:
         return item.tensors(self._values.get)
 
     def _set(self, item: Item, tensors: Sequence[tf.Tensor]) -> None:
         reshape, variable = self._options.reshape, replicas.variable_of(item.target)
-        if id(item) in self._copies:
-            return replicas.assign(variable, self._values.get(self._copies[id(item)]))
+        if id(item) in self.replica_requests:
+            return replicas.assign(variable, self._values.get(self.replica_requests[id(item)]))
         if variable is not None and replicas.is_integer_sum(variable):
             total = tf.reshape(tensors[0], variable.shape)
             return replicas.assign(variable, replicas.shared_out(total, replicas.count(variable)))
@@ -86,7 +110,7 @@ class Assignment:
         if limit := self._options.memory_limit:
             batches = threads.batches(rest, [self._values.size_of(i.requests) for i in rest], limit)
         steps = [functools.partial(self._assign_batch, batch[::-1]) for batch in batches]
-        hosts = {request.host for request in self._requests}
+        hosts = {request.host for request in self.requests}
         waits = [functools.partial(compat.wait_for_ops, host) for host in hosts]
         refresh = functools.partial(layer_state.refresh, self._layers, self._values.text)
         # The refresh is last: a layer may make a variable in it that `then` waits for.
@@ -94,18 +118,18 @@ class Assignment:
 
     def _restore_positions(self) -> list[Item]:
         """Moves the pipelines, which can still fail. Returns the items that are left to assign."""
-        read = {id(variable) for move in self._moves for variable in move.reads}
+        read = {id(variable) for seek_plan in self._seeks for variable in seek_plan.reads}
         first = [item for item in self._items if _is_input(item, read)] if read else []
         undo = [undo_for([item.target for item in first])]
         try:
             for item in first:
                 self._set(item, self._tensors(item))
-            for move in self._moves:
-                undo.append(move.undo_from_here())
+            for seek_plan in self._seeks:
+                undo.append(seek_plan.undo_from_here())
                 if self._options.is_whole_run:  # All workers make a manager's restore.
-                    cluster.on_all("position", move.seek)
+                    cluster.on_all("position", seek_plan.seek)
                 else:
-                    move.seek()
+                    seek_plan.seek()
         except BaseException:
             interrupts.finish(undo[::-1])
             raise
@@ -125,9 +149,9 @@ class Assignment:
         self._values.release(requests)
 
     def _release(self) -> None:
-        self._values.release(self._requests)
+        self._values.release(self.requests)
         self._actions.clear()
-        self._moves.clear()
+        self._seeks.clear()
 
 
 def _is_input(item: Item, variables: set[int]) -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat, stock_ops
 from tf_ckpt_ext._src.objects import layer_state, object_graph, seeds
+from tf_ckpt_ext._src.restore import assignment
 from tf_ckpt_ext._src.restore import plan as plan_lib
-from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
 from tf_ckpt_ext._src.saveables import naming, variables
@@ -18,48 +18,37 @@ from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
-class NameRestore:
-    """Making one checks and reads everything, and changes nothing."""
+def prepare(
+    checkpoint: tf.train.Checkpoint, bundle: Bundle, options: RestoreOptions
+) -> Callable[[], compat.LoadStatus]:
+    """Checks and reads everything, and returns what assigns it."""
+    nodes = object_graph.View.for_checkpoint(checkpoint).nodes()
+    coordinator = _NameCoordinator(bundle, options)
+    plan = coordinator.plan(nodes)
+    if not plan.items:
+        message = "No variable's name matches. It is a name-based checkpoint, from a Saver."
+        if options.strict:
+            plan.problems.append(Problem(message, (AssertionError,)))
+        elif any(collect.has_state(node.obj) for node in nodes):
+            plan_lib.warn_of_no_match(bundle.prefix, message)
+    plan_lib.check(plan, bundle.entries, bundle.prefix)
 
-    def __init__(
-        self, checkpoint: tf.train.Checkpoint, bundle: Bundle, options: RestoreOptions
-    ) -> None:
-        self._checkpoint, self._bundle, self._options = checkpoint, bundle, options
-        self._nodes = object_graph.View.for_checkpoint(checkpoint).nodes()
-        self._coordinator = coordinator = _NameCoordinator(bundle, options)
-        plan = coordinator.plan(self._nodes)
-        if not plan.items:
-            message = "No variable's name matches. It is a name-based checkpoint, from a Saver."
-            if options.strict:
-                plan.problems.append(Problem(message, (AssertionError,)))
-            elif any(collect.has_state(node.obj) for node in self._nodes):
-                plan_lib.warn_of_no_match(bundle.prefix, message)
-        plan_lib.check(plan, bundle.entries, bundle.prefix)
-        if tf.executing_eagerly():
-            coordinator.values.prefetch([], bundle.entries)
-            self._assignment = Assignment(plan, coordinator.values, options)
-        else:
-            bundle.require_intact()
+    if not tf.executing_eagerly():
+        bundle.require_intact()
+        return functools.partial(stock_ops.restore, checkpoint, bundle, options.tensorflow)
+    coordinator.values.prefetch([], bundle.entries)
+    values = assignment.prepare(plan, coordinator.values)
+    return functools.partial(_assign, checkpoint, coordinator, values, nodes)
 
-    def run(self) -> compat.LoadStatus:
-        if not tf.executing_eagerly():
-            return stock_ops.restore(self._checkpoint, self._bundle, self._options.tensorflow)
-        self._assignment.run(self._wait_for_later_objects)
-        return compat.NameBasedSaverStatus(
-            self._coordinator, seeds.SeedlessView.for_checkpoint(self._checkpoint)
-        )
 
-    def _wait_for_later_objects(self) -> None:
-        @functools.cache
-        def is_replaced(earlier: compat.NameBasedCoordinator) -> bool:
-            is_ours = isinstance(earlier, _NameCoordinator)
-            return is_ours and earlier.values.entries.keys() <= self._bundle.entries.keys()
-
-        for node in self._nodes:
-            compat.set_last_restore(node.obj, self._coordinator.restore_uid)
-            waiting = compat.name_based_restores(node.obj)
-            waiting -= set(filter(is_replaced, waiting))
-            waiting.add(self._coordinator)
+def _assign(
+    checkpoint: tf.train.Checkpoint,
+    coordinator: _NameCoordinator,
+    values: assignment.Assignment,
+    nodes: Sequence[object_graph.Node],
+) -> compat.LoadStatus:
+    values.run(functools.partial(coordinator.wait_for_later_objects, nodes))
+    return compat.NameBasedSaverStatus(coordinator, seeds.SeedlessView.for_checkpoint(checkpoint))
 
 
 class _NameCoordinator(compat.NameBasedCoordinator):
@@ -69,17 +58,28 @@ class _NameCoordinator(compat.NameBasedCoordinator):
         super().__init__(bundle.prefix)
         # In eager mode several variables can have one name.
         self.values = PendingValues(bundle, options, reusable=True)
-        self._options = options
+
+    def wait_for_later_objects(self, nodes: Sequence[object_graph.Node]) -> None:
+        supersedes = functools.cache(self._supersedes)
+        for node in nodes:
+            compat.set_last_restore(node.obj, self.restore_uid)
+            waiting = compat.name_based_restores(node.obj)
+            waiting -= set(filter(supersedes, waiting))
+            waiting.add(self)
+
+    def _supersedes(self, earlier: compat.NameBasedCoordinator) -> bool:
+        is_ours = isinstance(earlier, _NameCoordinator)
+        return is_ours and earlier.values.entries.keys() <= self.values.entries.keys()
 
     def eager_restore(self, trackable: compat.Trackable) -> None:
         plan = self.plan([object_graph.Node(trackable, "")])
         plan_lib.check(plan, self.values.entries, self.save_path)
-        Assignment(plan, self.values, self._options).run()
+        assignment.prepare(plan, self.values).run()
 
     def plan(self, nodes: Sequence[object_graph.Node]) -> Plan:
         """Also notes the objects that have no value, for the status's assertions."""
         plan, entries = Plan(layers=layer_state.layers_among(nodes)), self.values.entries
-        strict = self._options.strict
+        strict = self.values.options.strict
         for node in nodes:
             for saveable in self._saveables(node.obj):
                 item = plan_lib.item_for(saveable, entries, node.obj)

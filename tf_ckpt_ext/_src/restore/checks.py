@@ -61,9 +61,10 @@ def check(
             plan.never_saved.append(node.path)
         elif not seeds.is_seed(obj, node.parent):
             name = naming.describe(variables.name_of(obj), node.path or "The root")
-            cause = ": another optimizer was saved" * identity.is_optimizer(required[0].obj)
-            message = f"{name} has no value in the checkpoint{cause}."
-            plan.problems.append(Problem(message, (AssertionError,)))
+            message = f"{name} has no value in the checkpoint"
+            if identity.is_optimizer(required[0].obj):
+                message += ": another optimizer was saved"
+            plan.problems.append(Problem(f"{message}.", (AssertionError,)))
         elif warn.is_new(restore, ("absent seed", id(obj))):
             plan.absent_seeds.append(node.path)
     if plan.never_saved and not warn.is_new(restore, "never saved"):
@@ -99,7 +100,7 @@ def report(
     plan: Plan,
     outcome: str = plan_lib.PARTLY_RESTORED_MESSAGE,
 ) -> None:
-    """Raises for what is wrong with `plan`. Doubts are errors if strict, and else one warning."""
+    """Raises for what is wrong with `plan`. A suspicion is an error only if strict."""
     refused = mismatches.certain
     if restore.restore_options.strict:
         refused = refused + mismatches.suspected
@@ -133,9 +134,9 @@ def _why_nothing_matches(restore: Coordinator, match: Match) -> str | None:
     live = restore.graph_view.children_of(restore.graph_view.root)
     # An empty Checkpoint is how a program restores the objects that it attaches later.
     is_empty = not live.keys() - {naming.SAVE_COUNTER}
-    if (is_empty and not restore.restore_options.strict) or all(
-        map(graph.is_incidental, graph.below([0]))
-    ):
+    if is_empty and not restore.restore_options.strict:
+        return None
+    if all(map(graph.is_incidental, graph.below([0]))):
         return None
     saved_names = text.some(graph.edges(0), 8)
     live_names = text.some(live, 8) or "nothing"
@@ -156,14 +157,12 @@ def _why_weights_are_missed(graph: SavedGraph, match: Match) -> str | None:
 
 def warn_of_untaken_weights(restore: Coordinator, match: Match) -> None:
     graph = restore.graph
-    node_ids = [
-        waiting.node_id
-        for waiting in match.waiting
-        if isinstance(waiting.owner, compat.AnyLayer)
-        and not can_grow(waiting.owner)
-        and not vocabularies.can_have(waiting.owner)
-        and waiting.name != "optimizer"  # A later `compile` takes that.
-    ]
+    node_ids = []
+    for owner, _, name, node_id in match.waiting:
+        is_built = isinstance(owner, compat.AnyLayer) and not can_grow(owner)
+        # A later `compile` takes an optimizer.
+        if is_built and not vocabularies.can_have(owner) and name != "optimizer":
+            node_ids.append(node_id)
     untaken = [
         node_id
         for node_id in graph.below(node_ids, restore.matched_proto_ids if node_ids else ())

@@ -72,22 +72,21 @@ class Coordinator(compat.RestoreCoordinator):
         self._valued = self._valued or set(self.graph.below([0]))
         return self._valued <= self.matched_proto_ids
 
-    def plan(
-        self,
-        node_id: int,
-        obj: Live,
-        saveables_of: match_objects.SaveablesOf = collect.object_saveables,
-    ) -> tuple[Match, Plan]:
+    def match(self, node_id: int, obj: Live) -> Match:
         """Pairs what is under `obj` with what is under a node."""
-        graph = self.graph
-        match = match_objects.match_graph(
-            graph, node_id, obj, self.graph_view, self.object_by_proto_id
-        )
+        bound = self.object_by_proto_id
+        match = match_objects.match_graph(self.graph, node_id, obj, self.graph_view, bound)
         if self.options.experimental_skip_slot_variables:
-            for slot in (slot for node in graph.nodes for slot in node.slot_variables):
-                match.matched.pop(slot.slot_variable_node_id, None)
+            for node in self.graph.nodes:
+                for slot in node.slot_variables:
+                    match.matched.pop(slot.slot_variable_node_id, None)
+        return match
+
+    def plan(
+        self, match: Match, saveables_of: match_objects.SaveablesOf = collect.object_saveables
+    ) -> Plan:
         entries = self.values.entries
-        return match, match_objects.make_plan(match, graph, entries, self.restore_uid, saveables_of)
+        return match_objects.make_plan(match, self.graph, entries, self.restore_uid, saveables_of)
 
     def read(self, match: Match, plan: Plan) -> None:
         """Reads the values of the root's plan, and those that later objects may want."""
@@ -130,20 +129,16 @@ class Coordinator(compat.RestoreCoordinator):
         return spare if is_large(spare) else set()
 
     def _awaited_keys(self, bound: Mapping[int, Live]) -> set[str]:
-        """The keys of the values that an unbuilt layer, optimizer or module is waiting for."""
-        graph = self.graph
+        """Returns the keys of the values that an unbuilt layer, optimizer or module waits for."""
+        owners = [node_id for node_id in bound if self._may_take_more(node_id, bound)]
+        return self.graph.keys_below(owners)
 
-        def is_unbuilt(node_id: int, obj: Live) -> bool:
-            if children.is_unbuilt(obj) or identity.is_optimizer(obj):
-                return True
-            return match_objects.can_grow(obj) and not any(
-                n in bound for n in graph.below([node_id])
-            )
-
-        owners = [
-            node_id
-            for node_id, obj in bound.items()
-            if not (variables.is_variable(obj) or children.is_container(obj))
-            and is_unbuilt(node_id, obj)
-        ]
-        return {key for node_id in graph.below(owners) for key in graph.keys(node_id)}
+    def _may_take_more(self, node_id: int, bound: Mapping[int, Live]) -> bool:
+        obj = bound[node_id]
+        if variables.is_variable(obj) or children.is_container(obj):
+            return False
+        if children.is_unbuilt(obj) or identity.is_optimizer(obj):
+            return True
+        return match_objects.can_grow(obj) and not any(
+            below in bound for below in self.graph.below([node_id])
+        )

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.objects import children, object_graph
 from tf_ckpt_ext._src.objects.moving_averages import MovingAverages
-from tf_ckpt_ext._src.restore import build_hooks, checks, coordinator, replacing
-from tf_ckpt_ext._src.restore import plan as plan_lib
-from tf_ckpt_ext._src.restore.assignment import Assignment
+from tf_ckpt_ext._src.restore import assignment, build_hooks, checks, coordinator, replacing
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, Waiting
 from tf_ckpt_ext._src.runtime import cluster, garbage
+from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
@@ -39,17 +38,26 @@ def wait_for_the_rest(
 
 def _resume(restore: Coordinator, node_id: int | None, obj: Live, path: str | None = None) -> None:
     """Restores an object that has just appeared or, given its `path`, just been built."""
-
-    def prepare() -> Callable[[], None]:
-        match, plan = (Match(), plan_lib.Plan()) if node_id is None else restore.plan(node_id, obj)
-        required = checks.required_nodes(restore, obj, path or "")
-        checks.check(restore, match, plan, required if path is not None else [])
-        assignment = Assignment(plan, restore.values, restore.restore_options)
-        return lambda: assignment.run(lambda: wait_for_the_rest(restore, match, required))
-
-    is_shared = restore.restore_options.is_whole_run and isinstance(obj, collect.POSITIONS)
+    prepare = functools.partial(_prepare_late, restore, node_id, obj, path)
     with tf.init_scope():
-        (cluster.on_all("late restore", prepare) if is_shared else prepare())()
+        if restore.restore_options.is_whole_run and isinstance(obj, collect.POSITIONS):
+            assign = cluster.on_all("late restore", prepare)
+        else:
+            assign = prepare()
+        assign()
+
+
+def _prepare_late(restore: Coordinator, node_id: int | None, obj: Live, path: str | None) -> Action:
+    """Takes the steps of `restoring.prepare` for one part of the graph."""
+    match = Match()
+    if node_id is not None:
+        match = restore.match(node_id, obj)
+    plan = restore.plan(match)
+    required = checks.required_nodes(restore, obj, path or "")
+    checks.check(restore, match, plan, required if path is not None else [])
+    values = assignment.prepare(plan, restore.values)
+    then = functools.partial(wait_for_the_rest, restore, match, required)
+    return functools.partial(values.run, then)
 
 
 class DeferredNode(compat.CheckpointPosition):
@@ -84,14 +92,13 @@ class DeferredNode(compat.CheckpointPosition):
     def value_tensors(
         self, shape_and_slices: Mapping[str, str] | None = None
     ) -> dict[str, tf.Tensor]:
-        slices, values = shape_and_slices or {}, self.checkpoint.values
+        slices = shape_and_slices or {}
+        tensors = {}
         with tf.init_scope():
-            return {
-                a.name: tf.identity(
-                    values.get(TensorRequest(a.checkpoint_key, slices.get(a.name, "")))
-                )
-                for a in self.object_proto.attributes
-            }
+            for attribute in self.object_proto.attributes:
+                request = TensorRequest(attribute.checkpoint_key, slices.get(attribute.name, ""))
+                tensors[attribute.name] = tf.identity(self.checkpoint.values.get(request))
+        return tensors
 
     def value_shape(self) -> list[int]:
         key = self.checkpoint.graph.keys(self.proto_id)[0]

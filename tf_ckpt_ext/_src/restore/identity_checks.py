@@ -48,12 +48,12 @@ def find(
             mismatches.certain.extend(_check_children(graph, node_id, live))
     if not any(mismatches):  # Either would be a consequence of those above.
         mismatches.suspected.extend(_check_ties(match, graph, entries))
-        mismatches.suspected.extend(
-            f"{graph.describe(node_id)} was one object and is now two, or weights are in another "
-            "order (inconsistent references)."
-            for node_id, obj in match.conflicts
-            if not seeds.is_seed(obj)
-        )
+        for node_id, obj in match.conflicts:
+            if not seeds.is_seed(obj):
+                mismatches.suspected.append(
+                    f"{graph.describe(node_id)} was one object and is now two, or weights are in "
+                    "another order (inconsistent references)."
+                )
     return mismatches
 
 
@@ -74,9 +74,10 @@ def _add_optimizer(
             return  # Its build is checked.
     else:
         has_slots = optimizer.get_slot_names()
-    (mismatches.certain if has_slots and graph.has_slots(node_id) else mismatches.suspected).extend(
-        sentences
-    )
+    if has_slots and graph.has_slots(node_id):
+        mismatches.certain.extend(sentences)
+    else:
+        mismatches.suspected.extend(sentences)
 
 
 def check_optimizer_class(saved: identity.Optimizer, optimizer: Live) -> Iterator[str]:
@@ -95,18 +96,20 @@ def check_optimizer(
     if other_class := list(check_optimizer_class(saved, optimizer)):
         yield from other_class
         return
-    known = {slot_index: node for slot_index, node in enumerate(saved.weights) if node in bound}
-    weights = [bound[node] for node in known.values()]  # type: ignore[index]
+    known = {}
+    for slot_index, weight_id in enumerate(saved.weights):
+        if weight_id is not None and weight_id in bound:
+            known[slot_index] = weight_id
+    weights = [bound[node] for node in known.values()]
     slot_indices = compat.slot_positions(optimizer, weights)
     if slot_indices is None:
         return
     # Slots beyond the live optimizer's last are those of weights that it no longer trains.
     count = compat.slot_count(optimizer)
-    moved = [
-        variables.name_of(weight) or graph.path(known[was])  # type: ignore[arg-type]
-        for was, now, weight in zip(known, slot_indices, weights, strict=True)
-        if was != now and (now is not None or was < count)
-    ]
+    moved = []
+    for was, now, weight in zip(known, slot_indices, weights, strict=True):
+        if was != now and (now is not None or was < count):
+            moved.append(variables.name_of(weight) or graph.path(known[was]))
     if moved:
         yield (
             f"The slots of {text.some(moved)} would go to other weights: "

@@ -162,13 +162,12 @@ def make_plan(
     saveables_of: SaveablesOf = collect.object_saveables,
 ) -> Plan:
     """The plan for the objects in `match` that no later restore has set."""
-    layers = [(n, obj) for n, obj in match.composites if isinstance(obj, compat.AnyLayer)]
-    result = Plan(
-        layers=[
-            RestoredLayer(layer, graph.has_values(n), graph.vocabulary_key(n))
-            for n, layer in layers
-        ]
-    )
+    result = Plan()
+    for node_id, obj in match.composites:
+        if isinstance(obj, compat.AnyLayer):
+            has_values = graph.has_values(node_id)
+            result.layers.append(RestoredLayer(obj, has_values, graph.vocabulary_key(node_id)))
+
     for node_id, obj in match.matched.items():
         target = variables.unwrapped(obj)
         if id(target) in match.fully_restored:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 
 import tensorflow as tf
 from absl import logging
@@ -12,59 +13,74 @@ from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.objects import layer_state, object_graph
 from tf_ckpt_ext._src.restore import checks
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
+from tf_ckpt_ext._src.restore.match_objects import Match
+from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.saveables import naming, positions, variables
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage.bundle import Bundle, TensorRequest
 
 
-class StockRestore:
-    """A restore into objects that we check, and that TensorFlow carries out."""
+def prepare(
+    checkpoint: tf.train.Checkpoint, coordinator: Coordinator, match: Match, bundle: Bundle
+) -> Callable[[], compat.LoadStatus]:
+    """Checks everything, and returns what has TensorFlow assign it."""
+    plan = coordinator.plan(match, _variable_saveables_only)
+    restarting = _restarting_iterators(coordinator, match, bundle)
+    checks.check_root(coordinator, match, plan)
+    bundle.require_intact()
+    return functools.partial(_assign, checkpoint, coordinator, match, plan, bundle, restarting)
 
-    def __init__(
-        self, checkpoint: tf.train.Checkpoint, coordinator: Coordinator, bundle: Bundle
-    ) -> None:
-        self._checkpoint, self._coordinator, self._bundle = checkpoint, coordinator, bundle
-        self._match, self._plan = coordinator.plan(
-            0, coordinator.graph_view.root, _variable_saveables_only
-        )
-        self._restarting: dict[compat.Trackable, IteratorSaveable] = {}
-        session, options = compat.default_session(), coordinator.restore_options
-        if session or tf.executing_eagerly():  # Else there is no telling what a pipeline is.
-            for node_id, obj in self._match.matched.items():
-                stem = coordinator.graph.path(node_id) + naming.ATTRIBUTES
-                iterator = stock_ops.iterator_saveable(obj, stem)
-                if iterator and not should_restore_position(iterator, bundle, options, session):
-                    self._restarting[obj] = iterator
-        checks.check_root(coordinator, self._match, self._plan)
-        bundle.require_intact()
 
-    def run(self) -> compat.LoadStatus:
-        pairs, options = list(self._match.matched.items()), self._coordinator.options
-        status = stock_ops.restore(
-            self._checkpoint, self._bundle, options, pairs, [*self._restarting]
-        )
-        if tf.executing_eagerly():
-            for iterator in self._restarting.values():
-                iterator._restart()
-            layer_state.refresh(self._plan.layers, self._coordinator.values.text)
-            self._warn_of_unbuilt()
-        else:
-            compat.coordinator_of(status).restore_ops += restart_ops(self._restarting.values())
+def _restarting_iterators(
+    coordinator: Coordinator, match: Match, bundle: Bundle
+) -> dict[compat.Trackable, IteratorSaveable]:
+    """Returns those that start afresh because their pipeline has changed, with their saveables."""
+    session = compat.default_session()
+    if not (session or tf.executing_eagerly()):  # There is no telling what a pipeline is.
+        return {}
+    options = coordinator.restore_options
+    restarting = {}
+    for node_id, obj in match.matched.items():
+        stem = coordinator.graph.path(node_id) + naming.ATTRIBUTES
+        iterator = stock_ops.iterator_saveable(obj, stem)
+        if iterator and not should_restore_position(iterator, bundle, options, session):
+            restarting[obj] = iterator
+    return restarting
+
+
+def _assign(
+    checkpoint: tf.train.Checkpoint,
+    coordinator: Coordinator,
+    match: Match,
+    plan: Plan,
+    bundle: Bundle,
+    restarting: Mapping[compat.Trackable, IteratorSaveable],
+) -> compat.LoadStatus:
+    pairs = list(match.matched.items())
+    status = stock_ops.restore(checkpoint, bundle, coordinator.options, pairs, list(restarting))
+    if not tf.executing_eagerly():
+        compat.coordinator_of(status).restore_ops += restart_ops(restarting.values())
         return status
+    for iterator in restarting.values():
+        iterator._restart()
+    layer_state.refresh(plan.layers, coordinator.values.text)
+    _warn_of_unbuilt(match, bundle.prefix)
+    return status
 
-    def _warn_of_unbuilt(self) -> None:
-        owners = (waiting.owner for waiting in self._match.waiting)
-        kinds = (compat.KerasLayer, compat.KerasOptimizer)
-        unbuilt = {owner.name for owner in owners if isinstance(owner, kinds) and not owner.built}
-        if unbuilt:
-            logging.warning(
-                "Because of a DTensor or a registered saver, %s is restored by TensorFlow's ops. "
-                "Those can miss what Keras builds later, and these are not built: %s. Build them "
-                "before the restore.",
-                self._bundle.prefix,
-                text.some(sorted(unbuilt)),
-            )
+
+def _warn_of_unbuilt(match: Match, prefix: str) -> None:
+    owners = (waiting.owner for waiting in match.waiting)
+    kinds = (compat.KerasLayer, compat.KerasOptimizer)
+    unbuilt = {owner.name for owner in owners if isinstance(owner, kinds) and not owner.built}
+    if unbuilt:
+        logging.warning(
+            "Because of a DTensor or a registered saver, %s is restored by TensorFlow's ops. Those "
+            "can miss what Keras builds later, and these are not built: %s. Build them before the "
+            "restore.",
+            prefix,
+            text.some(sorted(unbuilt)),
+        )
 
 
 def _variable_saveables_only(

@@ -27,8 +27,12 @@ class PendingValues:
         self.workers = bundle.record(shares.KEY, shares.RECORD)
         self._own = shares.own_keys(self.workers, bundle.entries)
         own_entries = {key: bundle.entries[stored] for key, stored in self._own.items()}
-        self.entries = {**bundle.entries, **own_entries} if own_entries else bundle.entries
-        self._bundle, self._options, self._reusable = bundle, options, reusable
+        self.entries = bundle.entries
+        if own_entries:
+            self.entries = {**bundle.entries, **own_entries}
+        self.options = options
+        self._bundle = bundle
+        self._reusable = reusable
         self._tensors: dict[tuple[str, str], tf.Tensor] = {}
         self._is_checked = False
 
@@ -49,7 +53,7 @@ class PendingValues:
 
         `spare_keys` are unlikely to be asked for, and stay unread if the files can be held open.
         """
-        if not self._options.memory_limit:
+        if not self.options.memory_limit:
             now = {request.key for request in requests}
             later = [key for key in keys_for_later if key not in now and self.has(key)]
             self.load([*requests, *map(TensorRequest, later)])
@@ -58,7 +62,7 @@ class PendingValues:
         elif not self._is_checked and not self._tensors:
             self._bundle.pin(copy=True)
             # A quarter, because the allocator holds on to the last few batches.
-            self._bundle.require_intact(self._options.memory_limit // 4)
+            self._bundle.require_intact(self.options.memory_limit // 4)
         self._is_checked = True
 
     def provide(self, request: TensorRequest, tensor: tf.Tensor) -> None:
@@ -73,7 +77,7 @@ class PendingValues:
         absent = [r for r in requests if r[:2] not in held and (r.key, "") not in held]
         if not absent:
             return
-        device = self._options.tensorflow.experimental_io_device
+        device = self.options.tensorflow.experimental_io_device
         if self._is_checked:
             self._require_same_files(absent[0].key)
         tensors = self._bundle.read(self._as_stored(absent), device)
@@ -112,7 +116,7 @@ class PendingValues:
         return kind.decode(data, f"{key} in {self.prefix}") if data else None
 
     def release(self, requests: Iterable[TensorRequest]) -> None:
-        if self._reusable and not self._options.memory_limit:
+        if self._reusable and not self.options.memory_limit:
             return
         for request in requests:
             self._tensors.pop(request[:2], None)

@@ -26,9 +26,8 @@ def end_earlier_waits(
             wait = restore.waits[key]
             held = set(restore.graph.below(wait.node_ids)) - restore.matched_proto_ids
             keys = {key for node_id in held for key in restore.graph.keys(node_id)}
-            if (owner := wait.owner()) is not None and _supersedes(
-                later, owner, node_ids[key], keys
-            ):
+            owner = wait.owner()
+            if owner is not None and _supersedes(later, owner, node_ids[key], keys):
                 restore.replaced |= held
                 _end(restore, restore.waits.pop(key))
 
@@ -43,7 +42,7 @@ def _supersedes(later: Coordinator, owner: Live, node_id: int | None, keys: set[
     layer = graph.identity.layers.get(node_id)
     if identity.is_optimizer(owner) or (layer and layer.class_name == type(owner).__name__):
         return True  # It was saved whole, so what the file lacks did not exist then.
-    return keys <= {key for node in graph.below([node_id]) for key in graph.keys(node)}
+    return keys <= graph.keys_below([node_id])
 
 
 def _end(restore: Coordinator, wait: Wait) -> None:

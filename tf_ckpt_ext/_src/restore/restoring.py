@@ -1,23 +1,20 @@
-"""Restores a checkpoint into the objects under a Checkpoint, from the match to the assignment."""
+"""The one restore into the objects under a Checkpoint: match, plan, check, read, assign."""
 
 from __future__ import annotations
 
 import functools
 import time
 import weakref
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, stock_ops
 from tf_ckpt_ext._src.objects import object_graph, seeds
-from tf_ckpt_ext._src.restore import checks, deferred, fresh_slots
-from tf_ckpt_ext._src.restore.assignment import Assignment
-from tf_ckpt_ext._src.restore.by_name import NameRestore
+from tf_ckpt_ext._src.restore import assignment, by_name, checks, deferred, fresh_slots, ops
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Match
-from tf_ckpt_ext._src.restore.ops import StockRestore
-from tf_ckpt_ext._src.restore.plan import Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.retention import ledger
 from tf_ckpt_ext._src.retention.sparing import UntakenKeys
@@ -35,64 +32,70 @@ class Listener(Protocol):
 listeners: weakref.WeakSet[Listener] = weakref.WeakSet()  # Told of every restore.
 
 
-class Restore:
-    """Making one matches, checks and reads. That changes nothing, so it can be tried again."""
+class PreparedRestore(NamedTuple):
+    """A restore that has been checked and read, and has changed nothing yet."""
 
-    def __init__(
-        self, checkpoint: tf.train.Checkpoint, options: RestoreOptions, bundle: Bundle
-    ) -> None:
-        self._started, self._checkpoint, self.bundle = time.time(), checkpoint, bundle
-        self._executor: NameRestore | StockRestore | _EagerRestore
-        graph = self._graph = SavedGraph.read(bundle)
-        if graph is None:
-            self._executor = NameRestore(checkpoint, bundle, options)
-            return
-        coordinator = Coordinator(
-            object_graph.View.for_checkpoint(checkpoint), bundle, graph, options
-        )
-        if tf.executing_eagerly() and not any(n.HasField("registered_saver") for n in graph.nodes):
-            match, plan = coordinator.plan(0, coordinator.graph_view.root)
-            if not stock_ops.is_needed(match.matched.values()):
-                self._executor = _EagerRestore(checkpoint, coordinator, match, plan)
-                return
-        self._executor = StockRestore(checkpoint, coordinator, bundle)
+    checkpoint: tf.train.Checkpoint
+    bundle: Bundle
+    graph: SavedGraph | None  # None for a name-based checkpoint.
+    started: float
+    assign_values: Callable[[], compat.LoadStatus]
 
     def assign(self) -> compat.LoadStatus:
-        status = self._executor.run()
-        compat.record_read(compat.CHECKPOINT_LABEL, self._started)
+        status = self.assign_values()
+        compat.record_read(compat.CHECKPOINT_LABEL, self.started)
         note_restored(self.bundle)
         untaken: UntakenKeys = list
-        if self._graph:  # Without the coordinator itself, which holds the values.
+        if self.graph:  # Without the coordinator itself, which holds the values.
             matched = compat.coordinator_of(status).matched_proto_ids
-            untaken = functools.partial(self._graph.keys_outside, matched)
+            untaken = functools.partial(self.graph.keys_outside, matched)
         for listener in list(listeners):
-            listener._on_restore(self._checkpoint, self.bundle, untaken)
+            listener._on_restore(self.checkpoint, self.bundle, untaken)
         return status
+
+
+def prepare(
+    checkpoint: tf.train.Checkpoint, options: RestoreOptions, bundle: Bundle
+) -> PreparedRestore:
+    """Does all of a restore but the assignment, so it can be tried again or on another file."""
+    started = time.time()
+    graph = SavedGraph.read(bundle)
+    if graph is None:
+        assign = by_name.prepare(checkpoint, bundle, options)
+        return PreparedRestore(checkpoint, bundle, graph, started, assign)
+
+    view = object_graph.View.for_checkpoint(checkpoint)
+    coordinator = Coordinator(view, bundle, graph, options)
+    match = coordinator.match(0, view.root)
+    if stock_ops.is_needed(match.matched.values()) or graph.has_registered_saver:
+        assign = ops.prepare(checkpoint, coordinator, match, bundle)
+        return PreparedRestore(checkpoint, bundle, graph, started, assign)
+
+    plan = coordinator.plan(match)
+    fresh_slots.add_to(plan, match, graph)
+    required = checks.check_root(coordinator, match, plan)
+    coordinator.read(match, plan)
+    values = assignment.prepare(plan, coordinator.values)
+    assign = functools.partial(_assign_eagerly, checkpoint, coordinator, values, match, required)
+    return PreparedRestore(checkpoint, bundle, graph, started, assign)
+
+
+def _assign_eagerly(
+    checkpoint: tf.train.Checkpoint,
+    coordinator: Coordinator,
+    values: assignment.Assignment,
+    match: Match,
+    required: Sequence[object_graph.Node],
+) -> compat.LoadStatus:
+    values.run(functools.partial(deferred.wait_for_the_rest, coordinator, match, required))
+    coordinator.expect_partial = False
+    view = seeds.SeedlessView.for_checkpoint(checkpoint)
+    return compat.CheckpointLoadStatus(coordinator, None, view, coordinator.options)
 
 
 def note_restored(bundle: Bundle) -> None:
     last_read.note_read(bundle.prefix, bundle.digest)
     ledger.warn_if_not_finite(bundle)
-
-
-class _EagerRestore:
-    def __init__(
-        self, checkpoint: tf.train.Checkpoint, coordinator: Coordinator, match: Match, plan: Plan
-    ) -> None:
-        self._checkpoint, self._coordinator, self._match = checkpoint, coordinator, match
-        fresh_slots.add_to(plan, match, coordinator.graph)
-        self._required = checks.check_root(coordinator, match, plan)
-        coordinator.read(match, plan)
-        self._assignment = Assignment(plan, coordinator.values, coordinator.restore_options)
-
-    def run(self) -> compat.LoadStatus:
-        self._assignment.run(self._wait_for_the_rest)
-        view = seeds.SeedlessView.for_checkpoint(self._checkpoint)
-        return compat.CheckpointLoadStatus(self._coordinator, None, view, self._coordinator.options)
-
-    def _wait_for_the_rest(self) -> None:
-        deferred.wait_for_the_rest(self._coordinator, self._match, self._required)
-        self._coordinator.expect_partial = False
 
 
 def make_save_counter(checkpoint: tf.train.Checkpoint, status: compat.LoadStatus) -> None:

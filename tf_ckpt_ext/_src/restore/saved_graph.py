@@ -60,6 +60,9 @@ class SavedGraph:
         reached = walk.reachable(node_ids, self.owned_by, without=without)
         return [node_id for node_id in reached if self.nodes[node_id].attributes]
 
+    def keys_below(self, node_ids: Iterable[int]) -> set[str]:
+        return {key for node_id in self.below(node_ids) for key in self.keys(node_id)}
+
     def owned_by(self, node_id: int) -> list[int]:
         """An optimizer owns its slots, and not the weights of its model."""
         node = self.nodes[node_id]
@@ -93,6 +96,10 @@ class SavedGraph:
     @functools.cached_property
     def edge_names(self) -> set[str]:
         return {edge.local_name for node in self.nodes for edge in node.children}
+
+    @property
+    def has_registered_saver(self) -> bool:
+        return any(node.HasField("registered_saver") for node in self.nodes)
 
     @property
     def has_appended(self) -> bool:

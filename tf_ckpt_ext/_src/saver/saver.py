@@ -18,12 +18,13 @@ from tf_ckpt_ext._src import collect, compat, errors
 from tf_ckpt_ext._src.data import iterator_checks
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.objects import layer_state
+from tf_ckpt_ext._src.restore import assignment
 from tf_ckpt_ext._src.restore import plan as plan_lib
-from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.restore.restoring import note_restored
 from tf_ckpt_ext._src.retention import policies
 from tf_ckpt_ext._src.runtime import garbage
+from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.save import eager, objects, saving
 from tf_ckpt_ext._src.save.saving import Captured, Extras
 from tf_ckpt_ext._src.saveables import capture, naming
@@ -447,43 +448,36 @@ class Saver(tf.compat.v1.train.Saver):
             return
         if save_path is None:
             raise ValueError("Can't load save_path when it is None.")
-        wholes = self._wholes()
+        if is_eager:
+            prepare = functools.partial(self._prepare_eagerly, saveables, options)
+        else:
+            prepare = functools.partial(self._restore_in_session, sess, options)
         try:
-            if is_eager:
-                prepare = functools.partial(self._prepare, saveables, options, wholes)
-                bundle, assignment = locate.read(save_path, lambda b: (b, prepare(b)))
-                assignment.run()
-            else:
-                restore = functools.partial(self._restore_in_session, sess, options, wholes)
-                bundle, prefix = locate.read(save_path, lambda b: (b, restore(b)))
-                self._restored = weakref.ref(sess), prefix
+            bundle, assign = locate.read(save_path, prepare)
         except errors.CheckpointNotFoundError as error:
             phrase = f"The passed save_path is not a valid checkpoint: {os.fsdecode(save_path)}"
             raise error._with_tf_types(phrase=phrase) from None
+        assign()
         note_restored(bundle)
         self._sparers.after_restore(bundle)
         compat.record_read(compat.SAVER_LABEL, started)
 
     def _restore_in_session(
-        self,
-        sess: tf.compat.v1.Session | None,
-        options: RestoreOptions,
-        wholes: layers.Wholes,
-        bundle: Bundle,
-    ) -> str:
+        self, sess: tf.compat.v1.Session, options: RestoreOptions, bundle: Bundle
+    ) -> tuple[Bundle, Action]:
         """Python's state is checked first and assigned last, so that all is restored or nothing."""
-        assign = session_state.prepare(self._python_states, bundle, options)
-        prefix = self._ops(sess).run(sess, bundle, options, wholes)
-        assign()
-        return prefix
+        assign_python_state = session_state.prepare(self._python_states, bundle, options)
+        self._ops(sess).run(sess, bundle, options, self._wholes())
+        self._restored = weakref.ref(sess), bundle.prefix
+        return bundle, assign_python_state
 
-    def _prepare(
+    def _prepare_eagerly(
         self,
         saveables: collect.Saveables,
         options: RestoreOptions,
-        wholes: layers.Wholes,
         bundle: Bundle,
-    ) -> Assignment:
+    ) -> tuple[Bundle, Action]:
+        wholes = self._wholes()
         values = PendingValues(bundle, options)
         entries = values.entries
         items = [plan_lib.item_for(s, entries, reshape=options.reshape) for s in saveables]
@@ -505,7 +499,7 @@ class Saver(tf.compat.v1.train.Saver):
         )
         plan_lib.check(plan, entries, bundle.prefix)
         values.prefetch(plan.requests, [layer.vocabulary_key for layer in plan.layers])
-        return Assignment(plan, values, options)
+        return bundle, assignment.prepare(plan, values).run
 
     def _wholes(self) -> layers.Wholes:
         """The modules, optimizers and the like in `var_list`."""

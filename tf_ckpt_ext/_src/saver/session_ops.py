@@ -54,8 +54,7 @@ class SaverOps:
         bundle: Bundle,
         options: RestoreOptions,
         wholes: Iterable[str],
-    ) -> str:
-        """Returns the prefix that it has restored."""
+    ) -> None:
         keys = self._checked_keys(bundle, wholes)
         absent = self._items.keys() - keys.keys()
         restarting = [
@@ -77,7 +76,6 @@ class SaverOps:
         if absent:
             _initialize_seeds(session, self.graph, self._sources.keys() - assignments)
         _note_restore(session, [s for s in self._iterators if s not in restarting])
-        return bundle.prefix
 
     def _checked_keys(self, bundle: Bundle, wholes: Iterable[str]) -> dict[tf.Tensor, str]:
         """Returns the stored key for each output of a read op that has one."""

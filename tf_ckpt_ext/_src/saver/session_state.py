@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.restore import plan
-from tf_ckpt_ext._src.restore.assignment import Assignment
+from tf_ckpt_ext._src.restore import assignment, plan
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
@@ -21,10 +20,10 @@ def prepare(saveables: collect.Saveables, bundle: Bundle, options: RestoreOption
         items = [plan.item_for(saveable, values.entries) for saveable in saveables]
         matched = match_names.for_saver(items, bundle, ())
         plan.check(matched, values.entries, bundle.prefix)
-        assignment = Assignment(matched, values, options)
+        prepared = assignment.prepare(matched, values)
 
     def assign() -> None:
         with compat.eager_mode():
-            assignment.run()
+            prepared.run()
 
     return assign

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit import final
 from tf_ckpt_ext._src.objects import layer_state, object_graph
+from tf_ckpt_ext._src.restore import assignment
 from tf_ckpt_ext._src.restore import plan as plan_lib
-from tf_ckpt_ext._src.restore.assignment import Assignment
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.runtime import text, walk
 from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, locate
 from tf_ckpt_ext._src.storage.bundle import Bundle
-from tf_ckpt_ext._src.warm_start import conversions, keras_files, moving_averages, optimizers
+from tf_ckpt_ext._src.warm_start import (
+    conversions,
+    finished_runs,
+    keras_files,
+    moving_averages,
+    optimizers,
+)
 from tf_ckpt_ext._src.warm_start.average import Average
 from tf_ckpt_ext._src.warm_start.pairing import Rename
 from tf_ckpt_ext._src.warm_start.planning import Planner
@@ -82,53 +89,74 @@ def warm_start(
     paths = list(map(files.user_path, [path] if isinstance(path, files.Path) else path))
     is_one = isinstance(skip, (str, tf.Module, compat.AnyLayer, *variables.KINDS))
     patterns = [skip] if is_one else list(skip)
-    _check_arguments(target, paths, source, rename or {}, optimizer)
-    average, options = Average(len(paths)), RestoreOptions()
+    request = _Request(target, source, rename or {}, patterns, cast, resize, optimizer, dry_run)
+    _check_arguments(request, paths)
 
-    def plan_for(bundle: Bundle, path: str) -> Planner:
-        if locate.as_directory(path):
-            bundle = final.resolve_run(bundle)
-        planner = Planner(bundle, patterns, cast=cast, resize=resize)
-        if isinstance(target, Mapping):
-            for name, obj in target.items():
-                planner.add_entry(name, obj)
-        else:
-            planner.add_model(target, source, rename or {})
-        planner.finish()
-        return planner
-
-    def read_earlier(bundle: Bundle) -> dict[int, tf.Tensor]:
-        planner = plan_for(bundle, earlier)
-        plan, values = _checked(planner), PendingValues(planner.bundle, options)
-        values.prefetch(plan.requests)
-        planner.bundle.require_unchanged()
-        return {id(item.owner): item.tensors(values.get)[0] for item in plan.items}
-
-    def prepare(bundle: Bundle) -> tuple[Assignment, WarmStartReport]:
-        planner = plan_for(bundle, paths[-1])
-        planner.items = list(map(average.ending_in, planner.items))
-        if optimizer is not None:
-            _add_slots(planner, target, optimizer, dry_run=dry_run)
-        plan = _checked(planner)
-        plan.layers += _layers_of(target)
-        assignment = Assignment(plan, PendingValues(planner.bundle, options), options)
-        planner.bundle.require_unchanged()
-        return assignment, _report(planner, bundle)
-
+    average = Average(len(paths))
     for earlier in paths[:-1]:
-        average.add(keras_files.read(earlier, read_earlier))
-    assignment, report = keras_files.read(paths[-1], prepare)
+        average.add(keras_files.read(earlier, functools.partial(_read_values, request, earlier)))
+    prepare = functools.partial(_prepare, request, paths[-1], average)
+    values, report = keras_files.read(paths[-1], prepare)
     if not dry_run:
-        assignment.run()
+        values.run()
     return report
 
 
-def _check_arguments(
-    target: object, paths: Sequence[str], source: object, rename: Rename, optimizer: object
-) -> None:
+class _Request(NamedTuple):
+    """The arguments that hold for each file."""
+
+    target: object
+    source: str | None
+    rename: Rename
+    skip: Sequence[Skip]
+    cast: bool
+    resize: bool
+    optimizer: tf.keras.optimizers.Optimizer | None
+    dry_run: bool
+
+
+def _plan(request: _Request, path: str, bundle: Bundle) -> Planner:
+    if locate.as_directory(path):
+        bundle = finished_runs.resolve_run(bundle)
+    planner = Planner(bundle, request.skip, cast=request.cast, resize=request.resize)
+    if isinstance(request.target, Mapping):
+        for name, obj in request.target.items():
+            planner.add_entry(name, obj)
+    else:
+        planner.add_model(request.target, request.source, request.rename)
+    planner.finish()
+    return planner
+
+
+def _read_values(request: _Request, path: str, bundle: Bundle) -> dict[int, tf.Tensor]:
+    """Returns what each live weight would get from a file, by the weight's id."""
+    planner = _plan(request, path, bundle)
+    plan = _checked(planner)
+    values = PendingValues(planner.bundle, RestoreOptions())
+    values.prefetch(plan.requests)
+    planner.bundle.require_unchanged()
+    return {id(item.owner): item.tensors(values.get)[0] for item in plan.items}
+
+
+def _prepare(
+    request: _Request, path: str, average: Average, bundle: Bundle
+) -> tuple[assignment.Assignment, WarmStartReport]:
+    planner = _plan(request, path, bundle)
+    planner.items = list(map(average.ending_in, planner.items))
+    if request.optimizer is not None:
+        _add_slots(planner, request.target, request.optimizer, dry_run=request.dry_run)
+    plan = _checked(planner)
+    plan.layers += _layers_of(request.target)
+    values = assignment.prepare(plan, PendingValues(planner.bundle, RestoreOptions()))
+    planner.bundle.require_unchanged()
+    return values, _report(planner, bundle)
+
+
+def _check_arguments(request: _Request, paths: Sequence[str]) -> None:
+    target, source, rename, *_ = request
     if not paths:
         raise ValueError("The list of paths is empty, so there is nothing to average.")
-    if isinstance(target, Mapping) and (source or rename or optimizer is not None):
+    if isinstance(target, Mapping) and (source or rename or request.optimizer is not None):
         raise ValueError(
             "A dict says itself what goes where: leave out source, rename and optimizer."
         )
