@@ -81,7 +81,7 @@ class DropInTest(ManagerCase):
             return layer, tce.CheckpointManager(tf.train.Checkpoint(rnn=layer), self.dir, 1)
 
         (first, saving), (second, restoring) = make(), make()
-        with self.assertWarnsOnce("leaves out 4 variables"):
+        with self.assertSilent():
             saving.save(), saving.save()
         restoring.restore_or_initialize()
         self.assertSameValues(first.variables, second.variables)

@@ -16,8 +16,7 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import collect, compat, errors
-from tf_ckpt_ext._src.checkpoint import Checkpoint
+from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.manager import global_generators, machine, optimizer_edits
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
@@ -28,10 +27,9 @@ from tf_ckpt_ext._src.restore import restoring
 from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes, policies, survey
 from tf_ckpt_ext._src.retention.sparing import UntakenKeys
-from tf_ckpt_ext._src.runtime import cluster, text, warn
+from tf_ckpt_ext._src.runtime import cluster, text
 from tf_ckpt_ext._src.save import objects as save
 from tf_ckpt_ext._src.save.saving import Extras
-from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files, incremental, layout, locate, writing
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -326,7 +324,6 @@ class CheckpointManager(tf.train.CheckpointManager):
         # The last chance to save is not given up for an earlier failure, which has been logged.
         with contextlib.suppress(Exception) if preempted else contextlib.nullcontext():
             self.sync()
-        self._warn_of_stock_checkpoint()
         directory, number = self._run_directory, save.count_save(self._objects)
         if checkpoint_number is not None:
             number = int(save.evaluate(checkpoint_number))
@@ -597,22 +594,3 @@ class CheckpointManager(tf.train.CheckpointManager):
         """
         numbers = [signals] if isinstance(signals, int) else list(signals)
         return self._preemption.listening(numbers, seconds_of(time_limit), self.sync)
-
-    def _warn_of_stock_checkpoint(self) -> None:
-        if isinstance(self._objects, Checkpoint) or not warn.is_new(self, "left out by stock"):
-            return
-        reached = set(map(id, compat.graph_view(self._objects).breadth_first_traversal()[0]))
-        missed = [
-            node.path
-            for node in save.collect_nodes(self._objects)[0]
-            if naming.SLOT not in node.path
-            and id(node.obj) not in reached
-            and collect.has_state(node.obj)
-        ]
-        if missed:
-            logging.warning(
-                "tf.train.Checkpoint leaves out %d variables: %s. This manager saves and restores "
-                "them, but that object's own methods do not. Use tf_ckpt_ext.Checkpoint.",
-                len(missed),
-                text.some(missed),
-            )

@@ -21,11 +21,9 @@ from tf_ckpt_ext._src.storage.bundle import TensorRequest
 
 NOTHING_RESTORED_MESSAGE = "Nothing was restored."
 PARTLY_RESTORED_MESSAGE = "Other variables were already restored."
-_HINTS = 20  # Looking for near names is slow.
-_SYNONYMS = {
-    **dict.fromkeys(["weights", "weight", "w", "matrix"], "kernel"),
-    **dict.fromkeys(["biases", "b"], "bias"),
-}
+# Looking for near names is slow.
+_HINTS = 20
+_MOST_COMPARED = 1000
 
 
 class Conversion(NamedTuple):
@@ -116,9 +114,9 @@ def check(
             entry = entries.get(request.key)
             if entry is None:
                 unused = unused or sorted(entries.keys() - {r.key for r in plan.requests})
-                near = _near(request.key, unused) if len(problems) < _HINTS else []
-                hint = f" Near names in the checkpoint: {', '.join(near)}." if near else ""
-                message = f"{request.key} is not in the checkpoint.{hint}"
+                message = f"{request.key} is not in the checkpoint."
+                if len(problems) < _HINTS:
+                    message += _near_names(request.key, unused)
                 problems.append(missing(request.key, message))
             elif problem := _misfit(request, entry, item.owner):
                 problems.append(problem)
@@ -198,18 +196,8 @@ def _misfit(request: TensorRequest, entry: index.Entry, owner: object) -> Proble
     )
 
 
-def _near(key: str, keys: Sequence[str]) -> list[str]:
-    def parts(name: str) -> list[str]:
-        return [_SYNONYMS.get(part.lower(), part) for part in name.split("/")]
-
-    def same_but_for_scope(other: str) -> bool:
-        mine, theirs = parts(key), parts(other)
-        shared = min(len(mine), len(theirs))
-        return mine[-shared:] == theirs[-shared:]
-
-    same_leaf = [other for other in keys if parts(other)[-1] == parts(key)[-1]]
-    return (
-        [other for other in same_leaf if same_but_for_scope(other)][:3]
-        or difflib.get_close_matches(key, same_leaf[:1000], cutoff=0.3)
-        or difflib.get_close_matches(key, keys[:1000])
-    )
+def _near_names(key: str, stored: Sequence[str]) -> str:
+    near = difflib.get_close_matches(key, stored[:_MOST_COMPARED], cutoff=0.3)
+    if not near:
+        return ""
+    return f" Near names in the checkpoint: {', '.join(near)}."

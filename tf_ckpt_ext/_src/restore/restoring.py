@@ -87,10 +87,16 @@ def _assign_eagerly(
     match: Match,
     required: Sequence[object_graph.Node],
 ) -> compat.LoadStatus:
-    values.run(functools.partial(deferred.wait_for_the_rest, coordinator, match, required))
-    coordinator.expect_partial = False
+    values.run(functools.partial(_wait_for_the_rest, coordinator, match, required))
     view = seeds.SeedlessView.for_checkpoint(checkpoint)
     return compat.CheckpointLoadStatus(coordinator, None, view, coordinator.options)
+
+
+def _wait_for_the_rest(
+    coordinator: Coordinator, match: Match, required: Sequence[object_graph.Node]
+) -> None:
+    deferred.wait_for_the_rest(coordinator, match, required)
+    coordinator.expect_partial = False
 
 
 def note_restored(bundle: Bundle) -> None:

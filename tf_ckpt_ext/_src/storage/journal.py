@@ -47,13 +47,8 @@ class Journal:
     lacks_links: bool = False  # Whether the file system has refused a hard link.
 
     def write(self, staging: str) -> None:
-        record = dataclasses.asdict(self)
-        if self.moves:  # Only a rollback needs version 2, so release 0.1 can finish a save.
-            record["version"] = 1
-            del record["set_aside"]
-        if not self.lacks_links:
-            del record["lacks_links"]
-        files.write(files.join(staging, FILE), _RECORD.encode(**record).encode())
+        record = _RECORD.encode(**dataclasses.asdict(self))
+        files.write(files.join(staging, FILE), record.encode())
 
     def is_placed(self, directory: str) -> bool:
         if not self.moves:
@@ -142,14 +137,15 @@ def read(staging: str) -> Journal | None:
     try:
         fields = _RECORD.decode(files.read(path) or b"", path)
         set_aside = fields.pop("set_aside", None)
-        found = Journal(**fields, set_aside=set_aside or {})
+        journal = Journal(**fields, set_aside=set_aside or {})
     except records.FromLaterRelease:
         raise
     except (errors.CheckpointError, TypeError):  # It was cut short or edited.
         return None
-    is_save_or_rollback = bool(found.moves) == (set_aside is None)
-    is_sound = is_save_or_rollback and found.stays_in_its_directory()
-    return found if is_sound and found.can_be_finished(staging) else None
+    is_save = bool(journal.moves) and not set_aside
+    is_rollback = not journal.moves and set_aside is not None
+    is_sound = (is_save or is_rollback) and journal.stays_in_its_directory()
+    return journal if is_sound and journal.can_be_finished(staging) else None
 
 
 def withdraw(staging: str) -> None:
