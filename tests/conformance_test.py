@@ -259,6 +259,11 @@ class ApiTest(util.TestCase):
                     for used in (f"{node.module}.{a.name}".split(".")[2] for a in node.names):
                         self.assertTrue(used == own or ranks[used] < ranks[own], (path, used))
 
+    def test_only_legacy_modules_name_a_release(self):
+        release = re.compile(r"releases? (up to )?\d\.\d|earlier release", re.IGNORECASE)
+        naming = {path.name for path in OUTSIDE_COMPAT if release.search(path.read_text())}
+        self.assertEqual(naming, {"legacy.py"})
+
     def test_importing_is_enough_to_load_our_cells(self):
         layer = tf.keras.layers.RNN(tce.rnn.ResidualWrapper(tf.keras.layers.GRUCell(2)))
         tf.keras.Sequential([tf.keras.Input([1, 2]), layer]).save(self.dir / "m.keras")

@@ -57,7 +57,7 @@ def _fit_status(bundle: Bundle) -> Row | None:
         status = f"stopped by {progress.stopper}"
     return {
         "epoch": progress.epoch + progress.is_in_epoch,
-        "epochs": progress.epochs or None,  # Release 0.2 did not record it.
+        "epochs": progress.epochs or None,  # A record may lack it.
         "status": status if progress.epochs or progress.stopped_among is not None else None,
     }
 

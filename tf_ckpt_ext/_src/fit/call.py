@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
+from tf_ckpt_ext._src.fit import model_settings
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
 from tf_ckpt_ext._src.fit.inputs.batches import Source
 from tf_ckpt_ext._src.fit.last_call import LastCall
@@ -40,13 +41,13 @@ class Call:
     options: RestoreOptions
     say: Callable[[str], object]
 
-    def settings(self, keyer: settings.Keyer | None = None) -> Settings:
+    def settings(self, keyer: model_settings.Keyer | None = None) -> Settings:
         weights = sorted((int(k), float(v)) for k, v in (self.class_weight or {}).items())
         arguments = {"class_weight": weights or None, "steps_per_epoch": self.steps_per_epoch}
         return {
-            **settings.describe_model(self.model, keyer),
+            **model_settings.describe_model(self.model, keyer),
             **settings.keyed(settings.TRAINING, "", arguments),
-            **settings.describe_callbacks(self.callbacks.named),
+            **model_settings.describe_callbacks(self.callbacks.named),
             **self.validation.settings,
         }
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
+from tf_ckpt_ext._src.fit import model_settings
 from tf_ckpt_ext._src.objects import settings
 from tf_ckpt_ext._src.runtime.interrupts import Action
 
@@ -13,7 +14,7 @@ Flags = dict[str, bool]  # By the layer's path.
 
 
 def read_flags(model: tf.keras.Model) -> Flags:
-    return {path: layer.trainable for path, layer in settings.parts_of(model)[0].items()}
+    return {path: layer.trainable for path, layer in model_settings.parts_of(model)[0].items()}
 
 
 def flags_in(values: settings.Settings) -> Flags:
@@ -22,7 +23,7 @@ def flags_in(values: settings.Settings) -> Flags:
 
 
 def assign(model: tf.keras.Model, flags: Mapping[str, bool]) -> None:
-    layers = settings.parts_of(model)[0]
+    layers = model_settings.parts_of(model)[0]
     # All are read first, since setting a layer's flag sets its children's.
     wanted = [(layer, flags.get(path, layer.trainable)) for path, layer in layers.items()]
     if any(layer.trainable != flag for layer, flag in wanted):

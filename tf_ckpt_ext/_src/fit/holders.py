@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.objects import children, settings
+from tf_ckpt_ext._src.fit import model_settings
+from tf_ckpt_ext._src.objects import children
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.values import plain_state
@@ -31,7 +32,7 @@ def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:
         if isinstance(holder, _GENERATORS):
             yield f"{path}/state", holder.state
         elif isinstance(holder, _OWNERS):
-            for node in settings.nodes_under(children.node_for(holder)):
+            for node in model_settings.nodes_under(children.node_for(holder)):
                 if isinstance(node.obj, _HOLDERS):
                     yield f"{path}/{node.path}", node.obj
         else:

@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit import attributes
+from tf_ckpt_ext._src.fit import attributes, model_settings
 from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.objects import settings as settings_lib
 from tf_ckpt_ext._src.objects.settings import Settings
@@ -112,10 +112,10 @@ def rewind(directory: str, model: tf.keras.Model) -> None:
     undo = vars(model).pop(_UNDO, None)
     last = find(directory, model)
     if undo and last is _latest_with(model) and not set_since(model, None):
-        now = settings_lib.describe_model(model)
+        now = model_settings.describe_model(model)
         undo()
         edits = {key: value for key, value in now.items() if value != last.settings_left.get(key)}
-        settings_lib.assign(model, edits)
+        model_settings.assign(model, edits)
 
 
 def _latest_with(model: tf.keras.Model) -> LastCall | None:

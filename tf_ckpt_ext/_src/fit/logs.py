@@ -14,7 +14,7 @@ from typing import SupportsFloat
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.fit import csv_rows
+from tf_ckpt_ext._src.fit import csv_rows, legacy
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
 from tf_ckpt_ext._src.fit.csv_rows import Row
 from tf_ckpt_ext._src.fit.progress import Progress
@@ -126,10 +126,7 @@ class Logs:
     def _noted_rows(self, name: str, content: bytes, saved: bytes | None, epoch: int) -> list[Row]:
         if self._notes.get("tables") is not None:
             return [Row(*row) for row in self._notes["tables"].get(name, ())]
-        starts = [row[:2] for row in self._notes.get("rows") or ()]
-        if saved is not None and not self._notes:  # Release 0.2 noted nothing.
-            starts = [(epoch, len(saved))]
-        return [csv_rows.next_row(csv_rows.split(content[:start]), e, None) for e, start in starts]
+        return legacy.csv_notes(self._notes, content, saved, epoch)
 
     def before_row(self, callback: tf.keras.callbacks.Callback, epoch: int, loss: object) -> None:
         for name, logger in self._tables.items():

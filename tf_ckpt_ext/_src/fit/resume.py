@@ -6,10 +6,10 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.fit import last_call
+from tf_ckpt_ext._src.fit import last_call, legacy, model_settings
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.objects import changes, settings
+from tf_ckpt_ext._src.objects import changes
 from tf_ckpt_ext._src.objects.settings import CALLBACK, Settings
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.saveables.positions import PipelineDiff, SeekPlan
@@ -28,11 +28,11 @@ class Resume:
         self.progress = progress
         self._what = f"The progress of tce.fit in {prefix}"
         self.recorded = changes.decode(progress.settings, self._what)
-        if changes.is_of_version_1(progress.settings):
+        if legacy.has_flat_settings(progress.settings):
             numbers = {
                 key: value for key, value in user_settings.items() if not isinstance(value, str)
             }
-            older = call.last.without_leftovers(call.settings(settings.keyed_as_in_version_1))
+            older = call.last.without_leftovers(call.settings(legacy.flat_keyed))
             user_settings = {**older, **numbers}
         self.edits = changes.between(self.recorded, user_settings)
         self._other_causes = []
@@ -64,12 +64,13 @@ class Resume:
     def refuse_another_run(self, at_call: Settings) -> None:
         """For a finished run, whose result a call with other settings must not take for its own."""
         call = self._call
-        older = settings.describe_model(call.model, settings.keyed_as_in_version_1)
-        digests = [changes.digest(at_call), changes.digest_as_in_version_1(older)]
+        digests = [model_settings.digest(at_call), legacy.phase_digest(call.model)]
         if any((call.epochs, digest) in self.progress.phases[:-1] for digest in digests):
             self.edits = []  # A script is passing its earlier phases.
             self._other_causes = []
-        found = [edit.description for edit in self.edits if changes.decides_weights(edit.key)]
+        found = [
+            edit.description for edit in self.edits if model_settings.decides_weights(edit.key)
+        ]
         if found := found + self._other_causes:
             raise errors.MismatchError(
                 f"{self.prefix} is of a finished run with other settings: {changes.listed(found)}. "
@@ -140,6 +141,6 @@ class Resume:
             )
 
     def _is_in_window(self, edit: changes.Edit) -> bool:
-        optimizer = settings.parts_of(self._call.model)[1][edit.key.owner]
+        optimizer = model_settings.parts_of(self._call.model)[1][edit.key.owner]
         steps = int(optimizer.variables[0])  # `iterations` counts whole windows.
         return any(steps % int(size or 1) for size in (edit.old, edit.new))

@@ -10,16 +10,15 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.fit import freezing, last_call, running, tracing
+from tf_ckpt_ext._src.fit import freezing, last_call, legacy, model_settings, running, tracing
 from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.feed import Feed
 from tf_ckpt_ext._src.fit.inputs.batches import Batch
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.resume import Resume
 from tf_ckpt_ext._src.fit.store import Store
-from tf_ckpt_ext._src.objects import changes, settings
+from tf_ckpt_ext._src.objects import changes
 from tf_ckpt_ext._src.objects.settings import VALIDATION
-from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables import naming, variables
 
@@ -120,7 +119,7 @@ class Start:
         resume.announce()
         self._record_settings()
         self._set_trainable(resume, unfreeze_only=False)
-        settings.assign(call.model, {edit.key: edit.new for edit in resume.edits})
+        model_settings.assign(call.model, {edit.key: edit.new for edit in resume.edits})
         self._restore_callbacks(resume, new)
         self._restore_epoch(resume)
 
@@ -134,7 +133,7 @@ class Start:
         except errors.CheckpointError as error:
             for action in undo:
                 action()
-            settings.assign(call.model, self._at_call)
+            model_settings.assign(call.model, self._at_call)
             more = ""
             if isinstance(error, errors.PipelineChangedError):
                 more = (
@@ -173,9 +172,7 @@ class Start:
             store.read_again(resume.prefix)
             undo()
         if (held := store.attach_losses()) and not resume.recorded:
-            logging.warning(
-                "%s is of release 0.2, which did not save %s.", resume.prefix, text.some(held)
-            )
+            legacy.warn_of_unsaved_losses(held, resume.prefix)
 
     def _restore_callbacks(self, resume: Resume, new: set[str]) -> None:
         """What a new one does in `on_train_begin` stays, since the saved run has not seen it."""
@@ -219,13 +216,13 @@ class Start:
         """With whether the layers that the build has made are trainable, to tell an edit later."""
         call = self._call
         progress = self.progress
-        now = settings.describe_model(call.model)
+        now = model_settings.describe_model(call.model)
         flags = {key: value for key, value in now.items() if key.name == "trainable"}
         self._effective = {**flags, **self._effective}
         if not call.is_over(progress):
             progress.settings = changes.encode(self._effective)
             progress.epochs = int(call.epochs)
-            phase = (progress.epochs, changes.digest(self._at_call))
+            phase = (progress.epochs, model_settings.digest(self._at_call))
             progress.phases = list(dict.fromkeys([*progress.phases, phase]))
 
     def trainable_flags(self) -> freezing.Flags:

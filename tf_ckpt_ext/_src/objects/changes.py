@@ -1,15 +1,14 @@
-"""Stores a run's settings, and finds what a later call has changed."""
+"""Stores a run's settings, and finds what a later start has changed."""
 
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tf_ckpt_ext._src.objects import settings as settings_lib
-from tf_ckpt_ext._src.objects.settings import CALLBACK, LAYER, OPTIMIZER, VALIDATION, Key, Settings
-from tf_ckpt_ext._src.runtime import digests, text
+from tf_ckpt_ext._src.objects.settings import CALLBACK, LAYER, OPTIMIZER, Key, Settings
+from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import records
 
 _RECORD = records.Kind({"owners": [(str, str, {str: object})]}, version=2)
@@ -35,34 +34,11 @@ def encode(settings: Settings, version: int = _RECORD.version) -> str:
 
 
 def decode(record: str | bytes, what: str) -> Settings:
-    """Empty for a run that release 0.2 began."""
+    """Returns no settings for an empty record."""
     owners = _RECORD.decode(record, what)["owners"] if record else []
     return {
         Key(kind, owner, name): values[name] for kind, owner, values in owners for name in values
     }
-
-
-def is_of_version_1(record: str) -> bool:
-    """For a record that `decode` has taken."""
-    return bool(record) and json.loads(record)["version"] == 1
-
-
-def decides_weights(key: Key) -> bool:
-    return key.kind not in (CALLBACK, VALIDATION)
-
-
-def digest(settings: Settings) -> str:
-    """Leaves out what is None or False, as an option that Keras adds is by default."""
-    kept: Settings = {
-        key: value
-        for key, value in settings.items()
-        if decides_weights(key) and value is not None and value is not False
-    }
-    return digests.short(encode(kept))
-
-
-def digest_as_in_version_1(of_model: Settings) -> str:
-    return digests.short(encode(of_model, version=1))
 
 
 def between(old: Settings, new: Settings) -> list[Edit]:

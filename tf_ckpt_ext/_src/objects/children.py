@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -34,8 +34,7 @@ _OVERLOOKED = (
 _STATELESS = {int, float, str, bytes, bool, type(None)}
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
 UNNAMED_VARIABLES, UNNAMED_LAYERS = "_unnamed_variables", "_unnamed_layers"
-# The edge to state that earlier releases did not save: what an optimizer has put in a list after
-# assigning it, and a legacy RNN's states.
+# The edge to what an optimizer has put in a list after assigning it, or to a tf_keras RNN's states.
 APPENDED = "_appended"
 _REGISTERS = {
     UNNAMED_VARIABLES: compat.VARIABLE_REGISTERS,
@@ -164,26 +163,6 @@ def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
         if node := node_for({key: item for key, item in walk.items(live) if id(item) not in known}):
             found[name] = node
     return found
-
-
-def is_appended(path: str) -> bool:
-    """Whether a path or key is of state that files of `tf.train` or earlier releases can lack."""
-    if compat.loaded_legacy_keras() and compat.LEGACY_LATE_CHILDREN.search(path):
-        return True
-    return APPENDED in path and APPENDED in path.split("/")
-
-
-def was_overlooked(path: str, stored_names: Container[str]) -> bool:
-    """Whether a path is beneath a name that releases up to 0.3 took for bookkeeping on any object.
-
-    `stored_names` are all the parts of the paths in the file.
-    """
-    names = [
-        n
-        for n in path.split("/")
-        if n.startswith(compat.TRACKING_PREFIX) or n in compat.MODEL_BOOKS
-    ]
-    return any(name not in stored_names for name in names)
 
 
 def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:

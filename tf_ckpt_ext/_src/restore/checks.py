@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from absl import logging
 
 from tf_ckpt_ext._src import collect, compat
-from tf_ckpt_ext._src.objects import children, identity, object_graph, seeds, vocabularies
+from tf_ckpt_ext._src.objects import children, identity, legacy, object_graph, seeds, vocabularies
 from tf_ckpt_ext._src.restore import identity_checks
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
@@ -78,10 +78,8 @@ def check(
 
 
 def _was_never_saved(node: object_graph.Node, graph: SavedGraph) -> bool:
-    if children.is_appended(node.path):
-        return not graph.has_appended
     is_untracked = isinstance(node.parent, children.StandIn)
-    return is_untracked and children.was_overlooked(node.path, graph.edge_names)
+    return legacy.was_never_saved(node.path, graph.edge_names, is_untracked=is_untracked)
 
 
 def check_slots(restore: Coordinator, node_id: int) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.objects import seeds
+from tf_ckpt_ext._src.objects import legacy, seeds
 from tf_ckpt_ext._src.objects.layer_state import RestoredLayer
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.saveables import capture, naming, python_state, saveables, shapes, variables
@@ -124,12 +124,7 @@ def check(
         raise mismatch(problems, f"{prefix} does not match the program. {outcome}", advice(prefix))
     seeds.warn_of_absent(plan.absent_seeds, prefix)
     if plan.never_saved:
-        logging.warning(
-            "%s was written by tf.train or by an earlier release, which did not save %s. That "
-            "starts afresh, so training will differ from the run that was saved.",
-            prefix,
-            text.some(plan.never_saved),
-        )
+        legacy.warn_of_never_saved(plan.never_saved, prefix)
 
 
 def mismatch(

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Container, Iterable
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.objects import children, identity, object_graph, seeds, vocabularies
+from tf_ckpt_ext._src.objects import identity, legacy, object_graph, seeds, vocabularies
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -31,10 +31,9 @@ class SavedGraph:
         return cls(compat.TrackableObjectGraph.FromString(serialized), identity.read(bundle))
 
     def edges(self, node_id: int) -> dict[str, int]:
-        """Without TensorFlow's own register of a layer's children, which release 0.1 stored."""
-        found = {edge.local_name: edge.node_id for edge in self.nodes[node_id].children}
-        found.pop(compat.DEPENDENCY_REGISTER, None)
-        return found
+        """Returns the ids of a node's children, by name."""
+        stored = {edge.local_name: edge.node_id for edge in self.nodes[node_id].children}
+        return legacy.without_register(stored)
 
     def keys(self, node_id: int) -> list[str]:
         return [attribute.checkpoint_key for attribute in self.nodes[node_id].attributes]
@@ -100,10 +99,6 @@ class SavedGraph:
     @property
     def has_registered_saver(self) -> bool:
         return any(node.HasField("registered_saver") for node in self.nodes)
-
-    @property
-    def has_appended(self) -> bool:
-        return children.APPENDED in self.edge_names
 
     @property
     def origin(self) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tf_ckpt_ext._src.retention import modes
+from tf_ckpt_ext._src.retention import legacy
 from tf_ckpt_ext._src.retention.policies import Ranking, Rules, Saved
 from tf_ckpt_ext._src.storage import files, layout, locate, records
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -81,14 +81,13 @@ def describe(bundle: Bundle) -> Saved:
     """What a checkpoint says about itself. The time of its writing is left to the caller."""
     metrics = (bundle.record(_METRICS_KEY, _METRICS) or {}).get("metrics", {})
     record = bundle.record(_RETENTION_KEY, _RETENTION) or {}
-    return Saved(
-        bundle.prefix,
-        layout.parse(bundle.prefix).step,
-        record.get("step"),
-        metrics=metrics,
-        rules=_rules(record) if "best_metric" in record else _legacy_rules(record, metrics),
-        digest=bundle.digest,
-    )
+    if "best_metric" in record:
+        rules = _rules(record)
+    else:
+        rules = legacy.rules(record, metrics)
+    number = layout.parse(bundle.prefix).step
+    step = record.get("step")
+    return Saved(bundle.prefix, number, step, metrics=metrics, rules=rules, digest=bundle.digest)
 
 
 def _rules(record: records.Record) -> Rules:
@@ -98,17 +97,6 @@ def _rules(record: records.Record) -> Rules:
     since = record.get("since") or {}
     rankings = [Ranking(m, mode, keep, since.get(m, 0)) for m, mode, keep in record["rankings"]]
     return Rules(**fields)._replace(rankings=rankings)
-
-
-def _legacy_rules(record: records.Record, metrics: Iterable[str]) -> Rules:
-    """Release 0.1 recorded no rules. In 0.2 and 0.3 "min" was the default, for an accuracy too."""
-    if not record:
-        return Rules(unranked_metrics=tuple(metrics))
-    rankings = []
-    for metric, mode, keep in record["rankings"]:
-        rankings.append(Ranking(metric, "max" if modes.by_name(metric) == "max" else mode, keep))
-    best_metric = rankings[-1].metric if rankings else None
-    return Rules(rankings, record.get("keep_every_n_steps"), best_metric)
 
 
 def with_reports(saved: Saved, reports: Reports) -> Saved:

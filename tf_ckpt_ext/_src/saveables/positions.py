@@ -13,6 +13,7 @@ from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 
+_REASON = "_tf_ckpt_reason"
 STOCK_PHRASE = "Make sure the dataset definition has not changed"
 
 
@@ -87,4 +88,11 @@ def refusal(change: PipelineDiff, name: str, advice: str = "") -> errors.Pipelin
     error = errors.PipelineChangedError("\n".join(lines))
     phrase = change.stock_phrase
     phrase = phrase if STOCK_PHRASE in phrase else f"{phrase} {STOCK_PHRASE}.".lstrip()
-    return error._with_tf_types(*change.stock_types, phrase=phrase)
+    error = error._with_tf_types(*change.stock_types, phrase=phrase)
+    setattr(error, _REASON, change.reasons[0])
+    return error
+
+
+def reason_for(error: Exception) -> str:
+    """Returns the cause of an error. For a changed pipeline, it comes without the advice."""
+    return getattr(error, _REASON, str(error))

@@ -6,7 +6,7 @@ import collections
 import re
 from collections.abc import Container, Iterable, Sequence
 
-from tf_ckpt_ext._src.objects import children, seeds
+from tf_ckpt_ext._src.objects import legacy, seeds
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore import saved_graph
 from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
@@ -56,10 +56,10 @@ def _with_absent_keys(items: Sequence[Item], absent: set[str], bundle: Bundle) -
 
 
 def _were_never_saved(keys: Sequence[str], stored_names: Container[str]) -> bool:
-    if all(map(children.is_appended, keys)):
-        return children.APPENDED not in stored_names
-    is_of_a_whole = all(naming.ATTRIBUTES in key for key in keys)
-    return is_of_a_whole and all(children.was_overlooked(key, stored_names) for key in keys)
+    return all(
+        legacy.was_never_saved(key, stored_names, is_untracked=naming.ATTRIBUTES in key)
+        for key in keys
+    )
 
 
 def doubled_model(plan: Plan, bundle: Bundle) -> list[Problem]:

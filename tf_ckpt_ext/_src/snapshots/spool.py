@@ -12,6 +12,7 @@ from absl import logging
 from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.data.source import Source
+from tf_ckpt_ext._src.saveables import positions
 from tf_ckpt_ext._src.storage import deletion, files, records
 
 _RECORD = records.Kind({"token": str, "files": int, "elements": int, "compression": str})
@@ -57,7 +58,7 @@ def _resume(checkpoint: tf.train.Checkpoint, prefix: str | None, folder: str) ->
             return True
         cause = f"{prefix} is of another save."
     except (errors.CheckpointError, tf.errors.OpError) as error:
-        cause = " ".join(str(error).splitlines()[:2])
+        cause = positions.reason_for(error)
     logging.warning("The stopped save to %s starts over: %s", files.split(folder)[0], cause)
     return False
 

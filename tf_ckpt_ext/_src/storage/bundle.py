@@ -389,5 +389,5 @@ def _parsing(path: str) -> Iterator[None]:
     try:
         yield
     except index.Malformed as symptom:
-        cause = diagnosis.explain_index(path, str(symptom))
+        cause = diagnosis.explain_index(path, symptom)
         raise diagnosis.error([diagnosis.problem(path, cause)]) from None

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import text
-from tf_ckpt_ext._src.storage import files, layout
+from tf_ckpt_ext._src.storage import files, index, layout
 
 _SAMPLE = 1 << 22
 _MOST_FILES = 50
@@ -89,9 +89,10 @@ def explain_missing(path: str) -> str:
     return "is missing"
 
 
-def explain_index(path: str, symptom: str) -> str:
-    """The cause behind an index, or a V1 file, that does not parse."""
-    if not path.endswith(".index") and "footer" in symptom:
+def explain_index(path: str, malformed: index.Malformed) -> str:
+    """Returns the cause behind an index, or a V1 file, that does not parse."""
+    symptom = str(malformed)
+    if isinstance(malformed, index.NoFooter) and not path.endswith(".index"):
         symptom = f"is {_FOREIGN}, or is a truncated one of the V1 format"
     return other_kind(path) or symptom + _line_ends(path, grown=True)
 

@@ -28,6 +28,10 @@ class Malformed(Exception):
     """The bytes are no valid index. The message completes "the file ..."."""
 
 
+class NoFooter(Malformed):
+    """The bytes do not end as a table does."""
+
+
 class Entry(NamedTuple):
     """A stored tensor."""
 
@@ -185,7 +189,7 @@ def _message(cls: type[Message], data: bytes) -> Message:
 
 def _rows(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     if len(data) < _FOOTER or not data.endswith(MAGIC):
-        raise Malformed(
+        raise NoFooter(
             f"is likely truncated: its {len(data):,} bytes lack the footer that ends every index"
         )
     try:

@@ -14,7 +14,7 @@ BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 GeneratorState = tuple | dict  # Python's, or NumPy's.
 
 
-# What a Generator spawns its children from. Releases up to 0.3 did not save it.
+# What a Generator spawns its children from. A state without it leaves the live one as it is.
 _SPAWNING = "seed_sequence"
 _NOT_SAVED = np.random.SeedSequence(0)
 

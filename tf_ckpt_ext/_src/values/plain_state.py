@@ -14,7 +14,7 @@ from tf_ckpt_ext._src import compat, errors
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.storage import records
-from tf_ckpt_ext._src.values import codec, in_place
+from tf_ckpt_ext._src.values import codec, in_place, legacy
 
 _RECORD = records.Kind({"fields": dict, "rebound": records.Optional([str])}, version=2)
 
@@ -166,8 +166,7 @@ def _refuse_misfits(
 ) -> None:
     problems = []
     absent = [name for name in fields_of(state) if name not in fields]
-    # Releases up to 0.3 did not save such a field.
-    absent = [name for name in absent if not name.startswith(compat.TRACKING_PREFIX)]
+    absent = [name for name in absent if not legacy.was_never_saved(name)]
     if strict and absent:
         problems.append(
             f"The checkpoint has no value for {text.some(absent, 20)} of the State {where}. Pass "

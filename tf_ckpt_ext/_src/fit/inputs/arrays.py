@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data.cursor import END
+from tf_ckpt_ext._src.fit import legacy
 from tf_ckpt_ext._src.fit.inputs.batches import Batch, IndexedSource, Reading
 from tf_ckpt_ext._src.runtime import digests
 
 _CHUNK_BYTES = 4 << 20
-_SAMPLED_DIGEST, _SAMPLED_ROWS = "the digest of the arrays", 1024  # As release 0.2 took it.
 
 
 class Rows:
@@ -72,11 +72,10 @@ class ArraySource(IndexedSource):
         super().__init__(dataclasses.replace(reading, class_weight=None), identity)
 
     def _comparable_identity(self, saved: Mapping[str, object]) -> Mapping[str, object]:
-        if _SAMPLED_DIGEST not in saved:
-            return self._identity
-        count = self._rows.count
-        sample = self._rows.gather(np.arange(0, count, max(1, count // _SAMPLED_ROWS)))
-        return {**self._identity, _SAMPLED_DIGEST: digests.digest_tensors(sample)}
+        return {
+            **self._identity,
+            **legacy.array_identity(saved, self._rows.count, self._rows.gather),
+        }
 
     def next(self) -> Batch:
         if self._position >= self.length:
