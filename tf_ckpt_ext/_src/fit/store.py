@@ -17,9 +17,9 @@ from tf_ckpt_ext._src.checkpoint import Checkpoint
 from tf_ckpt_ext._src.fit import final_model, holders
 from tf_ckpt_ext._src.fit import progress as progress_lib
 from tf_ckpt_ext._src.fit.progress import Progress
-from tf_ckpt_ext._src.manager.machine import MachineCheck
 from tf_ckpt_ext._src.manager.manager import CheckpointManager
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
+from tf_ckpt_ext._src.manager.unasked import UnaskedState
 from tf_ckpt_ext._src.objects import layer_state, object_graph
 from tf_ckpt_ext._src.restore import assignment, plan
 from tf_ckpt_ext._src.restore.pending import PendingValues
@@ -38,14 +38,18 @@ _LOSSES = "_tf_ckpt_losses"
 
 
 class _Manager(CheckpointManager):
+    """A run keeps the generators and its settings among its objects, and checks its own steps."""
+
     _saves_unasked = False
-    _machine: MachineCheck
+    _unasked: UnaskedState
 
     def rank_only_since(self, step: int) -> None:
         self._scores_since = step
 
     def resume_check(self, say: Callable[[str], object]) -> ResumeCheck:
-        return ResumeCheck(self.checkpoint, files.absolute(self.directory), self._machine, say)
+        return ResumeCheck(
+            self.checkpoint, files.absolute(self.directory), self._unasked.machine, say
+        )
 
 
 class Store:

@@ -8,7 +8,7 @@ import functools
 import math
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Number
 from typing import SupportsFloat
 
@@ -17,14 +17,13 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.manager import global_generators, machine, optimizer_edits
 from tf_ckpt_ext._src.manager.directory import CheckpointDirectory
 from tf_ckpt_ext._src.manager.preemption import Preemption, seconds_of
 from tf_ckpt_ext._src.manager.resume_check import ResumeCheck
 from tf_ckpt_ext._src.manager.schedule import Schedule
+from tf_ckpt_ext._src.manager.unasked import UnaskedState
 from tf_ckpt_ext._src.objects import changes, children, object_graph
 from tf_ckpt_ext._src.restore import restoring
-from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes, policies, survey
 from tf_ckpt_ext._src.retention.sparing import UntakenKeys
 from tf_ckpt_ext._src.runtime import cluster, text
@@ -186,17 +185,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._absolute_directory = files.absolute(self._directory)
         self._ranking: policies.Ranking | None = None
         if best_metric:
-            recorded = self._run_directory.recorded_ranking(best_metric)
-            mode = modes.resolve(
-                best_metric,
-                best_mode,
-                objects=_objects_under(self._objects),
-                recorded=recorded and recorded.mode,
-            )
-            self._ranking = policies.Ranking(
-                best_metric, mode, int(keep_best), recorded.since if recorded else 0
-            )
-            self._run_directory.rank_by(self._ranking)
+            self._rank_by(self._choose_ranking(best_metric, best_mode, int(keep_best)))
         self._needs_metric = None if keep_unevaluated else best_metric
         self._preemption = Preemption()
         self._last_saved: policies.Saved | None = None
@@ -204,14 +193,28 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._is_eager = tf.executing_eagerly()
         if check_resume and not self._is_eager:
             raise ValueError("check_resume needs eager execution, to read the weights.")
-        self._machine = machine.MachineCheck(self._objects)
+        self._unasked = UnaskedState(self._objects, machine_only=not self._saves_unasked)
         self._check = None
         if check_resume:
-            self._check = ResumeCheck(self._objects, self._absolute_directory, self._machine, _say)
+            self._check = ResumeCheck(
+                self._objects, self._absolute_directory, self._unasked.machine, _say
+            )
         self._is_rolling_back = False
         self._edits: list[str] = []  # That the last restore has taken up.
-        self._note_setups()
+        self._unasked.note_setups()
         restoring.listeners.add(self)
+
+    def _choose_ranking(self, metric: str, mode: str, keep: int) -> policies.Ranking:
+        objects = _objects_under(self._objects)
+        recorded = self._run_directory.recorded_ranking(metric)
+        if recorded is None:
+            return policies.Ranking(metric, modes.resolve(metric, mode, objects=objects), keep)
+        mode = modes.resolve(metric, mode, objects=objects, recorded=recorded.mode)
+        return policies.Ranking(metric, mode, keep, recorded.since)
+
+    def _rank_by(self, ranking: policies.Ranking) -> None:
+        self._ranking = ranking
+        self._run_directory.rank_by(ranking)
 
     @property
     def directory(self) -> str:
@@ -309,46 +312,57 @@ class CheckpointManager(tf.train.CheckpointManager):
             SystemExit: The job is to end: see `save_on_preemption`. The save is on disk.
         """
         save.refuse_in_function("CheckpointManager.save")
-        numbers = policies.as_numbers(metrics or {})
+        scores = policies.as_numbers(metrics or {})
         if self._ranking and self._scores_since is not None:
-            self._ranking = self._ranking._replace(since=self._scores_since)
-            self._run_directory.rank_by(self._ranking)
+            self._rank_by(self._ranking._replace(since=self._scores_since))
         self._raise_if_save_failed()
-        is_due = self._is_due(self._step(), numbers, force=not check_interval)
-        preempted = self._preemption.agreed
+
+        is_due = self._is_due(scores, force=not check_interval)
         self._preemption.end_round()
         if not is_due:
             if self._check:
                 self._check.after_step(self._counted_step())
             return None
-        # The last chance to save is not given up for an earlier failure, which has been logged.
-        with contextlib.suppress(Exception) if preempted else contextlib.nullcontext():
+        if not self._preemption.agreed:
             self.sync()
-        directory, number = self._run_directory, save.count_save(self._objects)
+            return self._save_now(checkpoint_number, options, scores)
+
+        # The last chance to save is not given up for an earlier failure, which has been logged.
+        with contextlib.suppress(Exception):
+            self.sync()
+        prefix = self._save_now(checkpoint_number, options, scores)
+        self.sync()
+        logging.warning("Preempted: saved %s, and exiting.", prefix)
+        self._preemption.exit()
+
+    def _save_now(
+        self,
+        checkpoint_number: int | tf.Variable | tf.Tensor | None,
+        options: tf.train.CheckpointOptions | None,
+        metrics: Mapping[str, float],
+    ) -> str:
+        number = save.count_save(self._objects)
         if checkpoint_number is not None:
             number = int(save.evaluate(checkpoint_number))
         step = self._counted_step()
-        new = directory.describe_new(number, step, numbers)
+        new = self._run_directory.describe_new(number, step, metrics)
         extras = Extras(
             async_save=self._async_save,
-            plan_update=functools.partial(directory.plan_save, new),
+            plan_update=functools.partial(self._run_directory.plan_save, new),
             records=survey.records_of(new),
-            own_records=self._unasked_records,
+            own_records=self._unasked.records,
             write=self._write_values,
             require_finite=self._require_finite,
             last_good=self._latest_checkpoint,
         )
         prefix = save.save(self._objects, self._spelled(new.prefix), options, extras)
+
         self._last_checkpoint_step = None if self._schedule.steps is None else step
         self._last_saved = new
         self._last_save_time = time.monotonic()
         if self._check:
             self._check.warn_if_never_asked(step)
             self._check.after_save(prefix, step)
-        if preempted:
-            self.sync()
-            logging.warning("Preempted: saved %s, and exiting.", prefix)
-            self._preemption.exit()
         return prefix
 
     def _raise_if_save_failed(self) -> None:
@@ -357,33 +371,6 @@ class CheckpointManager(tf.train.CheckpointManager):
         if job and job.done and cluster.workers() == 1 and not self._preemption.pending_signal():
             self.sync()
 
-    def _unasked_records(self, nodes: Sequence[object_graph.Node]) -> dict[str, str]:
-        found = machine.records_for(nodes)
-        if self._saves_unasked:
-            found.update(global_generators.records_for(nodes))
-            found.update(optimizer_edits.records_for(nodes))
-        return found
-
-    def _note_setups(self) -> None:
-        if self._saves_unasked and tf.executing_eagerly():
-            optimizer_edits.note_setups(object_graph.View.for_checkpoint(self._objects))
-
-    def _restore_unasked(self, bundle: Bundle) -> None:
-        try:
-            values = PendingValues(bundle, RestoreOptions())
-            self._machine.after_restore(values)
-            if not self._saves_unasked:
-                return
-            nodes = object_graph.View.for_checkpoint(self._objects).nodes()
-            self._edits = optimizer_edits.take_up(values, nodes, is_rollback=self._is_rolling_back)
-            if self._edits:
-                _say(changes.in_effect(self._edits))
-            global_generators.restore(values, nodes)
-        except (errors.CheckpointError, tf.errors.OpError, ValueError) as error:
-            logging.warning(
-                "%s was restored without its global random generators: %s", bundle.prefix, error
-            )
-
     def _step(self) -> int | None:
         return None if self._schedule.steps is None else self._counted_step()
 
@@ -391,32 +378,38 @@ class CheckpointManager(tf.train.CheckpointManager):
         counter = self._given_step_counter
         return None if counter is None else int(save.evaluate(counter))
 
-    def _is_due(self, step: int | None, metrics: Mapping[str, float], *, force: bool) -> bool:
+    def _is_due(self, metrics: Mapping[str, float], *, force: bool) -> bool:
         """All workers go by the chief's clock and metrics, and by any worker's signal."""
-        last, preemption = self._last_checkpoint_step, self._preemption
-        steps = None if step is None or last is None else step - last
+        preemption = self._preemption
         pending_signal = int(preemption.pending_signal())
-        self._machine.warn_if_changed()
-
-        def decide() -> tuple[bool, int]:
-            if metrics and self._needs_metric and self._needs_metric not in metrics:
-                raise ValueError(f"metrics has {sorted(metrics)}, and not {self._needs_metric!r}.")
-            stop = preemption.agreed or pending_signal
-            seconds = time.monotonic() - self._last_save_time
-            is_due = stop or self._schedule.is_due(steps, seconds, force=force)
-            return bool(is_due or self._is_best(metrics)), int(stop)
+        decide = functools.partial(self._decide, self._step(), metrics, pending_signal, force)
+        self._unasked.machine.warn_if_changed()
 
         is_timed = self._schedule.seconds not in (None, math.inf)
-        if not (is_timed or self._ranking or preemption.block):
+        if not (is_timed or self._ranking or preemption.block):  # All come to the same answer.
             return decide()[0]
-        # A topic for each block, so that a signal after one's last save does not stop the next.
-        decision = cluster.Decision(
-            f"call of save {preemption.block or ''}".strip(), is_frequent=True
-        )
+        topic = "call of save"
+        if preemption.block:  # So that a signal after one block's last save does not stop the next.
+            topic += f" {preemption.block}"
+        decision = cluster.Decision(topic, is_frequent=True)
         if pending_signal:
             decision.overrule((True, pending_signal))
         is_due, preemption.agreed = decision.make(decide)
         return is_due
+
+    def _decide(
+        self, step: int | None, metrics: Mapping[str, float], pending_signal: int, force: bool
+    ) -> tuple[bool, int]:
+        """Returns whether to save, and the signal to exit for after that, or 0."""
+        if metrics and self._needs_metric and self._needs_metric not in metrics:
+            raise ValueError(f"metrics has {sorted(metrics)}, and not {self._needs_metric!r}.")
+        if stop := self._preemption.agreed or pending_signal:
+            return True, int(stop)
+        steps = None
+        if step is not None and self._last_checkpoint_step is not None:
+            steps = step - self._last_checkpoint_step
+        seconds = time.monotonic() - self._last_save_time
+        return self._schedule.is_due(steps, seconds, force=force) or self._is_best(metrics), 0
 
     def should_save(self) -> bool:
         """Tells whether a save is due, for a loop that has state to gather before it saves.
@@ -433,7 +426,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         Returns:
             Whether `save` would save now, because of the interval, the clock or a preemption.
         """
-        is_due = self._is_due(self._step(), {}, force=False)
+        is_due = self._is_due({}, force=False)
         if not is_due:
             self._preemption.end_round()
         return is_due
@@ -475,8 +468,9 @@ class CheckpointManager(tf.train.CheckpointManager):
         strict = self._strict if strict is None else strict
         options = RestoreOptions(strict, on_pipeline_change, memory_limit, is_whole_run=True)
         prepare = functools.partial(restoring.prepare, self._objects, options)
-        directory, restore = self._run_directory, None
-        self._note_setups()
+        directory = self._run_directory
+        restore = None
+        self._unasked.note_setups()
         with cluster.Decision("restore") as choice:
             if choice.is_ours:
                 newest = locate.newest(directory.path, series=directory.series, use=prepare)
@@ -496,8 +490,9 @@ class CheckpointManager(tf.train.CheckpointManager):
                 prefix,
             )
         if self._check:
-            cause = f'on_pipeline_change="{on_pipeline_change}", if the data has changed'
-            causes = self._edits if on_pipeline_change == "error" else [*self._edits, cause]
+            causes = list(self._edits)
+            if on_pipeline_change != "error":
+                causes.append(f'on_pipeline_change="{on_pipeline_change}", if the data has changed')
             self._check.after_restore(prefix, self._counted_step(), causes)
         return prefix
 
@@ -551,16 +546,21 @@ class CheckpointManager(tf.train.CheckpointManager):
     def _on_restore(
         self, checkpoint: tf.train.Checkpoint, bundle: Bundle, untaken: UntakenKeys
     ) -> None:
-        """If some restore has taken the step back, the interval starts again from there."""
+        """Hears of every restore in the process, whoever has asked for it."""
         if checkpoint is self._objects:
             self._run_directory.after_restore(bundle, untaken)
             if self._run_directory.is_own(bundle.prefix):
-                self._restore_unasked(bundle)
+                self._edits = self._unasked.restore(bundle, is_rollback=self._is_rolling_back)
+                if self._edits:
+                    _say(changes.in_effect(self._edits))
         if self._check:
             self._check.pause_if_restored()
-        last = self._last_checkpoint_step
-        if last is not None and self._is_eager and tf.executing_eagerly():
-            self._last_checkpoint_step = last if (step := self._step()) is None else min(last, step)
+
+        # If the restore has taken the step back, the interval starts again from there.
+        if self._last_checkpoint_step is not None and self._is_eager and tf.executing_eagerly():
+            step = self._step()
+            if step is not None:
+                self._last_checkpoint_step = min(self._last_checkpoint_step, step)
 
     def save_on_preemption(
         self,

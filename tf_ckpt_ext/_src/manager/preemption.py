@@ -11,6 +11,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
+from typing import NoReturn
 
 from absl import logging
 
@@ -102,7 +103,7 @@ class Preemption:
             self._received.remove(number)
             raise KeyboardInterrupt
 
-    def exit(self) -> None:
+    def exit(self) -> NoReturn:
         number = self.agreed
         self.agreed = 0
         self._received = []

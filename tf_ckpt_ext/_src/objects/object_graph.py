@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
@@ -107,10 +107,14 @@ def walk(root: compat.Trackable, children: ChildrenOf = children_lib.children) -
     return nodes
 
 
+def composites(nodes: Iterable[Node]) -> list[Node]:
+    """Returns the nodes that are not plain variables, which in most graphs are few."""
+    return [node for node in nodes if type(node.obj) not in LEAVES]
+
+
 def _add_slots(nodes: list[Node], ids: dict[int, int]) -> None:
     """Optimizers from before Keras 3 keep their state beside the graph, by variable."""
-    composites = (node for node in nodes if type(node.obj) not in LEAVES)
-    optimizers = [node for node in composites if hasattr(type(node.obj), "get_slot_names")]
+    optimizers = [node for node in composites(nodes) if hasattr(type(node.obj), "get_slot_names")]
     if not optimizers:
         return
     weights = [(n, node.obj) for n, node in enumerate(nodes) if variables.is_variable(node.obj)]

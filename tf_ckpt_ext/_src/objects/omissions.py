@@ -16,9 +16,12 @@ from tf_ckpt_ext._src.runtime import text, walk, warn
 from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.values import generators
 
+_Nodes = Sequence[object_graph.Node]
+
 _GENERATORS = (*generators.KINDS, np.random.BitGenerator)
 _Callback = compat.keras_class("callbacks.Callback")
 _STATEFUL = (compat.Trackable, *children.HOLDERS, *children.DISTRIBUTED)
+_Normalization = compat.keras_class("layers.Normalization")
 _Loss = compat.keras_class("losses.Loss")
 _LISTS_VARIABLES = (compat.AnyLayer, compat.AnyOptimizer)
 _OWNERS = (tf.Module, tf.train.Checkpoint, compat.AnyLayer)
@@ -32,42 +35,40 @@ _USE_FIT = "tce.fit saves callbacks. In a loop of your own, keep what they count
 
 def report(nodes: Sequence[object_graph.Node]) -> None:
     """Raises for what cannot be saved, and warns once of state that is not."""
-    for node in nodes:
+    composites = object_graph.composites(nodes)
+    for node in composites:
         obj = node.obj
-        if type(obj) in object_graph.LEAVES:
-            continue
         if isinstance(obj, children.StandIn):
             if obj.refusal:
                 raise object_graph.refusal(node, f"it {obj.refusal}.")
             obj = obj.original
         for name, omission in _omissions(node, obj):
             if warn.is_new(obj, name):
-                path = "/".join(filter(None, [node.path, name])) or "The root"
+                path = f"{node.path}/{name}".strip("/") or "The root"
                 logging.warning("%s %s.", path, omission)
-    _report_unreached_variables(nodes)
-    _report_replaced_variables(nodes)
-    _report_unreached_weights(nodes)
+    _report_unreached_variables(nodes, composites)
+    _report_replaced_variables(nodes, composites)
+    _report_unreached_weights(nodes, composites)
 
 
-def _report_unreached_variables(nodes: Sequence[object_graph.Node]) -> None:
+def _report_unreached_variables(nodes: _Nodes, composites: _Nodes) -> None:
     """Every variable that a layer, an optimizer or a loss lists must be among the nodes.
 
     A metric's node is made from its list, so it lacks none.
     """
     reached: set[int] = set()
-    for node in nodes:
+    for node in composites:
         owner = node.obj
-        if type(owner) in object_graph.LEAVES or not isinstance(owner, _LISTS_VARIABLES):
-            continue
-        if not warn.is_new(owner, ("structure", len(nodes))):
+        if not (
+            isinstance(owner, _LISTS_VARIABLES) and warn.is_new(owner, ("structure", len(nodes)))
+        ):
             continue
         reached = reached or {id(variables.unwrapped(node.obj)) for node in nodes}
-        unreached = [
-            variables.name_of(variable)
-            for variable in _listed_variables(owner)
-            if id(variables.unwrapped(variable)) not in reached
-            and warn.is_new(nodes[0].obj, ("unreached", id(variable)))
-        ]
+        unreached = []
+        for variable in _listed_variables(owner):
+            is_reached = id(variables.unwrapped(variable)) in reached
+            if not is_reached and warn.is_new(nodes[0].obj, ("unreached", id(variable))):
+                unreached.append(variables.name_of(variable))
         if unreached:
             logging.warning(
                 "%s has variables that no attribute leads to, so they are not saved: %s. Assign "
@@ -77,14 +78,11 @@ def _report_unreached_variables(nodes: Sequence[object_graph.Node]) -> None:
             )
 
 
-def _report_replaced_variables(nodes: Sequence[object_graph.Node]) -> None:
+def _report_replaced_variables(nodes: _Nodes, composites: _Nodes) -> None:
     """After `x = x + 1`, TensorFlow goes on tracking the variable that `x` was."""
-    for node in nodes:
-        if not node.children or not isinstance(node.obj, _OWNERS):
-            continue
-        if isinstance(
-            node.obj, compat.keras_class("layers.Normalization")
-        ):  # Legacy Keras's does so itself.
+    for node in composites:
+        # Legacy Keras's Normalization does so itself.
+        if not isinstance(node.obj, _OWNERS) or isinstance(node.obj, _Normalization):
             continue
         attributes = vars(node.obj)
         for name, node_id in node.children:
@@ -98,9 +96,8 @@ def _report_replaced_variables(nodes: Sequence[object_graph.Node]) -> None:
                 )
 
 
-def _report_unreached_weights(nodes: Sequence[object_graph.Node]) -> None:
+def _report_unreached_weights(nodes: _Nodes, composites: _Nodes) -> None:
     """Through its optimizer alone, a weight gets its value only after the first step's gradient."""
-    composites = [node for node in nodes if type(node.obj) not in object_graph.LEAVES]
     optimizers = [node for node in composites if isinstance(node.obj, compat.AnyOptimizer)]
     topic = "weights", len(nodes), *(compat.slot_count(node.obj) for node in optimizers)
     if not optimizers or not warn.is_new(nodes[0].obj, topic):
