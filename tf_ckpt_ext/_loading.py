@@ -37,13 +37,16 @@ class _AfterFramework(Loader):
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in _FRAMEWORKS else None
         if spec and spec.loader:
-            spec.loader_state, spec.loader = spec.loader, self
+            spec.loader_state = spec.loader
+            spec.loader = self
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
         spec = module.__spec__
         assert spec is not None
-        loader = module.__loader__ = spec.loader = spec.loader_state
+        loader = spec.loader_state
+        module.__loader__ = loader
+        spec.loader = loader
         spec.loader_state = None
         if self in sys.meta_path:
             sys.meta_path.remove(self)

@@ -53,7 +53,8 @@ def object_saveables(
         obj, stem + ("py_state" if isinstance(obj, _PythonState) else legacy_name or "")
     )
     full_name = variables.name_of(obj)
-    found, attributes = [], []
+    own = []
+    attributes = []
     factories = {"": special} if special else compat.saveable_factories(obj)
     for name, factory in factories.items():
         if not legacy_name and (special or compat.has_serialize_to_tensors(obj)):
@@ -64,18 +65,19 @@ def object_saveables(
             key = stem + compat.escape(attribute)
             made = list(_from_factory(factory, key))
             attributes.append((attribute, key, full_name))
-        found += made
-    return found, attributes
+        own += made
+    return own, attributes
 
 
-def _spec_names(found: Saveables) -> list[str]:
-    return list(dict.fromkeys(spec.name for saveable in found for spec in saveable.specs))
+def _spec_names(own: Saveables) -> list[str]:
+    return list(dict.fromkeys(spec.name for saveable in own for spec in saveable.specs))
 
 
 def _stored_saveables(
     stored: Sequence[children.StoredValue], stem: str
 ) -> tuple[Saveables, list[object_graph.Attribute]]:
-    tensors, attributes = {}, []
+    tensors = {}
+    attributes = []
     for value in stored:
         key = stem + compat.escape(value.name)
         attributes.append((value.name, key, value.full_name))

@@ -88,7 +88,9 @@ def _is_op_error(cls: type) -> bool:
 def _subclass(public: type, tf_types: tuple[type, ...]) -> type:
     missing = tuple(t for t in tf_types if not issubclass(public, t))
     members = {"_tf_types": tf_types, "__module__": _PUBLIC_MODULE}
-    return type(public.__name__, (public, *missing), members) if missing else public
+    if not missing:
+        return public
+    return type(public.__name__, (public, *missing), members)
 
 
 def _build(public: Any, tf_types: tuple[type, ...], message: str) -> Any:

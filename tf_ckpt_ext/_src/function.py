@@ -65,7 +65,10 @@ class _Function(compat.Function):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A trace holds its counter. Another replica needs its own, and a pipeline none."""
-        place = _IN_PIPELINE if compat.in_dataset_function() else compat.replica_number()
+        if compat.in_dataset_function():
+            place = _IN_PIPELINE
+        else:
+            place = compat.replica_number()
         if not place:
             return super().__call__(*args, **kwargs)
         copies = self.__dict__.setdefault("_tf_ckpt_copies", {})

@@ -26,7 +26,9 @@ from tf_ckpt_ext._src.snapshots import contents
 from tf_ckpt_ext._src.storage import layout, locate
 from tf_ckpt_ext._src.warm_start import keras_files
 
-GOOD, BAD, MISUSE = 0, 1, 2
+GOOD = 0
+BAD = 1
+MISUSE = 2
 Result = tuple[int, object, list[str]]  # The exit code, the JSON, and the same in lines.
 
 
@@ -42,7 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps({"error": str(error)}))
         is_damage = isinstance(error, errors.CorruptCheckpointError | errors.SnapshotError)
-        return BAD if is_damage else MISUSE
+        if is_damage:
+            return BAD
+        return MISUSE
     _emit(_as_json(data) if arguments.json else lines, sys.stdout)
     return code
 
@@ -57,7 +61,8 @@ def _emit(lines: Sequence[str], stream: TextIO) -> None:
 
 def take_over_warnings() -> None:
     logger = logging.getLogger("absl")
-    logger.handlers, logger.propagate = [_Warnings()], False
+    logger.handlers = [_Warnings()]
+    logger.propagate = False
 
 
 class _Warnings(logging.Handler):
@@ -74,7 +79,8 @@ class _ProgressLine:
 
     def __call__(self, what: str, done: int, total: int) -> None:
         if time.monotonic() > self._next:
-            self._next, self._shown = time.monotonic() + 0.1, True
+            self._next = time.monotonic() + 0.1
+            self._shown = True
             line = f"{done / max(total, 1):4.0%} {text.printable(what)[-70:]}"
             print(f"\r{line}\033[K", end="", file=sys.stderr, flush=True)
 
@@ -93,12 +99,14 @@ def _refuse_snapshot(path: str) -> None:
 def _ls(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     _refuse_snapshot(arguments.dir)
     folder = locate.as_directory(arguments.dir)
-    found = list(runs.under(folder[0])) if folder and folder[0] == arguments.dir else []
-    if found in ([], [arguments.dir]):
+    run_directories = []
+    if folder and folder[0] == arguments.dir:
+        run_directories = list(runs.under(folder[0]))
+    if run_directories in ([], [arguments.dir]):
         rows = runs.checkpoints(arguments.dir)
         lines = _checkpoint_lines(rows)
     else:
-        rows = list(map(runs.summary, found))
+        rows = list(map(runs.summary, run_directories))
         lines = _run_lines(rows)
     problems = [row["problem"] for row in rows if "problem" in row]
     lines += [line for problem in problems for line in ["", *problem.split("\n")]]
@@ -106,18 +114,21 @@ def _ls(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
 
 
 def _checkpoint_lines(rows: Sequence[runs.Row]) -> list[str]:
-    cells = [
-        [
-            row["name"],
-            _number(row["step"]),
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"])) if row["time"] else "-",
-            _size(row["size"]),
-            _state(row),
-            _metrics(row),
-        ]
-        for row in rows
-    ]
-    metrics = "METRICS" * any(row["metrics"] for row in rows)
+    cells = []
+    for row in rows:
+        cells.append(
+            [
+                row["name"],
+                _number(row["step"]),
+                time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"]))
+                if row["time"]
+                else "-",
+                _size(row["size"]),
+                _state(row),
+                _metrics(row),
+            ]
+        )
+    metrics = "METRICS" if any(row["metrics"] for row in rows) else ""
     lines = _table(["NAME", ">STEP", "TIME", ">SIZE", "STATE", metrics], cells)
     lines += [f"tce.fit: {_progress(row)}." for row in rows if row.get("fit")]
     checks = filter(None, (row.get("resume_check") for row in rows))
@@ -138,17 +149,18 @@ def _state(row: runs.Row) -> str:
 
 
 def _run_lines(rows: Sequence[runs.Row]) -> list[str]:
-    cells = [
-        [
-            row["run"],
-            row["name"],
-            _progress(row) if row.get("fit") else row["state"],
-            row.get("resume_check") or "-",
-            row["best"] or "-",
-            _metrics(row),
-        ]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        cells.append(
+            [
+                row["run"],
+                row["name"],
+                _progress(row) if row.get("fit") else row["state"],
+                row.get("resume_check") or "-",
+                row["best"] or "-",
+                _metrics(row),
+            ]
+        )
     return _table(["RUN", "LATEST", "STATE", "LAST RESUME", "BEST", "METRICS"], cells)
 
 
@@ -157,8 +169,13 @@ def _metrics(row: runs.Row) -> str:
 
 
 def _progress(row: runs.Row) -> str:
-    epoch, epochs, status = map(row["fit"].get, ("epoch", "epochs", "status"))
-    return f"epoch {epoch}" + f" of {epochs}" * bool(epochs) + f", {status}" * bool(status)
+    fit = row["fit"]
+    progress = f"epoch {fit['epoch']}"
+    if fit["epochs"]:
+        progress += f" of {fit['epochs']}"
+    if fit["status"]:
+        progress += f", {fit['status']}"
+    return progress
 
 
 def _show(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
@@ -168,21 +185,25 @@ def _show(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
         return GOOD, facts, [f"{name:<14}{value}" for name, value in shown.items()]
     if arguments.tensor is not None:
         values = keras_files.read(arguments.path, lambda b: inspection.values(b, arguments.tensor))
-        data = {"name": arguments.tensor, "values": values.tolist()} if arguments.json else None
+        data = None
+        if arguments.json:
+            data = {"name": arguments.tensor, "values": values.tolist()}
         return GOOD, data, np.array2string(values, threshold=10_000).split("\n")
     prefix, rows = keras_files.read(
         arguments.path,
         lambda b: (b.prefix, inspection.tensors(b, arguments.filter, arguments.stats, progress)),
     )
     stats = ["min", "max", "mean", "nans"] if arguments.stats else []
-    cells = [
-        [row["name"], row["dtype"], str(row["shape"]), _size(row["size"])]
-        + [_number(row[name]) for name in stats]
-        + [row.get("variable", "")]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        cells.append(
+            [row["name"], row["dtype"], str(row["shape"]), _size(row["size"])]
+            + [_number(row[name]) for name in stats]
+            + [row.get("variable", "")]
+        )
     titles = ["NAME", "DTYPE", "SHAPE", ">SIZE", *(f">{name.upper()}" for name in stats)]
-    lines = _table([*titles, "VARIABLE" * any("variable" in row for row in rows)], cells)
+    titles.append("VARIABLE" if any("variable" in row for row in rows) else "")
+    lines = _table(titles, cells)
     lines.append(f"{len(rows):,} tensors, {_size(sum(row['size'] for row in rows))}, in {prefix}")
     return GOOD, {"prefix": prefix, "tensors": rows}, lines
 
@@ -197,18 +218,26 @@ def _verify(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
 def _diff(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     _refuse_snapshot(arguments.a)
     _refuse_snapshot(arguments.b)
-    found = locate.read(
+    difference = locate.read(
         arguments.a,
         lambda a: locate.read(arguments.b, lambda b: inspection.difference(a, b, progress)),
     )
-    cells = [[name, kind] for kind in ("removed", "added") for name in found[kind]]
-    cells += [[change["name"], _change(change)] for change in found["changed"]]
-    if not cells and found["passed_over"]:
-        return GOOD, found, ["identical, but for the state of iterators, which is not compared"]
+    cells = [[name, kind] for kind in ("removed", "added") for name in difference[kind]]
+    cells += [[change["name"], _change(change)] for change in difference["changed"]]
+    if not cells and difference["passed_over"]:
+        return (
+            GOOD,
+            difference,
+            ["identical, but for the state of iterators, which is not compared"],
+        )
     if not cells:
-        return GOOD, found, ["identical"]
-    rows = [[name, change, found["variables"].get(name, "")] for name, change in cells]
-    return BAD, found, _table(["NAME", "CHANGE", "VARIABLE" if found["variables"] else ""], rows)
+        return GOOD, difference, ["identical"]
+    rows = [[name, change, difference["variables"].get(name, "")] for name, change in cells]
+    return (
+        BAD,
+        difference,
+        _table(["NAME", "CHANGE", "VARIABLE" if difference["variables"] else ""], rows),
+    )
 
 
 def _change(change: runs.Row) -> str:
@@ -251,25 +280,33 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
     def pad(cell: str, width: int, title: str) -> str:
         gap = " " * (width - _width(cell))
-        return gap + cell if title.startswith(">") else cell + gap
+        if title.startswith(">"):
+            return gap + cell
+        return cell + gap
 
     return ["  ".join(map(pad, row, widths, header)).rstrip() for row in cells]
 
 
 def _width(cell: str) -> int:
-    return sum(
-        1 + (unicodedata.east_asian_width(c) in "WF") for c in cell if not unicodedata.combining(c)
-    )
+    spacing = [character for character in cell if not unicodedata.combining(character)]
+    wide = [character for character in spacing if unicodedata.east_asian_width(character) in "WF"]
+    return len(spacing) + len(wide)
 
 
 def _number(value: object) -> str:
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value)
 
 
 def _size(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+            if unit == "B":
+                return f"{size:.0f} B"
+            return f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
 
@@ -281,6 +318,8 @@ def _as_json(data: object) -> list[str]:
         if isinstance(leaf, bytes):
             return leaf.decode(errors="backslashreplace")
         is_finite = isinstance(leaf, float) and math.isfinite(leaf)
-        return leaf if is_finite or isinstance(leaf, int | str | None) else str(leaf)
+        if is_finite or isinstance(leaf, int | str | None):
+            return leaf
+        return str(leaf)
 
     return json.dumps(tf.nest.map_structure(plain, data), indent=2).split("\n")

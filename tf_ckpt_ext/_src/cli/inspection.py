@@ -24,21 +24,22 @@ _CHUNK = 1 << 22  # Elements converted to float64 at a time.
 
 
 def snapshot(path: str) -> Row:
-    found = loading.inspect(path)
+    stored = loading.inspect(path)
     return {
         "snapshot": path,
-        "elements": found.elements,
-        "element_spec": str(found.element_spec),
-        "compression": found.compression or None,
-        "files": len(found.data_files),
-        "size": sum(files.size(file) or 0 for file in found.data_files),
+        "elements": stored.elements,
+        "element_spec": str(stored.element_spec),
+        "compression": stored.compression or None,
+        "files": len(stored.data_files),
+        "size": sum(files.size(file) or 0 for file in stored.data_files),
     }
 
 
 def tensors(
     bundle: Bundle, pattern: re.Pattern[str], stats: bool, progress: ProgressCallback
 ) -> list[Row]:
-    rows, names = [], _variable_names(bundle)
+    rows = []
+    names = _variable_names(bundle)
     keys = [
         k for k in sorted(bundle.entries) if pattern.search(k) or pattern.search(names.get(k, k))
     ]
@@ -95,7 +96,9 @@ def _numbers(bundle: Bundle, key: str) -> np.ndarray | None:
     if not (dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool):
         return None
     flat = [compat.numpy_view(part).ravel() for part in _parts(bundle, key)]
-    return flat[0] if len(flat) == 1 else np.concatenate(flat)
+    if len(flat) == 1:
+        return flat[0]
+    return np.concatenate(flat)
 
 
 def _encoded(bundle: Bundle, key: str) -> list[bytes]:
@@ -109,15 +112,22 @@ def _wide(chunk: np.ndarray) -> np.ndarray:
 def _stats(numbers: np.ndarray | None) -> Row:
     if numbers is None or np.iscomplexobj(numbers):
         return dict.fromkeys(["min", "max", "mean", "nans"])
-    low, high, total, count = math.inf, -math.inf, 0.0, 0
+    low = math.inf
+    high = -math.inf
+    total = 0.0
+    count = 0
     with np.errstate(all="ignore"):
         for start in range(0, numbers.size, _CHUNK):
             chunk = _wide(numbers[start : start + _CHUNK])
             chunk = chunk[~np.isnan(chunk)]
-            low, high = chunk.min(initial=low), chunk.max(initial=high)
-            total, count = total + chunk.sum(), count + chunk.size
-    summary = [float(low), float(high), float(total / count)] if count else [None] * 3
-    return dict(zip(["min", "max", "mean", "nans"], [*summary, numbers.size - count], strict=True))
+            low = chunk.min(initial=low)
+            high = chunk.max(initial=high)
+            total += chunk.sum()
+            count += chunk.size
+    nans = numbers.size - count
+    if not count:
+        return {"min": None, "max": None, "mean": None, "nans": nans}
+    return {"min": float(low), "max": float(high), "mean": float(total / count), "nans": nans}
 
 
 def difference(old: Bundle, new: Bundle, progress: ProgressCallback) -> Row:
@@ -127,7 +137,8 @@ def difference(old: Bundle, new: Bundle, progress: ProgressCallback) -> Row:
     changed: list[Row] = []
     for done, key in enumerate(shared):
         progress(new.prefix, done, len(shared))
-        before, after = old.entries[key], new.entries[key]
+        before = old.entries[key]
+        after = new.entries[key]
         if before.shape != after.shape:
             changed.append({"name": key, "shape": [list(before.shape), list(after.shape)]})
         elif before.dtype != after.dtype:
@@ -158,22 +169,29 @@ def is_iterator_state(bundle: Bundle, key: str) -> bool:
 
 
 def _change(old: Bundle, new: Bundle, key: str) -> float | bool | None:
-    """None if the values are equal. Else their largest difference, or True if not numbers."""
-    before, after = _numbers(old, key), _numbers(new, key)
+    """Returns None if the values are equal.
+
+    Else their largest difference, or True if not numbers.
+    """
+    before = _numbers(old, key)
+    after = _numbers(new, key)
     if before is None or after is None or before.size != after.size:
-        return None if _encoded(old, key) == _encoded(new, key) else True
+        if _encoded(old, key) == _encoded(new, key):
+            return None
+        return True
     largest = None
     with np.errstate(all="ignore"):
         for start in range(0, before.size, _CHUNK):
-            a, b = before[start : start + _CHUNK], after[start : start + _CHUNK]
+            a = before[start : start + _CHUNK]
+            b = after[start : start + _CHUNK]
             differs = (a != b) & ~((a != a) & (b != b))  # NaN in the same place is no change.
             if differs.any():
-                a, b = a[differs], b[differs]
+                a = a[differs]
+                b = b[differs]
                 exact = a.dtype.kind in "iu"  # Large integers differ by less than a float shows.
-                gaps = (
-                    np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
-                    if exact
-                    else np.abs(_wide(a) - _wide(b))
-                )
+                if exact:
+                    gaps = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
+                else:
+                    gaps = np.abs(_wide(a) - _wide(b))
                 largest = float(np.max([gaps.max(), largest or 0]))
     return largest

@@ -66,7 +66,8 @@ class Outcome:
         if not self.lost_seconds:
             return [*self._verdict_lines(), f"It saved after {self.signal}, so 0 steps were lost."]
         lost = f"{self.lost_seconds:.1f} seconds"
-        lost = lost if self.lost_steps is None else f"about {self.lost_steps} steps ({lost})"
+        if self.lost_steps is not None:
+            lost = f"about {self.lost_steps} steps ({lost})"
         advice = "Use tce.fit, or CheckpointManager.save_on_preemption with that signal."
         return [
             *self._verdict_lines(),
@@ -112,17 +113,21 @@ def rehearse(
         origin, loss = runs.signal(whole, early, signal_name)
     resumed = runs.resume("resumed", f"Resumed after {origin.seen[-1].name}", origin)
 
-    expected, found = whole.last_checkpoints(), resumed.last_checkpoints()
+    expected = whole.last_checkpoints()
+    actual = resumed.last_checkpoints()
     compared = sum(len(seen.content) for seen in expected.values())
     outcome = Outcome(IDENTICAL, origin.seen[-1].name, whole.seen[-1].name, compared, **loss)
     if any(_is_earlier(seen, origin.seen[-1], whole) for seen in resumed.seen[len(origin.seen) :]):
         outcome.verdict = _STARTS_OVER
-    elif differences := _differences(expected, found):
+    elif differences := _differences(expected, actual):
         first = _first_difference(whole, resumed) or differences[0]
         outcome.first_difference, outcome.tensors = first
         again = runs.resume("resumed-again", "The runs differ, so resumed once more", origin)
-        is_deterministic = not _differences(found, again.last_checkpoints())
-        outcome.verdict = _DOES_NOT_RESUME if is_deterministic else _NOT_DETERMINISTIC
+        is_deterministic = not _differences(actual, again.last_checkpoints())
+        if is_deterministic:
+            outcome.verdict = _DOES_NOT_RESUME
+        else:
+            outcome.verdict = _NOT_DETERMINISTIC
     return outcome
 
 
@@ -148,10 +153,14 @@ class _Runs:
 
         self._run(whole, Stop("SIGKILL", copy_if_doubled))
         if len(whole.seen) < 3 or not whole.last_checkpoints():
-            count = f"only {len(whole.seen)}" if len(whole.seen) in (1, 2) else "no"
+            count = "no TensorFlow checkpoint"
+            if len(whole.seen) == 1:
+                count = "only 1 TensorFlow checkpoint"
+            elif len(whole.seen) == 2:
+                count = "only 2 TensorFlow checkpoints"
             raise whole.failure(
-                f"The command left {count} TensorFlow checkpoint{'s' * (len(whole.seen) == 2)} in "
-                "{dir}. A rehearsal needs it to write at least three."
+                f"The command left {count} in {{dir}}. "
+                "A rehearsal needs it to write at least three."
             )
         return whole, copies
 
@@ -190,12 +199,14 @@ class _Runs:
 
 
 def _copy_before(whole: Trial, copies: Sequence[Origin], count: int) -> Origin:
-    """The last copy that has at most `count` checkpoints behind it, or else the first."""
+    """Returns the last copy that has at most `count` checkpoints behind it, or else the first."""
     unfinished = [copy for copy in copies if copy.seen[-1].content != whole.seen[-1].content]
     if not unfinished:
         raise whole.failure(_TOO_SHORT)
     early = [copy for copy in unfinished if len(copy.seen) <= count]
-    return early[-1] if early else unfinished[0]
+    if early:
+        return early[-1]
+    return unfinished[0]
 
 
 def _position(seen: Seen, whole: Trial) -> int | None:
@@ -205,11 +216,13 @@ def _position(seen: Seen, whole: Trial) -> int | None:
 
 
 def _is_earlier(seen: Seen, other: Seen, whole: Trial) -> bool:
-    first, second = _position(seen, whole), _position(other, whole)
+    first = _position(seen, whole)
+    second = _position(other, whole)
     if first is not None and second is not None:
         return first < second
     # Saves by the clock fall on other steps in each run, so only their numbers can tell.
-    name, other_name = layout.parse(seen.name), layout.parse(other.name)
+    name = layout.parse(seen.name)
+    other_name = layout.parse(other.name)
     is_beside = os.path.dirname(seen.name) == os.path.dirname(other.name)
     is_one_series = is_beside and name.series == other_name.series
     return is_one_series and (name.step or 0) < (other_name.step or 0)
@@ -221,10 +234,12 @@ def _differing(first: Content, second: Content) -> list[str]:
 
 
 def _differences(
-    expected: Mapping[str, Seen], found: Mapping[str, Seen]
+    expected: Mapping[str, Seen], actual: Mapping[str, Seen]
 ) -> list[tuple[str, list[str]]]:
     nothing = Seen("", {})
-    pairs = [(expected.get(f, nothing), found.get(f, nothing)) for f in sorted({*expected, *found})]
+    pairs = [
+        (expected.get(f, nothing), actual.get(f, nothing)) for f in sorted({*expected, *actual})
+    ]
     named = [(old.name or new.name, _differing(old.content, new.content)) for old, new in pairs]
     return [(name, tensors) for name, tensors in named if tensors]
 

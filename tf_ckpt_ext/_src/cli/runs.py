@@ -22,7 +22,7 @@ _DEPTH = 3
 
 
 def under(folder: str, depth: int = _DEPTH) -> Iterator[str]:
-    """The directories with checkpoints at or below `folder`."""
+    """Yields the directories with checkpoints at or below `folder`."""
     view = DirectoryView(folder)
     if view.state or view.checkpoint_names:
         yield folder
@@ -33,7 +33,7 @@ def under(folder: str, depth: int = _DEPTH) -> Iterator[str]:
 
 
 def summary(directory: str) -> Row:
-    """The row of a run's latest checkpoint, with the metrics of its best if it has one."""
+    """Returns the row of a run's latest checkpoint, with the metrics of its best if it has one."""
     rows = checkpoints(directory)
     latest = next((row for row in rows if row["latest"]), rows[-1])
     best = next((row for row in rows if row["best"]), None)
@@ -56,14 +56,14 @@ def _fit_status(bundle: Bundle) -> Row | None:
     if progress.stopped_among is not None:
         status = f"stopped by {progress.stopper}"
     return {
-        "epoch": progress.epoch + progress.is_in_epoch,
+        "epoch": progress.epoch + 1 if progress.is_in_epoch else progress.epoch,
         "epochs": progress.epochs or None,  # A record may lack it.
         "status": status if progress.epochs or progress.stopped_among is not None else None,
     }
 
 
 def checkpoints(path: str) -> list[Row]:
-    """One row for each checkpoint. Looks at indexes and file sizes, not at checksums."""
+    """Returns one row for each checkpoint. Looks at indexes and file sizes, not at checksums."""
     view, prefixes = locate.all_of(path)
     latest = []
     if locate.as_directory(path):

@@ -58,7 +58,8 @@ class CannotRehearse(errors.CheckpointError):
 
 def content_of(prefix: str, *, exact: bool) -> Content:
     """Leaves out what may differ between equal runs. Unless `exact`, the checksums do."""
-    bundle, content = Bundle(prefix), Content()
+    bundle = Bundle(prefix)
+    content = Content()
     for key, entry in bundle.entries.items():
         is_buffer = inspection.is_iterator_state(bundle, key)
         if is_buffer or key.startswith((records.PREFIX, object_graph.KEY, "save_counter/")):
@@ -118,7 +119,7 @@ class Trial:
         """Returns whether the command was stopped."""
         with open(self._log, "ab") as log:
             try:
-                process = self._process = subprocess.Popen(
+                process = subprocess.Popen(
                     self._command,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -126,6 +127,7 @@ class Trial:
                     env=self._environment,
                     start_new_session=True,
                 )
+                self._process = process
             except OSError as error:
                 raise CannotRehearse(f"The command cannot be started: {error}") from None
             try:
@@ -170,7 +172,9 @@ class Trial:
         with open(self._log, "rb") as log:
             log.seek(max(0, self._log.stat().st_size - _OUTPUT_BYTES))
             output = log.read().decode(errors="replace").strip()
-        ending = "Its output ends:\n" + "\n".join(output.splitlines()) if output else ""
+        ending = ""
+        if output:
+            ending = "Its output ends:\n" + "\n".join(output.splitlines())
         return CannotRehearse(f"{cause} {ending}".strip())
 
     def last_checkpoints(self) -> dict[str, Seen]:
@@ -184,7 +188,8 @@ class Trial:
 
     def _look(self) -> bool:
         """Returns whether there is a new checkpoint."""
-        count, stamps = len(self.seen), {}
+        count = len(self.seen)
+        stamps = {}
         for folder, folders, _ in os.walk(self.directory):
             folders[:] = [name for name in folders if not layout.is_staging_name(name)]
             for name in filter(_is_checkpoint, DirectoryView(folder).v2_files):

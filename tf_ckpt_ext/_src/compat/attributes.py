@@ -64,7 +64,7 @@ MARKS = (
 
 
 def marked(owner: object, name: str) -> Any:
-    """One of `MARKS`, or None."""
+    """Returns one of `MARKS`, or None."""
     assert name in MARKS
     return getattr(owner, name, None)
 
@@ -155,7 +155,10 @@ _original_dataset = reader("_original_dataset")
 
 
 def last_restore(trackable: object) -> float:
-    """The number of the last restore that set `trackable`, or -1. Later restores have higher."""
+    """Returns the number of the last restore that set `trackable`, or -1.
+
+    Later restores have higher.
+    """
     initialize_tracking(trackable)
     return _update_uid(trackable)
 
@@ -176,7 +179,9 @@ def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]
 def op_seed_generator() -> random.Random | None:
     """After `tf.random.set_seed`, each eager random op takes its seed from this."""
     context = symbols.context()
-    return None if global_seed(context) is None else _op_seed_generator(context)
+    if global_seed(context) is None:
+        return None
+    return _op_seed_generator(context)
 
 
 def mark_op(op: tf.Operation, attribute: str) -> None:
@@ -197,20 +202,26 @@ def op_callbacks(callbacks: list[Callable[..., object]]) -> Iterator[None]:
 
 def replica_number() -> int:
     """The replica that this thread runs or traces for. 0 if there is none, or one trace for all."""
-    context = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    context = None
+    if tf.distribute.has_strategy():
+        context = tf.distribute.get_replica_context()
     number = context and _replica_id(context)
-    return number if isinstance(number, int) else 0
+    if not isinstance(number, int):
+        return 0
+    return number
 
 
 def device_of_eager_call() -> str:
     """A replica's thread that was started during a trace has a device that the call has not."""
     thread = threading.current_thread()
     is_inside = isinstance(thread, symbols.ReplicaThread) and not thread.in_eager
-    return "" if is_inside else symbols.context().device_name
+    if is_inside:
+        return ""
+    return symbols.context().device_name
 
 
 def in_dataset_function() -> bool:
-    """Whether the function of a stage, such as a `map`, is being traced."""
+    """Returns whether the function of a stage, such as a `map`, is being traced."""
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function:
         if graph.name.startswith(("Dataset_", "tf_data_")):
@@ -221,7 +232,8 @@ def in_dataset_function() -> bool:
 
 def hold_function(definition: Any) -> object:
     """Keeps a function known to the eager runtime for as long as the result lives."""
-    context, name = symbols.context(), definition.signature.name
+    context = symbols.context()
+    name = definition.signature.name
     if not context.has_function(name):
         context.add_function_def(definition)
     return symbols.AtomicFunction(name, context, None)
@@ -229,7 +241,8 @@ def hold_function(definition: Any) -> object:
 
 def second_handle(variable: tf.Variable) -> tf.Tensor:
     """Returns a handle to a TF1 graph's variable, from an op that freezing does not replace."""
-    op, value = variable.handle.op, tf.compat.v1.AttrValue
+    op = variable.handle.op
+    value = tf.compat.v1.AttrValue
     attributes = {
         "N": value(i=1),
         "containers": value(list={"s": [op.get_attr("container")]}),
@@ -242,7 +255,8 @@ def second_handle(variable: tf.Variable) -> tf.Tensor:
 
 def loop_counters() -> list[tf.Tensor]:
     """Returns the number of the current iteration for each loop that is being built."""
-    graph, counters = tf.compat.v1.get_default_graph(), []
+    graph = tf.compat.v1.get_default_graph()
+    counters = []
     context = _control_flow_context(graph)
     loop = context and context.GetWhileContext()
     while loop:  # Version 1 of control flow counts nothing, so each loop gets a counter.
@@ -295,7 +309,10 @@ def is_dtensor(obj: object) -> bool:
 
 
 def host_value(variable: tf.Variable) -> np.ndarray:
-    """A variable's value. Of a DTensor, the parts that this process holds, one after another."""
+    """Returns a variable's value.
+
+    Of a DTensor, the parts that this process holds, one after another.
+    """
     if not is_dtensor(variable):
         return variable.numpy()
     parts = tf.experimental.dtensor.unpack(variable.read_value())
@@ -316,20 +333,29 @@ def wait_for_ops(device: str = "") -> None:
 
 
 def iterator_dataset(iterator: object) -> tf.data.Dataset | None:
-    """The dataset of an eager iterator. One that was rebuilt from its components has none."""
+    """Returns the dataset of an eager iterator.
+
+    One that was rebuilt from its components has none.
+    """
     return marked(iterator, "_dataset")
 
 
 def iterator_initializer(iterator: object) -> tf.Operation | None:
-    return None if isinstance(iterator, symbols.OwnedIterator) else _initializer(iterator)
+    if isinstance(iterator, symbols.OwnedIterator):
+        return None
+    return _initializer(iterator)
 
 
 def without_v1_adapter(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    return _dataset(dataset) if isinstance(dataset, symbols.DatasetV1Adapter) else dataset
+    if isinstance(dataset, symbols.DatasetV1Adapter):
+        return _dataset(dataset)
+    return dataset
 
 
 def in_memory_tensors(stage: tf.data.Dataset) -> Sequence[tf.Tensor]:
-    return _tensors(stage) if isinstance(stage, symbols.IN_MEMORY_DATASETS) else ()
+    if not isinstance(stage, symbols.IN_MEMORY_DATASETS):
+        return ()
+    return _tensors(stage)
 
 
 def local_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Dataset | None:
@@ -337,22 +363,26 @@ def local_dataset(distributed: tf.distribute.DistributedDataset) -> tf.data.Data
     if not _is_built(distributed):
         return None
     is_sharded = isinstance(distributed, symbols.ShardedDataset)
-    return _original_dataset(distributed) if is_sharded else _datasets(distributed)[0]
+    if is_sharded:
+        return _original_dataset(distributed)
+    return _datasets(distributed)[0]
 
 
 def _worker_datasets_name(distributed: tf.distribute.DistributedDataset) -> str:
-    return "_cloned_datasets" if isinstance(distributed, symbols.ShardedDataset) else "_datasets"
+    if isinstance(distributed, symbols.ShardedDataset):
+        return "_cloned_datasets"
+    return "_datasets"
 
 
 def worker_datasets(distributed: tf.distribute.DistributedDataset) -> list[tf.data.Dataset]:
-    """What this process reads, after any rebatching and sharding."""
+    """Returns what this process reads, after any rebatching and sharding."""
     return reader(_worker_datasets_name(distributed))(distributed)
 
 
 def distributed_like(
     distributed: tf.distribute.DistributedDataset, local: tf.data.Dataset
 ) -> tf.distribute.DistributedDataset:
-    """A copy that has `local` as its one worker dataset."""
+    """Returns a copy that has `local` as its one worker dataset."""
     other = copy.copy(distributed)
     writer(_worker_datasets_name(distributed))(other, [local])
     return other
@@ -360,7 +390,9 @@ def distributed_like(
 
 def without_auto_shard(dataset: tf.data.Dataset) -> tf.data.Dataset:
     stage = without_v1_adapter(dataset)
-    return dataset_inputs(stage)[0] if isinstance(stage, symbols.AutoShardDataset) else dataset
+    if not isinstance(stage, symbols.AutoShardDataset):
+        return dataset
+    return dataset_inputs(stage)[0]
 
 
 _last_write_end = time.time()
@@ -369,7 +401,8 @@ _last_write_end = time.time()
 def record_write(label: str, started: float, prefix: str) -> None:
     """Adds a save to the metrics that TensorFlow keeps of its own saves."""
     global _last_write_end
-    now, metrics = time.time(), symbols.checkpoint_metrics
+    now = time.time()
+    metrics = symbols.checkpoint_metrics
     metrics.AddCheckpointWriteDuration(api_label=label, microseconds=_microseconds(started, now))
     metrics.AddTrainingTimeSaved(api_label=label, microseconds=_microseconds(_last_write_end, now))
     metrics.RecordCheckpointSize(api_label=label, filesize=symbols.checkpoint_size(prefix))

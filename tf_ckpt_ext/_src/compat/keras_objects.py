@@ -20,10 +20,13 @@ from tf_ckpt_ext._src.compat.keras_classes import (
 )
 
 # An optimizer's edges to the weights that it updates, and to its own variables.
-OPTIMIZED_WEIGHTS, OPTIMIZER_VARIABLES = "_trainable_variables", "_variables"
+OPTIMIZED_WEIGHTS = "_trainable_variables"
+OPTIMIZER_VARIABLES = "_variables"
 # A Sequential model's edge to its functional model, and that one's to its layers.
-FUNCTIONAL, OPERATIONS = "_functional", "_operations"
-LEGACY_LAYER_EDGE, LEGACY_ANY_LAYER_EDGE = "layer_with_weights-", re.compile(r"layer-\d+")
+FUNCTIONAL = "_functional"
+OPERATIONS = "_operations"
+LEGACY_LAYER_EDGE = "layer_with_weights-"
+LEGACY_ANY_LAYER_EDGE = re.compile(r"layer-\d+")
 # The groups of a .weights.h5 file that hold a model's layers. Keras 2.12 wrote the second.
 SAVED_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 EXPORTED_VARIABLES = "_all_variables"  # An edge from the root of what `model.export` writes.
@@ -41,7 +44,8 @@ WEIGHTLESS_EDGES = re.compile(
 LEGACY_LATE_CHILDREN = re.compile(r"(^|/)(_u_product|_[rc]/\d+)(/|$)")
 # A layer's lists of all that it holds.
 VARIABLE_REGISTERS = ("_trainable_variables", "_non_trainable_variables")
-LAYER_REGISTERS, SEED_REGISTERS = ("_layers",), ("_seed_generators",)
+LAYER_REGISTERS = ("_layers",)
+SEED_REGISTERS = ("_seed_generators",)
 # A layer's attributes that repeat what others hold.
 _LAYER_BOOKS = frozenset(
     (*VARIABLE_REGISTERS, *LAYER_REGISTERS, *SEED_REGISTERS)
@@ -60,7 +64,8 @@ backend_variable = attributes.reader("_value")  # None until a symbolic call has
 set_initializer = attributes.writer("_initializer")
 functional_model = attributes.reader(FUNCTIONAL)
 first_word_index = attributes.caller("_token_start_index")
-is_adapted, set_adapted = attributes.reader("_is_adapted"), attributes.writer("_is_adapted")
+is_adapted = attributes.reader("_is_adapted")
+set_adapted = attributes.writer("_is_adapted")
 adaptable_features = attributes.caller("_list_adaptable_preprocessors")
 layers_within = attributes.caller("_flatten_layers")
 inbound_nodes = attributes.reader("_inbound_nodes")
@@ -72,7 +77,7 @@ _Functional = symbols.load("keras.src.models.functional", "Functional")
 
 
 def is_from_keras(definition: object) -> bool:
-    """Whether a class or a function is Keras's own, and not the user's."""
+    """Returns whether a class or a function is Keras's own, and not the user's."""
     return str(getattr(definition, "__module__", "")).startswith(("keras.", "tf_keras."))
 
 
@@ -100,7 +105,10 @@ def is_bookkeeping(owner: object, name: str) -> bool:
 
 
 def registered(owner: object, registers: Sequence[str]) -> list[object]:
-    """The members of a layer's registers. An optimizer or a metric has attributes for its own."""
+    """Returns the members of a layer's registers.
+
+    An optimizer or a metric has attributes for its own.
+    """
     if not isinstance(owner, symbols.KerasLayer):
         return []
     return [member for name in registers for member in attributes.reader(name)(owner)]
@@ -114,17 +122,19 @@ def is_functional(layer: object) -> bool:
 
 
 def call_of(tensor: object) -> Any:
-    """The node of a functional model that a symbolic tensor comes from."""
+    """Returns the node of a functional model that a symbolic tensor comes from."""
     operation, place, _ = attributes.reader("_keras_history")(tensor)
     return inbound_nodes(operation)[place]
 
 
 def operation_of(node: Any) -> tf.keras.layers.Layer:
-    return node.operation if hasattr(node, "operation") else node.layer
+    if hasattr(node, "operation"):
+        return node.operation
+    return node.layer
 
 
 def stored_variables(layer: Any) -> dict[str, object]:
-    """What a .weights.h5 file has for a layer itself, by name.
+    """Returns what a .weights.h5 file has for a layer itself, by name.
 
     Where Keras's own code stores a copy or a merged value, this gives the variable instead.
     """
@@ -135,9 +145,10 @@ def stored_variables(layer: Any) -> dict[str, object]:
     if not is_from_keras(layer.save_own_variables):
         return store
     is_legacy = not isinstance(layer, symbols.KerasLayer)
-    registers = (
-        ("_trainable_weights", "_non_trainable_weights") if is_legacy else VARIABLE_REGISTERS
-    )
+    if is_legacy:
+        registers = ("_trainable_weights", "_non_trainable_weights")
+    else:
+        registers = VARIABLE_REGISTERS
     own = {id(v): v for name in registers for v in attributes.reader(name)(layer)}
     stored = set(map(id, store.values()))
     rest = (variable for key, variable in own.items() if key not in stored)
@@ -145,14 +156,14 @@ def stored_variables(layer: Any) -> dict[str, object]:
 
 
 def after_build_method(layer: object) -> str:
-    """The method of a layer or an optimizer that has run when its build is over."""
+    """Returns the method of a layer or an optimizer that has run when its build is over."""
     name = "_post_build" if isinstance(layer, symbols.KerasLayer) else "build"
     attributes.reader(name)(layer)
     return name
 
 
 def build_method(layer: object) -> str:
-    """The method that does a layer's build, and that no restore has a hook on."""
+    """Returns the method that does a layer's build, and that no restore has a hook on."""
     name = "build" if isinstance(layer, symbols.KerasLayer) else "_maybe_build"
     attributes.reader(name)(layer)
     return name
@@ -176,9 +187,14 @@ def build_optimizer(optimizer: tf.keras.optimizers.Optimizer, weights: list[tf.V
 
 
 def strategy_scope_of(weight: object) -> contextlib.AbstractContextManager[object]:
-    variable = backend_variable(weight) if isinstance(weight, symbols.KerasVariable) else weight
+    if isinstance(weight, symbols.KerasVariable):
+        variable = backend_variable(weight)
+    else:
+        variable = weight
     strategy = getattr(variable, "distribute_strategy", None)
-    return strategy.scope() if strategy else contextlib.nullcontext()
+    if strategy:
+        return strategy.scope()
+    return contextlib.nullcontext()
 
 
 def has_positional_slots(optimizer: object) -> bool:
@@ -187,7 +203,7 @@ def has_positional_slots(optimizer: object) -> bool:
 
 
 def is_unused_optimizer(optimizer: Any) -> bool:
-    """Whether it has neither been restored nor taken a step."""
+    """Returns whether it has neither been restored nor taken a step."""
     if attributes.last_restore(optimizer) >= 0:
         return False
     is_wrapper = hasattr(optimizer, "inner_optimizer")
@@ -212,25 +228,27 @@ def is_tf1_cell(cell: object) -> bool | None:
 
 
 def _positions_in_keras_2(optimizer: object) -> dict[object, int]:
-    """Empty for an optimizer that is not built, or that keeps its slots by variable."""
+    """Returns nothing for an optimizer that is not built, or that keeps its slots by variable."""
     return attributes.marked(optimizer, "_index_dict") or {}
 
 
 def slot_count(optimizer: object) -> int:
-    """How many weights an optimizer keeps slots for by position."""
+    """Returns how many weights an optimizer keeps slots for by position."""
     if isinstance(optimizer, symbols.KerasOptimizer):
         return len(_optimized_weights(optimizer))
     return len(_positions_in_keras_2(optimizer))
 
 
 def slot_positions(optimizer: object, weights: Sequence[object]) -> list[int | None] | None:
-    """Each weight's place among those that an optimizer keeps slots for by position.
+    """Returns each weight's place among those that an optimizer keeps slots for by position.
 
     None if the optimizer does not know its weights yet, or keeps its slots by variable.
     """
     if isinstance(optimizer, symbols.KerasOptimizer):
         places = {id(weight): n for n, weight in enumerate(_optimized_weights(optimizer))}
-        return [places.get(id(weight)) for weight in weights] if places else None
+        if not places:
+            return None
+        return [places.get(id(weight)) for weight in weights]
     if by_key := _positions_in_keras_2(optimizer):
         return [
             by_key.get(_legacy_key(optimizer, weight)) if isinstance(weight, tf.Variable) else None
@@ -262,4 +280,6 @@ def legacy_random_children(layer: object) -> dict[str, symbols.Trackable]:
         return {}
     generator = _legacy_generator(layer)
     has_state = attributes.reader("_rng_type")(generator) == generator.RNG_STATEFUL
-    return {"_random_generator": generator} if has_state else {}
+    if not has_state:
+        return {}
+    return {"_random_generator": generator}

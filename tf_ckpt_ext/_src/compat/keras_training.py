@@ -79,7 +79,7 @@ def callback_state(callback: object) -> list[str]:
 
 
 def callback_attributes(callback: object) -> list[str]:
-    """Those that Keras's own classes among a callback's bases change while they run."""
+    """Returns those that Keras's own classes among a callback's bases change while they run."""
     return callback_state(callback) + _by_class(_CALLBACK_SCRATCH, callback)
 
 
@@ -111,7 +111,9 @@ class ResumedProgbar(tf.keras.utils.Progbar):
 def compile_arguments(model: tf.keras.Model) -> Mapping[str, Any]:
     """As the user gave them. Empty if the model has not been compiled."""
     holder = attributes.marked(model, "_compile_config")
-    return holder.config if holder else {}
+    if not holder:
+        return {}
+    return holder.config
 
 
 def best_mode_of(metric: object) -> str | None:
@@ -130,11 +132,13 @@ def cached_for_evaluate(
     if symbols.LEGACY_KERAS:
         make = symbols.load("tf_keras.src.engine.data_adapter", "get_data_handler")
         group = attributes.reader("_steps_per_execution")(model)
-        name, cached = "_eval_data_handler", make(**given, model=model, steps_per_execution=group)
+        name = "_eval_data_handler"
+        cached = make(**given, model=model, steps_per_execution=group)
     else:
         make = symbols.load("keras.src.backend.tensorflow.trainer", "TFEpochIterator")
         given.update(steps_per_execution=model.steps_per_execution)
-        name, cached = "_eval_epoch_iterator", make(model.distribute_strategy, **given)
+        name = "_eval_epoch_iterator"
+        cached = make(model.distribute_strategy, **given)
     vars(model)[name] = cached
     try:
         yield {"_use_cached_eval_dataset": True}
@@ -169,7 +173,9 @@ def build_symbolically(model: tf.keras.Model, batch: object) -> None:
 
 def step_counters(model: tf.keras.Model) -> list[tf.Variable]:
     """Legacy Keras counts TensorBoard's steps in the model, and resets them in each `fit`."""
-    return [attributes.reader("_train_counter")(model)] if symbols.LEGACY_KERAS else []
+    if not symbols.LEGACY_KERAS:
+        return []
+    return [attributes.reader("_train_counter")(model)]
 
 
 def standardize_arrays(

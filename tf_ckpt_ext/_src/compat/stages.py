@@ -40,8 +40,12 @@ _STAGES = {
 
 
 def rebuild_stage(stage: tf.data.Dataset, inputs: list[tf.Tensor]) -> tf.Tensor | None:
-    """The stage on other input datasets. None for a kind of stage that is not known here."""
-    kind, flat = type(stage).__name__, symbols.flat_structure(stage.element_spec)
+    """Returns the stage on other input datasets.
+
+    None for a kind of stage that is not known here.
+    """
+    kind = type(stage).__name__
+    flat = symbols.flat_structure(stage.element_spec)
     structure = {"output_types": [s.dtype for s in flat], "output_shapes": [s.shape for s in flat]}
     if kind == "_ConcatenateDataset":
         first, second = inputs
@@ -65,7 +69,7 @@ def rebuild_stage(stage: tf.data.Dataset, inputs: list[tf.Tensor]) -> tf.Tensor 
 
 
 def with_first_rows(stage: tf.data.Dataset) -> tf.Tensor:
-    """A stage of in-memory data, with only the first row of each tensor."""
+    """Returns a stage of in-memory data, with only the first row of each tensor."""
     tensors = attributes.in_memory_tensors(stage)
     rows = tuple(tensor[:1] if tensor.shape.rank else tensor for tensor in tensors)
     if isinstance(stage, symbols.IN_MEMORY_DATASETS[0]):
@@ -83,9 +87,10 @@ def copier_like(dataset: tf.data.Dataset) -> Callable[[tf.data.Dataset], tf.data
     """What `copy_to_device` or `prefetch_to_device` has done, if that is how `dataset` ends."""
     last = attributes.without_v1_adapter(dataset)
     is_prefetched = isinstance(last, symbols.PrefetchDataset)
-    stage = (
-        attributes.without_v1_adapter(attributes.dataset_inputs(last)[0]) if is_prefetched else last
-    )
+    if is_prefetched:
+        stage = attributes.without_v1_adapter(attributes.dataset_inputs(last)[0])
+    else:
+        stage = last
     if not isinstance(stage, symbols.CopyToDeviceDataset):
         return None
     devices = [

@@ -13,7 +13,7 @@ _OLDEST_KERAS = (3, 12)
 
 
 def unsupported(name: str) -> ImportError:
-    """The error for a private name that is gone. No `hasattr` or `getattr` swallows it."""
+    """Returns the error for a private name that is gone. No `hasattr` or `getattr` swallows it."""
     return ImportError(
         f"tf_ckpt_ext needs {name}, a private name that is missing beside TensorFlow "
         f"{tf.__version__}. TensorFlow 2.18 to 2.22 are supported: install one of those, or "

@@ -34,7 +34,9 @@ def for_source(source: Source, is_function: bool, wants_state: bool) -> str | No
 def _why_slow(source: Source, is_function: bool) -> str | None:
     if source.plan is None and not is_function:
         moves_on = source.traits.reshuffles or source.traits.has_side_effects or source.is_endless
-        return f"from epoch 0, since {source.obstacle}" if moves_on else None
+        if not moves_on:
+            return None
+        return f"from epoch 0, since {source.obstacle}"
     if source.traits.has_side_effects and not is_function:
         return "from epoch 0, since its Python code may keep state of its own"
     if stage := source.stage_behind_repeat():

@@ -45,7 +45,9 @@ def is_generator(variable: tf.Variable) -> bool:
 def seed_of(generator: tf.Variable) -> list[int]:
     """Returns a generator's state, without the counter that a look at a sample has moved."""
     state = generator.numpy().tolist()
-    return state[:1] if _KERAS_GENERATOR in generator.name else state
+    if _KERAS_GENERATOR in generator.name:
+        return state[:1]
+    return state
 
 
 def inspect_eager(dataset: tf.data.Dataset) -> tuple[graphs.Graph | None, Bindings]:

@@ -41,7 +41,10 @@ class Cursor:
         self.recent: list[Element] = []  # The last that were given out, oldest first.
         self._dataset = dataset
         self._is_local = isinstance(dataset, tf.data.Dataset)
-        self._pack = _packer(dataset.element_spec) if self._is_local else lambda element: element
+        if self._is_local:
+            self._pack = _packer(dataset.element_spec)
+        else:
+            self._pack = lambda element: element
         self._cache_locks = CacheLocks(cache_files)
         self._iterator: Iterator[Element] | None = None
         self._call: tuple[object, ...] | None = None  # Of the op that reads from that iterator.
@@ -91,7 +94,8 @@ class Cursor:
 
     def close(self) -> None:
         """Stops the iterator's threads, which may be writing to variables or to a cache."""
-        self._iterator = self._call = None
+        self._iterator = None
+        self._call = None
         self._cache_locks.release()
 
     def close_in_background(self) -> None:

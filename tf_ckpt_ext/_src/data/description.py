@@ -65,7 +65,9 @@ def element_type(spec: object) -> str:
         return f"{kind} {getattr(getattr(leaf, 'dtype', None), 'name', '')}".strip()
 
     names = [name(leaf) for leaf in tf.nest.flatten(spec)]
-    return names[0] if len(names) == 1 else f"({', '.join(names)})"
+    if len(names) == 1:
+        return names[0]
+    return f"({', '.join(names)})"
 
 
 def undescribed(value: object, dtype: tf.DType) -> tf.Tensor:
@@ -101,25 +103,28 @@ def describe(graph: graphs.Graph | None) -> Description:
 def interleaves(graph: graphs.Graph) -> Iterator[tuple[graphs.Node, int]]:
     """Yields those with a constant cycle length, and that."""
     for node, scope in graph.all_nodes():
-        length = scope.constant(node, "cycle_length") if "Interleave" in node.op else None
+        length = None
+        if "Interleave" in node.op:
+            length = scope.constant(node, "cycle_length")
         if length is not None:
             yield node, int(length)
 
 
 def _table_digests(graph: graphs.Graph) -> list[str]:
     """Of the static tables that the pipeline's functions use, as a Keras layer's vocabulary is."""
-    found = []
+    table_digests = []
     for node in graph.nodes.values():
         if node.op == "InitializeTableFromTextFileV2":
             path = graph.constant(node, "filename").item().decode()
-            found.append(digests.short(files.read(path) or b""))
+            table_digests.append(digests.short(files.read(path) or b""))
         elif node.op == "LookupTableImportV2" and graph.source(node.input[0]).op == "HashTableV2":
-            keys, values = graph.constant(node, "keys"), graph.constant(node, "values")
+            keys = graph.constant(node, "keys")
+            values = graph.constant(node, "values")
             order = np.argsort(keys, axis=None)
-            found.append(
+            table_digests.append(
                 _digest(digests.digest_array(keys[order]), digests.digest_array(values[order]))
             )
-    return found
+    return table_digests
 
 
 def redacted(pipeline: Description) -> Description:
@@ -146,19 +151,25 @@ def _arguments(node: graphs.Node, scope: graphs.Scope, graph: graphs.Graph) -> d
         source = scope.source(reference)
         if source is None or graphs.is_stage(source):
             continue
-        shown = _constant(source, graph) if source.op == "Const" else "a variable, table or list"
+        if source.op == "Const":
+            shown = _constant(source, graph)
+        else:
+            shown = "a variable, table or list"
         values.setdefault(argument, []).append(shown)
     return {name: ", ".join(shown) for name, shown in values.items()}
 
 
 def _layout(stage: str, arguments: Mapping[str, str]) -> str:
     """Returns what decides the layout of a stage's state."""
-    free = _FREE_UNDER_A_STATE - {"batch_size"} if stage == "map_and_batch" else _FREE_UNDER_A_STATE
+    if stage == "map_and_batch":
+        free = _FREE_UNDER_A_STATE - {"batch_size"}
+    else:
+        free = _FREE_UNDER_A_STATE
     return repr([stage, sorted(item for item in arguments.items() if item[0] not in free)])
 
 
 def state_fits(saved: Description, live: Description) -> bool:
-    """Whether TensorFlow can load the state of the `saved` pipeline into the `live` one."""
+    """Returns whether TensorFlow can load the state of the `saved` pipeline into the `live` one."""
     if not saved.get("stages") or not live.get("stages"):
         return True
     if saved.get("inner_layout") not in (None, live["inner_layout"]):
@@ -168,7 +179,7 @@ def state_fits(saved: Description, live: Description) -> bool:
 
 
 def sources_differ(saved: Description, live: Description) -> bool:
-    """Whether the in-memory data or the file names of two pipelines differ."""
+    """Returns whether the in-memory data or the file names of two pipelines differ."""
 
     def sources(pipeline: Description) -> list[str | None]:
         stages = pipeline.get("stages") or ()
@@ -226,12 +237,14 @@ def _differences(saved: Description, live: Description, *, fatal: bool) -> list[
 
     def both(key: str) -> tuple[Any, Any]:
         pair = saved.get(key), live.get(key)
-        return ((), ()) if None in pair else pair
+        if None in pair:
+            return ((), ())
+        return pair
 
     if fatal:
         was, now = both("element_type")
-        found = [f"the element type was {was}, is {now}"] if was != now else []
-        return found + [
+        changes = [f"the element type was {was}, is {now}"] if was != now else []
+        return changes + [
             f"interleave: cycle_length was {was}, is {now} (left unset, it follows the cores)"
             for was, now in zip(*both("cycles"), strict=False)
             if was != now
@@ -253,7 +266,10 @@ def _differences(saved: Description, live: Description, *, fatal: bool) -> list[
 
 
 def _inputs(node: graphs.Node) -> list[tuple[str, str]]:
-    tuning = {"buffer_size"} if graphs.is_stage(node) and "Shuffle" not in node.op else set()
+    if graphs.is_stage(node) and "Shuffle" not in node.op:
+        tuning = {"buffer_size"}
+    else:
+        tuning = set()
     return [pair for pair in graphs.inputs(node) if pair[0] not in _IRRELEVANT | tuning]
 
 
@@ -291,17 +307,18 @@ class _FunctionDigests:
     def attributes(self, node: graphs.Node) -> dict[str, str]:
         """A node's attributes, without those at their default: a new release may add some."""
         defaults = {a.name: a.default_value for a in getattr(compat.op_def(node.op), "attr", ())}
-        found = {}
+        shown = {}
         for key, value in node.attr.items():
             kind = value.WhichOneof("value")
             implied = key.startswith(("_", "T")) or kind == "func" or value.list.func
             if not implied and key not in _IRRELEVANT and value != defaults.get(key):
-                found[key] = (
-                    _constant(node, self._graph) if key == "value" else _attribute(value, kind)
-                )
+                if key == "value":
+                    shown[key] = _constant(node, self._graph)
+                else:
+                    shown[key] = _attribute(value, kind)
         if callees := self._graph.callees(node):
-            found["function"] = ", ".join(map(self._function, callees))
-        return found
+            shown["function"] = ", ".join(map(self._function, callees))
+        return shown
 
     def _function(self, name: str) -> str:
         if name not in self._functions:

@@ -26,7 +26,7 @@ class DroppedState:
 
     @classmethod
     def for_graph(cls, graph: graphs.Graph) -> DroppedState:
-        found = cls()
+        expected = cls()
         counters = 0
         is_countable = True
         for stage, downstream in graph.stages:
@@ -34,14 +34,14 @@ class DroppedState:
                 counters += 1
                 is_countable &= _HOLD_DATASETS.isdisjoint(downstream)
             if exactness.reshuffles(stage) and ("Repeat" in stage.op or "repeat" in downstream):
-                found.repeats_a_shuffle = True
+                expected.repeats_a_shuffle = True
             if any(exactness.takes_seed(node) for node, _ in graph.called_by(stage)):
                 is_countable = False
-        found.seed_counters = counters if is_countable else None
+        expected.seed_counters = counters if is_countable else None
         for node, scope in graph.all_nodes():
             if _waits_for_all_inputs(node, scope):
-                found.sampler_sizes.add(node.attr["N"].i)
-        return found
+                expected.sampler_sizes.add(node.attr["N"].i)
+        return expected
 
     def has_all_shuffles(self, state: bytes) -> bool:
         """If not, later passes come in another order after a restore."""

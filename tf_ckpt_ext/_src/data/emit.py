@@ -52,7 +52,7 @@ class Frame:
 
 
 def varies(node: graphs.Node, scope: graphs.Scope) -> bool:
-    """Whether a node by itself may do otherwise in another epoch, process or machine."""
+    """Returns whether a node by itself may do otherwise in another epoch, process or machine."""
     if exactness.takes_seed(node):
         return exactness.reshuffles(node) or exactness.lacks_seed(node, scope)
     return exactness.is_stateful_random(node) or has_automatic_cycle(node, scope)
@@ -166,7 +166,7 @@ class Emitter:
         return frame.ops[node.name].outputs
 
     def _draws(self, node: graphs.Node, inputs: Sequence[tf.Tensor]) -> bool:
-        """Whether the functions of `node` need a key."""
+        """Returns whether the functions of `node` need a key."""
         if any(id(tensor) in self._generators for tensor in inputs):
             return True
         return any(varies(*pair) for pair in self._graph.called_by(node))

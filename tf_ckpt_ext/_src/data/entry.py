@@ -52,7 +52,9 @@ def _full_batch_size(node: graphs.Node, scope: graphs.Scope) -> int | None:
     while graphs.stage_name(node) in _ELEMENTWISE:
         node = scope.dataset_inputs(node)[0]
     size = scope.constant(node, "batch_size")
-    return None if size is None else int(size)
+    if size is None:
+        return None
+    return int(size)
 
 
 def input_start(node: graphs.Node, scope: graphs.Scope, start: _Index) -> _Index:

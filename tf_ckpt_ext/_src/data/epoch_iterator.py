@@ -206,7 +206,9 @@ class _IteratorType(tf.types.experimental.TraceType):
     def most_specific_common_supertype(
         self, others: Sequence[tf.types.experimental.TraceType]
     ) -> _IteratorType | None:
-        return self if all(self == other for other in others) else None
+        if not all(self == other for other in others):
+            return None
+        return self
 
     def placeholder_value(self, placeholder_context: object = None) -> EpochIterator:
         return EpochIterator(self.data, self.loop)

@@ -59,12 +59,12 @@ class Epochs:
 
     def variable_rows(self, epoch: int | None, with_generators: bool) -> VariableRows:
         """Returns the values of the variables that epochs share, and of those of `epoch`."""
-        found = dict(self._shared)
+        by_id = dict(self._shared)
         if epoch is not None:
             for index, variable in enumerate(self.source(epoch).bindings.written):
-                found.setdefault(id(variable), _Written(variable, epoch, index, None))
+                by_id.setdefault(id(variable), _Written(variable, epoch, index, None))
         rows = []
-        for written in found.values():
+        for written in by_id.values():
             if with_generators or not bindings.is_generator(written.variable):
                 rows.append((written.epoch, written.index_in_epoch, _read(written.variable)))
         return rows
@@ -93,7 +93,7 @@ def _takes_start(make: Callable[..., tf.data.Dataset]) -> bool:
     second = [p for p in signature.parameters.values() if p.kind in kinds][1:2]
     takes_start = any(p.name == "start" or p.default is p.empty for p in second)
     try:
-        signature.bind(*[0] * (1 + takes_start))
+        signature.bind(*([0, 0] if takes_start else [0]))
     except TypeError:
         raise TypeError(
             "ResumableDataset takes a dataset, or a function of (epoch) or of (epoch, start). "

@@ -39,12 +39,12 @@ def is_stateful_random(node: graphs.Node) -> bool:
 
 
 def takes_seed(node: graphs.Node) -> bool:
-    """Whether `node` is a shuffle, a random source or another stage with a seed."""
+    """Returns whether `node` is a shuffle, a random source or another stage with a seed."""
     return graphs.is_stage(node) and "seed2" in dict(graphs.inputs(node))
 
 
 def reshuffles(node: graphs.Node) -> bool:
-    """Whether a stage gives another order each time that it is opened."""
+    """Returns whether a stage gives another order each time that it is opened."""
     for attr in getattr(compat.op_def(node.op), "attr", ()):
         if attr.name.endswith("_each_iteration"):
             return graphs.attribute(node, attr.name)
@@ -52,7 +52,7 @@ def reshuffles(node: graphs.Node) -> bool:
 
 
 def lacks_seed(node: graphs.Node, scope: graphs.Scope) -> bool:
-    """Whether `node` is a random stage or op that draws its seed in each process."""
+    """Returns whether `node` is a random stage or op that draws its seed in each process."""
     if takes_seed(node):
         return scope.constant(node, "seed") == 0 and scope.constant(node, "seed2") == 0
     if is_stateful_random(node):
@@ -66,13 +66,19 @@ def is_parallel(node: graphs.Node, scope: graphs.Scope) -> bool:
 
 
 def may_reorder(node: graphs.Node, scope: graphs.Scope, is_sloppy_by_option: bool) -> bool:
-    """Whether a stage gives out elements as they become ready. The ops spell that in three ways."""
+    """Returns whether a stage gives out elements as they become ready.
+
+    The ops spell that in three ways.
+    """
     # With one call at a time, an interleave still takes whichever input has an element ready.
     if not is_parallel(node, scope) and "ParallelInterleave" not in node.op:
         return False
     if scope.constant(node, "sloppy") or ("sloppy" in node.attr and node.attr["sloppy"].b):
         return True
-    choice = node.attr["deterministic"].s if "deterministic" in node.attr else b"default"
+    if "deterministic" in node.attr:
+        choice = node.attr["deterministic"].s
+    else:
+        choice = b"default"
     return choice == b"false" or (is_sloppy_by_option and choice != b"true")
 
 

@@ -14,13 +14,14 @@ from tf_ckpt_ext._src.runtime import threads
 from tf_ckpt_ext._src.storage import files
 
 # Of more files than this, evenly spaced ones are looked at. A remote one takes a request.
-_MOST_LOCAL, _MOST_REMOTE = 100_000, 1_000
+_MOST_LOCAL = 100_000
+_MOST_REMOTE = 1_000
 _REMOTE_THREADS = 32
 _ABSENT = -1
 
 
 def sample(names: Sequence[bytes]) -> list[str]:
-    """The names to keep track of, among some strings that may be a pipeline's files."""
+    """Returns the names to keep track of, among some strings that may be a pipeline's files."""
     paths = sorted({name.decode(errors="replace") for name in names})
     most = _MOST_LOCAL if all(map(files.on_disk, paths)) else _MOST_REMOTE
     return paths[:: -(-len(paths) // most) or 1]
@@ -29,8 +30,10 @@ def sample(names: Sequence[bytes]) -> list[str]:
 def _measure(paths: Sequence[str]) -> np.ndarray:
     def size(path: str) -> int:
         with contextlib.suppress(tf.errors.OpError):
-            found = files.size(path)
-            return _ABSENT if found is None else found
+            byte_count = files.size(path)
+            if byte_count is None:
+                return _ABSENT
+            return byte_count
         return _ABSENT
 
     workers = 1 if all(map(files.on_disk, paths)) else _REMOTE_THREADS
@@ -52,8 +55,8 @@ def compare(recorded: str, paths: Sequence[str]) -> tuple[list[str], list[str]]:
     now = _measure(paths)
 
     def change(number: int) -> str:
-        found = "is gone" if now[number] == _ABSENT else f"has {now[number]:,}"
-        return f"{paths[number]} had {before[number]:,} bytes, and {found}"
+        present = "is gone" if now[number] == _ABSENT else f"has {now[number]:,}"
+        return f"{paths[number]} had {before[number]:,} bytes, and {present}"
 
     grown = np.flatnonzero((now > before) & (before != _ABSENT))
     return [*map(change, np.flatnonzero(now < before)[:20])], [*map(change, grown[:20])]

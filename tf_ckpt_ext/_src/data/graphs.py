@@ -33,7 +33,7 @@ def serialize(variant: tf.Tensor, policy: Policy) -> tf.Tensor:
 
 
 def instantiate(graph: tf.Tensor) -> tf.Tensor:
-    """A new dataset from a serialized one. Its shuffles start from their first epoch."""
+    """Returns a new dataset from a serialized one. Its shuffles start from their first epoch."""
     # The graph names its dataset's seed generators and caches, and would share any that have
     # those names in this process. A name of equal length that nothing has gets it its own.
     for kind in ("SeedGenerator", "MemoryCache"):
@@ -42,7 +42,7 @@ def instantiate(graph: tf.Tensor) -> tf.Tensor:
 
 
 def python_stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """The Dataset objects that make up `dataset`."""
+    """Yields the Dataset objects that make up `dataset`."""
     todo = [dataset]
     while todo:
         stage = todo.pop()
@@ -66,7 +66,9 @@ def parse_variant(variant: tf.Tensor) -> Graph | None:
 
 def parse(data: bytes) -> Graph | None:
     proto = tf.compat.v1.GraphDef.FromString(data)
-    return Graph(proto) if proto.node else None
+    if not proto.node:
+        return None
+    return Graph(proto)
 
 
 def ancestors(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
@@ -88,11 +90,11 @@ class Scope:
         self.nodes = {node.name: node for node in nodes}
 
     def source(self, reference: str) -> Node:
-        """The node behind an input. None for a function's argument."""
+        """Returns the node behind an input. None for a function's argument."""
         return self.nodes.get(reference.split(":")[0])
 
     def source_names(self, name: str) -> list[str]:
-        """The nodes and arguments that a node waits for, its control inputs first."""
+        """Returns the nodes and arguments that a node waits for, its control inputs first."""
         references = self.nodes[name].input if name in self.nodes else ()
         return [name_in(reference) for reference in sorted(references, key=_is_data_input)]
 
@@ -100,7 +102,9 @@ class Scope:
         """An input is "node:index", and in a function "node:argument:index"."""
         name, *path = reference.split(":")
         if len(path) < 2:
-            return int(path[0]) if path else 0
+            if not path:
+                return 0
+            return int(path[0])
         node = self.nodes[name]
         index = int(path[1])
         for argument in getattr(compat.op_def(node.op), "output_arg", ()):
@@ -110,7 +114,7 @@ class Scope:
         return index
 
     def dataset_inputs(self, node: Node) -> list[Node]:
-        """The stages that a stage reads from. None stands for a function's argument."""
+        """Returns the stages that a stage reads from. None stands for a function's argument."""
         return [self.source(ref) for argument, ref in inputs(node) if is_dataset_argument(argument)]
 
     def upstream(self, node: Node) -> Iterator[Node]:
@@ -120,7 +124,7 @@ class Scope:
                 yield self.nodes[name]
 
     def is_endless(self, node: Node | None) -> bool:
-        """Whether a stage is known to have no end."""
+        """Returns whether a stage is known to have no end."""
         if node is None:
             return False
         endless: set[str] = set()
@@ -142,10 +146,12 @@ class Scope:
         sources = [s is not None and s.name in endless for s in self.dataset_inputs(node)]
         if name == "directed_interleave":  # Its first input chooses among the others.
             return sources[0] and any(sources[1:])
-        return all(sources) if name == "zip" else any(sources)
+        if name == "zip":
+            return all(sources)
+        return any(sources)
 
     def constant(self, node: Node, argument: str) -> Any:
-        """The value of a node's input, if it has that input and it is a constant."""
+        """Returns the value of a node's input, if it has that input and it is a constant."""
         for name, reference in inputs(node):
             source = self.source(reference)
             if name == argument and source is not None and source.op == "Const":
@@ -176,25 +182,27 @@ class Graph(Scope):
     @functools.cached_property
     def stages(self) -> list[tuple[Node, tuple[str, ...]]]:
         """The stages, sources first, each with what its elements go through on their way out."""
-        found = []
+        in_order = []
         todo: list[tuple[Node, tuple[str, ...]]] = [(self.output, ())]
         while todo:
             node, downstream = todo.pop()
             if node is None:  # A tensor of the program's own graph.
                 continue
             if is_stage(node) and node.op != "OptionsDataset":
-                found.append((node, downstream))
+                in_order.append((node, downstream))
             for argument, reference in inputs(node):
                 # A dataset that a function captures is opened as often as that is called.
                 via = "function" if "arg" in argument else stage_name(node)
                 onward = (*downstream, via) if is_stage(node) else downstream
                 todo.append((self.source(reference), onward))
-        return found[::-1]
+        return in_order[::-1]
 
     def value(self, constant: Node) -> np.ndarray:
         is_own = constant is self.nodes.get(name := constant.name)
         tensor = self.left_out.get(name) if is_own else None
-        return value_of(constant) if tensor is None else np.asarray(compat.numpy_view(tensor))
+        if tensor is None:
+            return value_of(constant)
+        return np.asarray(compat.numpy_view(tensor))
 
     def tensor(self, constant: Node) -> tf.Tensor:
         if constant.name in self.left_out:
@@ -235,7 +243,7 @@ class Graph(Scope):
 
 
 def all_nodes(proto: tf.compat.v1.GraphDef) -> list[Node]:
-    """Those of any graph, and of its functions."""
+    """Returns those of any graph, and of its functions."""
     return [*proto.node, *(node for f in proto.library.function for node in f.node_def)]
 
 
@@ -244,7 +252,9 @@ def value_of(constant: Node) -> np.ndarray:
     if proto.dtype != tf.string.as_datatype_enum or not (data := proto.tensor_content):
         return tf.make_ndarray(proto)
     # Packed strings, which make_ndarray cannot read: all their lengths, then all their bytes.
-    strings, lengths, at = np.empty([dim.size for dim in proto.tensor_shape.dim], object), [], 0
+    strings = np.empty([dim.size for dim in proto.tensor_shape.dim], object)
+    lengths = []
+    at = 0
     for _ in range(strings.size):
         length, at = index.varint(data, at)
         lengths.append(length)
@@ -254,7 +264,7 @@ def value_of(constant: Node) -> np.ndarray:
 
 
 def inputs(node: Node) -> list[tuple[str, str]]:
-    """A node's data inputs, each with the name of the argument that it fills."""
+    """Returns a node's data inputs, each with the name of the argument that it fills."""
     references = [reference for reference in node.input if not reference.startswith("^")]
     names: list[str] = []
     for argument in getattr(compat.op_def(node.op), "input_arg", ()):
@@ -288,11 +298,11 @@ def captures(node: Node) -> dict[str, list[str]]:
     op = compat.op_def(node.op)
     functions = [attr.name for attr in getattr(op, "attr", ()) if attr.type == "func"]
     arguments = [arg.name for arg in getattr(op, "input_arg", ()) if "other_arg" in arg.name]
-    found = {}
+    by_function = {}
     for function, argument in zip(functions, arguments, strict=False):
         references = [reference for name, reference in inputs(node) if name == argument]
-        found[node.attr[function].func.name] = references
-    return found
+        by_function[node.attr[function].func.name] = references
+    return by_function
 
 
 def attribute(node: Node, name: str) -> Any:
@@ -332,7 +342,7 @@ def is_stage_type(op: str) -> bool:
 
 
 def stage_name(node: Node) -> str:
-    """The name that a user knows a stage by: "map" for ParallelMapDatasetV2."""
+    """Returns the name that a user knows a stage by: "map" for ParallelMapDatasetV2."""
     bare = re.sub(r"^(Experimental|Legacy)?(Parallel)?|Dataset(V\d+)?", "", node.op)
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", bare).lower()
     return {"tensor_slice": "from_tensor_slices", "tensor": "from_tensors"}.get(name, name)

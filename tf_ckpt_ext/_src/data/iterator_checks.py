@@ -54,9 +54,9 @@ class IteratorChecks:
         if self.embeds_dataset or iterator_ops.has_embedded_dataset(self.iterator):
             return traits.Traits()
         if not self.is_inspected:
-            found = self._find_traits(read_graph)
-            vars(self._traits_owner)[_TRAITS] = found
-            self._warn_of(found)
+            pipeline_traits = self._find_traits(read_graph)
+            vars(self._traits_owner)[_TRAITS] = pipeline_traits
+            self._warn_of(pipeline_traits)
         return vars(self._traits_owner)[_TRAITS]
 
     def _find_traits(self, read_graph: ReadBytes | None) -> traits.Traits:
@@ -69,14 +69,16 @@ class IteratorChecks:
                 return traits.inspect_graph(graph, False, self.policy)
         return traits.Traits(has_csv_header=self.reads_csv_header())
 
-    def _warn_of(self, found: traits.Traits) -> None:
-        reasons = list(found.inexact)
+    def _warn_of(self, pipeline_traits: traits.Traits) -> None:
+        reasons = list(pipeline_traits.inexact)
         # A state holds the seeds that its shuffles drew, but only for the current pass.
-        if found.random_stages and found.dropped_state.repeats_a_shuffle:
-            reasons.append(f"Later passes of {', '.join(found.random_stages)} are random. {_WRAP}")
+        if pipeline_traits.random_stages and pipeline_traits.dropped_state.repeats_a_shuffle:
+            reasons.append(
+                f"Later passes of {', '.join(pipeline_traits.random_stages)} are random. {_WRAP}"
+            )
         if reasons:
             logging.warning("%s cannot resume exactly. %s.", self.name, ". ".join(reasons))
-        if found.has_snapshot:
+        if pipeline_traits.has_snapshot:
             logging.warning(
                 "%s has a snapshot stage, and cannot be resumed from a position at which that is "
                 "still being written. %s",
@@ -89,9 +91,9 @@ class IteratorChecks:
             return "Loop over a ResumableDataset and save that: it resumes any pipeline."
         return in_a_graph
 
-    def describe(self, found: traits.Traits) -> description.Description:
+    def describe(self, pipeline_traits: traits.Traits) -> description.Description:
         element_type = description.element_type(self.iterator.element_spec)
-        return {**found.description, "element_type": element_type}
+        return {**pipeline_traits.description, "element_type": element_type}
 
     def reads_csv_header(self) -> bool:
         """Needs no session, and so holds for a fed or a `from_structure` iterator too."""
@@ -120,36 +122,38 @@ class IteratorChecks:
 
     def find_change(
         self,
-        found: traits.Traits,
+        pipeline_traits: traits.Traits,
         saved: description.Description | None,
         read_state: ReadBytes,
         options: RestoreOptions,
     ) -> PipelineDiff | None:
         """Returns what speaks against loading a saved state into this iterator."""
-        if found.has_snapshot and _SNAPSHOT_WRITER in read_state():
+        if pipeline_traits.has_snapshot and _SNAPSHOT_WRITER in read_state():
             return PipelineDiff(
                 ["it was saved while it wrote a snapshot, which going on would damage"]
             )
-        if found.has_csv_header and _OPEN_CSV_FILE in read_state():
+        if pipeline_traits.has_csv_header and _OPEN_CSV_FILE in read_state():
             return PipelineDiff([f"it was saved inside {_CSV_FAULT}"])
-        if found.dropped_state.sampler_sizes and found.dropped_state.would_hang(read_state()):
+        if pipeline_traits.dropped_state.sampler_sizes and pipeline_traits.dropped_state.would_hang(
+            read_state()
+        ):
             return PipelineDiff([f"it was saved {_SAMPLER_FAULT}"])
         if not saved:
             return None
-        live = self.describe(found)
+        live = self.describe(pipeline_traits)
         change = description.compare(
-            saved, live, found.files, found.cache_files, options, self.name
+            saved, live, pipeline_traits.files, pipeline_traits.cache_files, options, self.name
         )
         if change is None:
             return None
         return change._replace(
             can_ignore=change.can_ignore and description.state_fits(saved, live),
             # The state names its open files, so it would not load if they have moved.
-            advises_ignore=not (found.files and description.sources_differ(saved, live)),
+            advises_ignore=not (pipeline_traits.files and description.sources_differ(saved, live)),
         )
 
-    def warn_of_lost_state(self, found: traits.Traits, read_state: ReadBytes) -> None:
-        dropped = found.dropped_state
+    def warn_of_lost_state(self, pipeline_traits: traits.Traits, read_state: ReadBytes) -> None:
+        dropped = pipeline_traits.dropped_state
         if dropped.sampler_sizes and dropped.would_hang(read_state()):
             logging.warning(
                 "%s is saved %s, so its restore will be refused. %s",
@@ -179,11 +183,10 @@ def explaining_failed_save(iterators: Sequence[compat.SaveableObject] | str) -> 
     except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError) as error:
         if "SerializeIterator" not in error.message and "DatasetToGraph" not in error.message:
             raise
-        name = (
-            naming.path_of(iterators)
-            if isinstance(iterators, str)
-            else _name_of_failed(error, iterators)
-        )
+        if isinstance(iterators, str):
+            name = naming.path_of(iterators)
+        else:
+            name = _name_of_failed(error, iterators)
         message = f"TensorFlow cannot serialize {name}. {_advice_for(error)}"
         raise errors.CheckpointError(message)._with_tf_types(
             type(error), phrase=error.message

@@ -45,7 +45,9 @@ def unwrap(iterator: tf.data.Iterator) -> tf.data.Iterator:
 
 def policy_for(iterator: tf.data.Iterator) -> graphs.Policy:
     dataset = compat.iterator_dataset(iterator)
-    return graphs.Policy.FAIL if dataset is None else traits.policy_of(dataset)
+    if dataset is None:
+        return graphs.Policy.FAIL
+    return traits.policy_of(dataset)
 
 
 def state(iterator: tf.data.Iterator, policy: graphs.Policy) -> tf.Tensor:
@@ -107,7 +109,9 @@ def graph_dataset(iterator: tf.data.Iterator) -> tf.Tensor | None:
         return None
     dataset = found[0].inputs[0]
     ops = graphs.ancestors([dataset.op])
-    return None if any(op.type in _NEEDS_SESSION_STATE for op in ops) else dataset
+    if any(op.type in _NEEDS_SESSION_STATE for op in ops):
+        return None
+    return dataset
 
 
 def dataset_nodes(iterator: tf.data.Iterator) -> Iterator[tuple[graphs.Node, graphs.Scope]]:
@@ -127,7 +131,9 @@ def reopened_dataset(resource: tf.Tensor) -> tf.Tensor | None:
     for op in resource.consumers():
         if op.type == "MakeIterator" and _OWN_INITIALIZER in op.name:
             dataset = op.inputs[0]
-            return None if dataset.op.type == "DatasetFromGraph" else dataset
+            if dataset.op.type == "DatasetFromGraph":
+                return None
+            return dataset
     return None
 
 
@@ -151,7 +157,7 @@ def _graph_variable(iterator: tf.data.Iterator) -> tf.Variable:
 
 
 def open_graph(iterator: tf.data.Iterator, policy: graphs.Policy) -> tf.Tensor:
-    """The graph of the dataset that `iterator` is reading, which may be a restored one."""
+    """Returns the graph of the dataset that `iterator` is reading, which may be a restored one."""
     variable = _graph_variable(iterator)
     for initializer in initializers(iterator):
         if initializer not in _watched:  # No op tells which of them ran last, so each records it.

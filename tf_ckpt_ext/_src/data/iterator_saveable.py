@@ -130,10 +130,12 @@ class IteratorSaveable(saveables.CheckedSaveable):
         return self._checks.inspect(functools.partial(session.run, graph))
 
     def _records(self, session: tf.compat.v1.Session | None = None) -> dict[str, str]:
-        found = self._traits(session)
-        if found.has_csv_header:
+        pipeline_traits = self._traits(session)
+        if pipeline_traits.has_csv_header:
             raise self._checks.csv_refusal()
-        return {self._record_key: description.RECORD.encode(**self._checks.describe(found))}
+        return {
+            self._record_key: description.RECORD.encode(**self._checks.describe(pipeline_traits))
+        }
 
     @property
     def _record_key(self) -> str:
@@ -147,8 +149,10 @@ class IteratorSaveable(saveables.CheckedSaveable):
         session: tf.compat.v1.Session | None = None,
     ) -> PipelineDiff | None:
         saved = read_record(self._record_key, description.RECORD)
-        found = self._traits(session)
-        return self._checks.find_change(found, saved, lambda: _as_bytes(read_state()), options)
+        pipeline_traits = self._traits(session)
+        return self._checks.find_change(
+            pipeline_traits, saved, lambda: _as_bytes(read_state()), options
+        )
 
     def _prepare(
         self,

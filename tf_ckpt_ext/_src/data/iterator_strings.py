@@ -38,16 +38,18 @@ def serialize_iterator(iterator: tf.data.Iterator, *, embed_dataset: bool = Fals
     checks = _checks_for(iterator, embed_dataset)
     iterator = checks.iterator
 
-    def describe(found: traits.Traits, state: bytes) -> str:
-        checks.warn_of_lost_state(found, lambda: state)
-        return description.RECORD.encode(**checks.describe(found))
+    def describe(pipeline_traits: traits.Traits, state: bytes) -> str:
+        checks.warn_of_lost_state(pipeline_traits, lambda: state)
+        return description.RECORD.encode(**checks.describe(pipeline_traits))
 
     with (
         tf.control_dependencies(checks.guard_of_save()),
         iterator_checks.explaining_failed_save(checks.name),
     ):
         state = tf.io.serialize_tensor(iterator_ops.state(iterator, checks.policy))
-        graph = iterator_ops.open_graph(iterator, checks.policy) if embed_dataset else ""
+        graph = ""
+        if embed_dataset:
+            graph = iterator_ops.open_graph(iterator, checks.policy)
     element_type = description.element_type(iterator.element_spec)
     parts = [_FORMAT, element_type, state, graph, _call(describe, checks, state)]
     return tf.io.serialize_tensor(tf.stack(parts))
@@ -83,12 +85,12 @@ def deserialize_iterator(
     parts = tf.concat([parts, [""] * _PART_COUNT], 0)[:_PART_COUNT]
     version, element_type, position, graph, record = tf.unstack(parts, _PART_COUNT)
 
-    def find_refusal(found: traits.Traits, record: bytes, position: bytes) -> str:
+    def find_refusal(pipeline_traits: traits.Traits, record: bytes, position: bytes) -> str:
         saved = description.RECORD.decode(record, "The string") if record else None
-        change = checks.find_change(found, saved, lambda: position, RestoreOptions())
+        change = checks.find_change(pipeline_traits, saved, lambda: position, RestoreOptions())
         if change is not None:
             raise positions.refusal(change, checks.name, _ADVICE)
-        checks.warn_of_lost_state(found, lambda: position)
+        checks.warn_of_lost_state(pipeline_traits, lambda: position)
         return ""
 
     with tf.control_dependencies(_require_form(checks, version, element_type, graph)):

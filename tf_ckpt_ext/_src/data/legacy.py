@@ -75,7 +75,7 @@ def _checked(rewritten: Position, source: Source, is_function: bool) -> Position
 
 
 def _keeps_stream(source: Source, saved: Record, epoch: int) -> bool:
-    """Whether the rewritten pipeline gives what the dataset itself does, in all epochs."""
+    """Returns whether the rewritten pipeline gives what the dataset itself does, in all epochs."""
     if source.plan is None or source.bindings.generators or saved.get("initial") is None:
         return False
     return _had_one_pass_per_epoch(source, saved, epoch) and _is_rewritten_alike(source)

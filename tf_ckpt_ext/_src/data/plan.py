@@ -59,7 +59,9 @@ class Plan:
         if node.name in self.bindings.stages:
             return id(self.bindings.stages[node.name])
         generator = scope.source(dict(graphs.inputs(node)).get("seed_generator", ""))
-        return node.name if generator is None else generator.attr["value"].SerializeToString()
+        if generator is None:
+            return node.name
+        return generator.attr["value"].SerializeToString()
 
     def uses_of(self, node: graphs.Node, scope: graphs.Scope) -> int:
         return max(1, self._uses[self.identity_of(node, scope)])
@@ -79,11 +81,11 @@ class Plan:
     @property
     def caches(self) -> list[tuple[graphs.Node, tuple[str, ...]]]:
         """The caches of random data, sources first. Each is built once, for all epochs."""
-        found = []
+        caches = []
         for node, downstream in self.graph.stages:
             if graphs.stage_name(node) == "cache" and node.name in self.changed:
-                found.append((node, downstream))
-        return found
+                caches.append((node, downstream))
+        return caches
 
     def find_obstacle(self) -> str | None:
         """Says why the pipeline cannot be rewritten, if it cannot."""

@@ -65,7 +65,9 @@ class Reader:
     def place(self) -> Place:
         if self._pending:
             return self._pending.place
-        return self._open.cursor.place if self._open else Place(self._next_epoch)
+        if self._open:
+            return self._open.cursor.place
+        return Place(self._next_epoch)
 
     @property
     def recent(self) -> list[Element]:
@@ -80,7 +82,8 @@ class Reader:
     def start_at(self, epoch: int) -> None:
         """Makes a function's first epoch another than 0."""
         if self.epochs.is_function:
-            self._first_epoch = self._next_epoch = epoch
+            self._first_epoch = epoch
+            self._next_epoch = epoch
 
     def next(self) -> Element:
         """Returns the next element, or END once for each epoch."""
@@ -119,7 +122,8 @@ class Reader:
     def _end_epoch(self) -> None:
         """Safe to repeat after Ctrl-C."""
         assert self._open is not None
-        source, cursor = self._open.source, self._open.cursor
+        source = self._open.source
+        cursor = self._open.cursor
         if _is_stateless(source) and not source.traits.cache_files:
             cursor.close_in_background()
         cursor.close()
@@ -229,11 +233,12 @@ class Reader:
             return warn.once(Reader, "A restore will replay the data: %s", error)
         if state is None:
             return
-        found, data = current.source.traits, state.data.numpy()
-        needs_shuffles = self._is_as_given(current.source) and found.reshuffles
-        if needs_shuffles and not found.dropped_state.has_all_shuffles(data):
+        evidence = current.source.traits
+        data = state.data.numpy()
+        needs_shuffles = self._is_as_given(current.source) and evidence.reshuffles
+        if needs_shuffles and not evidence.dropped_state.has_all_shuffles(data):
             return
-        if not found.dropped_state.would_hang(data):
+        if not evidence.dropped_state.would_hang(data):
             self._last_state = state
 
     def _needs_earlier_epochs(self) -> bool:
@@ -301,7 +306,9 @@ class Reader:
         self.seeks += 1
         if self._open:
             self._open.cursor.close()
-        self._open = self._pending = self._last_state = None
+        self._open = None
+        self._pending = None
+        self._last_state = None
         self._last_elements = []
         self._seeds = target.seeds
         self._next_epoch = target.place.epoch
@@ -361,5 +368,5 @@ def _reporting_progress(target: Place) -> Iterator[None]:
 
 
 def _is_stateless(source: Source) -> bool:
-    """Whether nothing can tell when a pipeline's work is done."""
+    """Returns whether nothing can tell when a pipeline's work is done."""
     return not (source.traits.has_side_effects or source.bindings.variables)

@@ -46,7 +46,9 @@ def reproducible(dataset: tf.data.Dataset) -> tf.data.Dataset:
         raise TypeError(f"reproducible takes a tf.data.Dataset, not {type(dataset).__name__}.")
     wrapped = wrapping.unwrap(dataset)
     plan = None if wrapped.local is None else _plan_for(wrapped.local)
-    obstacle = "TensorFlow gives no graph of it" if plan is None else plan.find_obstacle()
+    obstacle: str | None = "TensorFlow gives no graph of it"
+    if plan is not None:
+        obstacle = plan.find_obstacle()
     if plan is None or obstacle:
         logging.warning("tce.reproducible leaves this dataset as it is, since %s.", obstacle)
         return dataset
@@ -60,14 +62,18 @@ def reproducible(dataset: tf.data.Dataset) -> tf.data.Dataset:
     result = wrapped.wrap(result.with_options(compat.dataset_options(local)))
     vars(result)["_tf_ckpt_original"] = dataset  # That keeps its Python functions alive.
     is_v1 = isinstance(dataset, tf.compat.v1.data.Dataset)
-    return compat.DatasetV1Adapter(result) if is_v1 else result
+    if not is_v1:
+        return result
+    return compat.DatasetV1Adapter(result)
 
 
 def _plan_for(dataset: tf.data.Dataset) -> Plan | None:
     if not tf.executing_eagerly():
         return Plan(*bindings.inspect_symbolic(dataset))
     graph, found = bindings.inspect_eager(dataset)
-    return None if graph is None else Plan(graph, found)
+    if graph is None:
+        return None
+    return Plan(graph, found)
 
 
 def _settle_splits(plan: Plan) -> None:
@@ -109,7 +115,10 @@ def _seeds(plan: Plan) -> tf.data.Dataset:
 
     def vector(halves: tf.Tensor) -> tf.Tensor:
         own = stateless.mix(halves[0], halves[1])
-        shared = own if shared_seed is None else description.undescribed(shared_seed, tf.int64)
+        if shared_seed is None:
+            shared = own
+        else:
+            shared = description.undescribed(shared_seed, tf.int64)
         fixed = description.undescribed([*plan.generator_seeds, *plan.cycle_lengths], tf.int64)
         return tf.concat([[shared, own], fixed], 0)
 

@@ -69,10 +69,12 @@ def _compare(
 ) -> PipelineDiff | None:
     if reasons := source.split_changes(target.seeds, saved.get("splits")):
         return PipelineDiff(reasons)
-    found = source.traits
+    pipeline_traits = source.traits
     live = source.describe(target.seeds)
     was = saved.get("pipeline") or {}
-    return description.compare(was, live, found.files, found.cache_files, options, name)
+    return description.compare(
+        was, live, pipeline_traits.files, pipeline_traits.cache_files, options, name
+    )
 
 
 def _find_alone(find: Callable[[], PipelineDiff | None]) -> PipelineDiff | None:

@@ -156,7 +156,9 @@ class ResumableSaveable(saveables.CheckedSaveable):
         """A state differs by what was read ahead, and distributed data has a check of its own."""
         key = self.specs[0].name
         saved = read_record(key, position.RECORD) or {}
-        return [key] if key in keys and saved.get("rows") is None else []
+        if key in keys and saved.get("rows") is None:
+            return [key]
+        return []
 
 
 def _save(loop: Loop) -> list[tf.Tensor]:

@@ -157,7 +157,9 @@ class Rewriter(emit.Emitter):
             passes_left = tf.where(count < 0, count, tf.maximum(count - first, 0))
             inputs = {"input_dataset": [self._value(source, frame, key)], "count": [passes_left]}
             dataset = _create(node.op, inputs, node.attr)
-            return dataset if entrance is None else _skip(dataset, entrance.offset, node)
+            if entrance is None:
+                return dataset
+            return _skip(dataset, entrance.offset, node)
         size = tf.where(count < 0, as_int64(graphs.ENDLESS), count)
         openings = size + _extra_openings(node, frame.scope)
 
@@ -247,7 +249,10 @@ def input_of_cache(
     index = names.index(node.name)
     salt = stateless.salt("cache", index)  # Its sites are numbered apart from the others.
     is_before_shard = "shard" in plan.caches[index][1]
-    own_seed = parameters.shared_seed if is_before_shard else parameters.own_seed
+    if is_before_shard:
+        own_seed = parameters.shared_seed
+    else:
+        own_seed = parameters.own_seed
     salted = parameters._replace(
         shared_seed=parameters.shared_seed + salt, own_seed=own_seed + salt
     )
@@ -280,7 +285,9 @@ def _extra_openings(repeat: graphs.Node, scope: graphs.Scope) -> int:
     """TensorFlow opens the input once too often, unless it fuses or removes the repeat."""
     source = scope.source(repeat.input[0])
     is_fused = source is not None and "Shuffle" in source.op
-    return 0 if is_fused or scope.constant(repeat, "count") == 1 else 1
+    if is_fused or scope.constant(repeat, "count") == 1:
+        return 0
+    return 1
 
 
 def _endless_passes(

@@ -23,7 +23,8 @@ class Source:
         self._made_from = made_from
         self.is_distributed = isinstance(dataset, compat.DistributedDataset)
         self.wrapping = wrapping.unwrap(dataset)
-        described, local = self.wrapping.described, self.wrapping.local
+        described = self.wrapping.described
+        local = self.wrapping.local
         self._graph, self.bindings = bindings_lib.inspect_eager(described)
         self.traits = traits.inspect_dataset(described, self._graph)
         self.traits.is_serializable &= described is dataset
@@ -31,7 +32,8 @@ class Source:
         self._descriptions: dict[Seeds | None, description.Description] = {}
         self.plan: plan_lib.Plan | None = None  # None if the dataset is read as it is.
         self.obstacle = "TensorFlow gives no graph of it"
-        graph, bindings = self._graph, self.bindings
+        graph = self._graph
+        bindings = self.bindings
         if local is not None and local is not described:
             graph, bindings = bindings_lib.inspect_eager(local)
         if local is not None and graph is not None:
@@ -43,7 +45,7 @@ class Source:
         return self.is_older(compat.variant(stage))
 
     def is_older(self, tensor: tf.Tensor) -> bool:
-        """Whether epochs share a tensor, or a function has made it for this one."""
+        """Returns whether epochs share a tensor, or a function has made it for this one."""
         return compat.creation_order(tensor) < self._made_from
 
     @property
@@ -104,18 +106,18 @@ class Source:
         return self._descriptions[seeds]
 
     def _describe(self, seeds: Seeds | None) -> description.Description:
-        found = dict(self.traits.description)
+        described = dict(self.traits.description)
         if seeds is not None and self.plan is not None and self._graph is not None:
             if constants := loaders.constants_for(self._graph, self._other_loader_seeds(seeds)):
-                found.update(description.describe(self._graph.with_constants(constants)))
+                described.update(description.describe(self._graph.with_constants(constants)))
             is_default = plan_lib.default_cycle_flags(self._graph, self.bindings)
-            cycles = zip(found["cycles"], is_default, strict=True)
-            found["cycles"] = [_DEFAULT_CYCLE if flag else cycle for cycle, flag in cycles]
-        found["element_type"] = description.element_type(self.wrapping.described.element_spec)
+            cycles = zip(described["cycles"], is_default, strict=True)
+            described["cycles"] = [_DEFAULT_CYCLE if flag else cycle for cycle, flag in cycles]
+        described["element_type"] = description.element_type(self.wrapping.described.element_spec)
         if self.is_distributed:
-            found["workers"] = cluster.workers()
-            found["replicas"] = compat.dataset_strategy(self.dataset).num_replicas_in_sync
-        return found
+            described["workers"] = cluster.workers()
+            described["replicas"] = compat.dataset_strategy(self.dataset).num_replicas_in_sync
+        return described
 
     def split_orders(self) -> list[str]:
         """Returns a name for each order that a split rests on. A cache is filled for that."""
@@ -164,4 +166,6 @@ class Source:
     def stage_behind_repeat(self) -> str | None:
         """Names what keeps a restore from going straight to the current pass of a repeat."""
         graph = self._graph if self.plan is None else self.plan.graph
-        return None if graph is None else entry.stage_behind_repeat(graph)
+        if graph is None:
+            return None
+        return entry.stage_behind_repeat(graph)

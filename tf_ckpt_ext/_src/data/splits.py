@@ -57,7 +57,7 @@ def _varies(shuffle: graphs.Node, graph: graphs.Graph) -> bool:
 
 
 def lacks_seed(base: graphs.Node, graph: graphs.Graph) -> bool:
-    """Whether another process would have another order, or other values."""
+    """Returns whether another process would have another order, or other values."""
     for stage in graph.upstream(base):
         if any(exactness.lacks_seed(node, scope) for node, scope in graph.with_callees(stage)):
             return True

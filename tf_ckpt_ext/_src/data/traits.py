@@ -108,7 +108,7 @@ def _note_state(
 
 
 def reads_csv_header(node: graphs.Node, scope: graphs.Scope) -> bool:
-    """Whether `node` is a CSV reader that may skip a header.
+    """Returns whether `node` is a CSV reader that may skip a header.
 
     Restoring one reads the header, which takes a buffer, and then skips as if it had not.
     """

@@ -20,8 +20,12 @@ def sum_of_rows(element: Element) -> int:
     total = 0
     for place, leaf in enumerate(tf.nest.flatten(element)):
         for part in leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]:
-            rows = part if isinstance(part, tf.Tensor) else getattr(part, "flat_values", None)
-            rows = getattr(part, "values", None) if rows is None else rows
+            if isinstance(part, tf.Tensor):
+                rows = part
+            else:
+                rows = getattr(part, "flat_values", None)
+            if rows is None:
+                rows = getattr(part, "values", None)
             if rows is not None and rows.dtype.is_numpy_compatible and rows.shape.num_elements():
                 with tf.device("CPU:0"):
                     digests = tf.fingerprint(rows if rows.shape.rank else rows[None]).numpy()
@@ -62,12 +66,15 @@ def compare(saved: Sequence[int], recent: Sequence[Element], layout: str) -> Pip
 
 
 def agreed(find: Callable[[], PipelineDiff | None]) -> PipelineDiff | None:
-    """The change that any worker finds. If some restarted and others not, they would hang."""
+    """Returns the change that any worker finds.
+
+    If some restarted and others not, they would hang.
+    """
     if cluster.workers() == 1:
         return find()
-    found = cluster.gather("data", lambda: (change := find()) and change[:3])
-    changes = {rank: PipelineDiff(*change) for rank, change in enumerate(found) if change}
-    is_common = all(change == found[0] for change in found)
+    findings = cluster.gather("data", lambda: (change := find()) and change[:3])
+    changes = {rank: PipelineDiff(*change) for rank, change in enumerate(findings) if change}
+    is_common = all(change == findings[0] for change in findings)
     reasons = [
         reason if is_common else f"on worker {rank}, {reason}"
         for rank, change in changes.items()
@@ -75,4 +82,6 @@ def agreed(find: Callable[[], PipelineDiff | None]) -> PipelineDiff | None:
     ]
     can_ignore = all(change.can_ignore for change in changes.values())
     obstacle = max((change.restart_obstacle for change in changes.values()), default="")
-    return PipelineDiff(list(dict.fromkeys(reasons)), can_ignore, obstacle) if changes else None
+    if not changes:
+        return None
+    return PipelineDiff(list(dict.fromkeys(reasons)), can_ignore, obstacle)

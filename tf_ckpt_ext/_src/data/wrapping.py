@@ -33,7 +33,9 @@ def unwrap(dataset: tf.data.Dataset) -> Wrapping:
         if isinstance(stage, compat.CopyToDeviceDataset):  # It has no graph, but its input has.
             (source,) = compat.dataset_inputs(stage)
             wrap = compat.copier_like(dataset) if depth <= 1 else None
-            return Wrapping(source, None) if wrap is None else Wrapping(source, source, wrap)
+            if wrap is None:
+                return Wrapping(source, None)
+            return Wrapping(source, source, wrap)
     return Wrapping(dataset, dataset)
 
 

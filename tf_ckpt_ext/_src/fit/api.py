@@ -107,7 +107,8 @@ def fit(
     """
     deadline = time.monotonic() + preemption.seconds_of(time_limit)
     _require_support(model)
-    options, save_steps = RestoreOptions(True, on_pipeline_change), _steps_between_saves(save_freq)
+    options = RestoreOptions(True, on_pipeline_change)
+    save_steps = _steps_between_saves(save_freq)
     state = state or {}
     _refuse_names(state, {"model", "fit", "random", "root", "save_counter"})
     epochs, steps_per_epoch = _capped(epochs, None if steps_per_epoch == -1 else steps_per_epoch)
@@ -117,7 +118,8 @@ def fit(
     validation = Validation(
         validation_data, validation_batch_size or batch_size, validation_steps, validation_freq
     )
-    path, verbosity = files.user_path(directory), 1 if verbose == "auto" else int(verbose)
+    path = files.user_path(directory)
+    verbosity = 1 if verbose == "auto" else int(verbose)
     if unknown := fit_arguments.keys() - sources.LEGACY_ARGUMENTS:
         raise TypeError(f"fit() got an unexpected keyword argument {min(unknown)!r}.")
     run_directory = files.canonical(path)

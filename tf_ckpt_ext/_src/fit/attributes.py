@@ -38,7 +38,7 @@ class Attributes:
     def __init__(self, obj: object, ignored: Collection[str] = ()) -> None:
         self._obj = obj
         self._ignored = ignored
-        self._first = {path: found.value for path, found in self._find().items()}
+        self._first = {path: attribute.value for path, attribute in self._find().items()}
         self._first_digests = {path: digest_of(value) for path, value in self._first.items()}
         self._changed: set[str] = set()  # For good, even if one gets its first value again.
 
@@ -48,7 +48,7 @@ class Attributes:
 
     def changed(self) -> dict[str, object]:
         """Returns the present values of those that have changed, by path."""
-        values = {path: found.value for path, found in self._find().items()}
+        values = {path: attribute.value for path, attribute in self._find().items()}
         for path in values.keys() - self._changed:
             value = values[path]
             is_other_object = not _is_plain(value) and value is not self._first.get(path)
@@ -61,7 +61,7 @@ class Attributes:
         return {path: digest_of(value) for path, value in self.changed().items()}
 
     def differing(self, saved_digests: Mapping[str, str]) -> list[str]:
-        values = {path: found.value for path, found in self._find().items()}
+        values = {path: attribute.value for path, attribute in self._find().items()}
         return [
             path for path, digest in saved_digests.items() if digest_of(values.get(path)) != digest
         ]
@@ -95,13 +95,16 @@ class Attributes:
             }
         saved = {path: value for path, value in saved.items() if path not in edited}
         live = self._find()
-        owners = {"": self._obj, **{path: found.value for path, found in live.items()}}
-        owners.update({path.rpartition(".")[0]: found.owner for path, found in live.items()})
+        owners = {"": self._obj, **{path: attribute.value for path, attribute in live.items()}}
+        owners.update(
+            {path.rpartition(".")[0]: attribute.owner for path, attribute in live.items()}
+        )
         refill = in_place.Refill(
-            saved, {p: found.value for p, found in live.items()}, record["rebound"]
+            saved, {p: attribute.value for p, attribute in live.items()}, record["rebound"]
         )
         lost = [path for path in saved if path.rpartition(".")[0] not in owners]
-        if lost := lost + refill.without_factory:
+        lost += refill.without_factory
+        if lost:
             return lost
         for path, value in refill.run().items():
             parent, _, name = path.rpartition(".")
@@ -113,9 +116,9 @@ class Attributes:
         """Returns a function that puts back the attributes, and the members of containers."""
         before = self._find()
         members = {
-            path: copy.copy(found.value)
-            for path, found in before.items()
-            if isinstance(found.value, list | dict | set | collections.deque)
+            path: copy.copy(attribute.value)
+            for path, attribute in before.items()
+            if isinstance(attribute.value, list | dict | set | collections.deque)
         }
 
         def undo() -> None:
@@ -166,7 +169,9 @@ def _is_plain(value: object) -> bool:
 def digest_of(value: Any, depth: int = 0) -> str:
     """Changes when a plain value does. Any other object counts only with its class."""
     if isinstance(value, _SCALARS):
-        return repr(value) if depth else digests.short(repr(value))
+        if depth:
+            return repr(value)
+        return digests.short(repr(value))
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return digests.digest_array(value.flat[:: 1 + value.size // _MOST_ELEMENTS]) + str(
             value.shape

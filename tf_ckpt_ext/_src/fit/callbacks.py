@@ -67,14 +67,16 @@ class Callbacks:
     def __init__(
         self, model: tf.keras.Model, given: Any, verbose: int, epochs: int, steps: int | None
     ) -> None:
-        given = given.callbacks if isinstance(given, _keras.CallbackList) else given
+        if isinstance(given, _keras.CallbackList):
+            given = given.callbacks
         callbacks = tf.nest.flatten(given or [])
         if any(isinstance(callback, _keras.BackupAndRestore) for callback in callbacks):
             raise ValueError(
                 "Remove BackupAndRestore from the callbacks. tce.fit does its job, and it would "
                 "overwrite the resumed weights with its own, from another step."
             )
-        self._model, self._last_logs = model, _LastLogs()
+        self._model = model
+        self._last_logs = _LastLogs()
         self.hooks = _keras.CallbackList(
             [*callbacks, self._last_logs],
             add_history=True,
@@ -85,7 +87,8 @@ class Callbacks:
             steps=steps,
         )
         self.named = dict(_with_names(c for c in self.hooks.callbacks if c is not self._last_logs))
-        self.hooks.callbacks = self._turns = _Turns(self.hooks.callbacks, model)
+        self.hooks.callbacks = _Turns(self.hooks.callbacks, model)
+        self._turns = self.hooks.callbacks
         self._attributes: dict[str, Attributes] = {}
         self._undirected: list[tf.keras.callbacks.Callback] = []
 
@@ -201,7 +204,8 @@ class Callbacks:
     def restore(self, saved: CallbackStates, edits: Collection[Key] = ()) -> None:
         """A callback that is new starts afresh, and the state of one that is gone is dropped."""
         for name in self.named.keys() & saved.keys():
-            callback, built_in = self.named[name], saved[name]["built_in"]
+            callback = self.named[name]
+            built_in = saved[name]["built_in"]
             _warn_of_lost_best(callback, built_in)
             for attribute, value in built_in.items():
                 setattr(callback, attribute, value)
@@ -234,7 +238,8 @@ class Callbacks:
 
     def _restore_holders(self, name: str, state: records.Record) -> None:
         saved = state["own"]
-        live, misfits = self._holders(self.named[name]), []
+        live = self._holders(self.named[name])
+        misfits = []
         for path, holder in live.items():
             if isinstance(holder, plain_state.State):
                 rebound = state.get("rebound", {}).get(path, ())
@@ -258,16 +263,18 @@ class Callbacks:
     def _holders(self, callback: tf.keras.callbacks.Callback) -> dict[str, Any]:
         model = self._model
         attributes = {n: v for n, v in _own_attributes(callback).items() if v is not model}
-        if not (found := holders.find(attributes)):
+        if not (by_path := holders.find(attributes)):
             return {}
         in_model = holders.find({"model": [model, model.optimizer]})
         saved_with_model = set(map(id, in_model.values()))
-        return {path: held for path, held in found.items() if id(held) not in saved_with_model}
+        return {path: held for path, held in by_path.items() if id(held) not in saved_with_model}
 
 
 def plain(value: object) -> object:
-    """A value from Keras's logs, as a State can hold it."""
-    return value.numpy() if hasattr(value, "numpy") else value
+    """Returns a value from Keras's logs, as a State can hold it."""
+    if hasattr(value, "numpy"):
+        return value.numpy()
+    return value
 
 
 def _warn_of_lost_best(callback: tf.keras.callbacks.Callback, saved: Mapping[str, Any]) -> None:
@@ -307,4 +314,6 @@ def _worst_score(callback: tf.keras.callbacks.Callback) -> float | None:
     """Keras 3 chooses a direction only at the first score."""
     if callback.monitor_op is None:
         return None
-    return math.inf if callback.monitor_op(0.0, 1e30) else -math.inf
+    if callback.monitor_op(0.0, 1e30):
+        return math.inf
+    return -math.inf

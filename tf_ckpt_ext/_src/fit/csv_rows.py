@@ -30,7 +30,9 @@ class Row(NamedTuple):
     def position(self, lines: Sequence[bytes]) -> int | None:
         """Returns None if it has not been written."""
         matches = [number for number, line in enumerate(lines) if self.is_in(line)]
-        return matches[self.earlier_matches] if len(matches) > self.earlier_matches else None
+        if len(matches) > self.earlier_matches:
+            return matches[self.earlier_matches]
+        return None
 
 
 def next_row(lines: Sequence[bytes], epoch: int, loss: float | None) -> Row:
@@ -53,4 +55,6 @@ def split(content: bytes) -> list[bytes]:
 
 def epoch_of(line: bytes) -> int | None:
     match = re.match(rb'"?(\d+)"?(?![\d.])', line)
-    return int(match[1]) if match else None
+    if not match:
+        return None
+    return int(match[1])

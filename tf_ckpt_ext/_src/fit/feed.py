@@ -31,7 +31,8 @@ class _Queue(_Iterator, tf.distribute.DistributedIterator):
 
     def __init__(self, get_next: Callable[[], Batch], spec: object) -> None:
         super().__init__(get_next)
-        self._spec, self._parts = spec, tf.nest.flatten(spec)
+        self._spec = spec
+        self._parts = tf.nest.flatten(spec)
         with tf.device("CPU:0"):
             self._queue = tf.queue.FIFOQueue(-1, [part.dtype for part in self._parts])
 
@@ -119,9 +120,10 @@ class Feed:
             self._model.steps_per_execution = len(group)
         traced = self._spec
         for spec in map(spec_of, group):
-            self._spec = (
-                spec if self._spec is None else tf.nest.map_structure(_common, self._spec, spec)
-            )
+            if self._spec is None:
+                self._spec = spec
+            else:
+                self._spec = tf.nest.map_structure(_common, self._spec, spec)
         if traced is not None and traced != self._spec:
             self._model.make_train_function(force=True)
 
@@ -159,11 +161,14 @@ def _common(first: tf.TypeSpec | None, second: tf.TypeSpec | None) -> tf.TypeSpe
 def _distribute(batch: Batch, strategy: tf.distribute.Strategy, source: Source) -> Batch:
     """Shares a batch among the replicas, as `experimental_distribute_dataset` would."""
     replicas = strategy.num_replicas_in_sync
-    leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None] if replicas > 1 else []
+    leaves = []
+    if replicas > 1:
+        leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
     if not leaves or isinstance(leaves[0], tf.distribute.DistributedValues):
         return batch
     share, extra = divmod(source.replica_rows(leaves[0].shape[0], replicas), replicas)
-    bounds = list(itertools.accumulate((share + (n < extra) for n in range(replicas)), initial=0))
+    sizes = [share + 1] * extra + [share] * (replicas - extra)
+    bounds = list(itertools.accumulate(sizes, initial=0))
 
     def rows_for(context: tf.distribute.experimental.ValueContext) -> Batch:
         start, stop = bounds[context.replica_id_in_sync_group :][:2]

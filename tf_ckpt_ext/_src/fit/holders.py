@@ -21,7 +21,7 @@ _KINDS = (*_HOLDERS, *_GENERATORS, *_OWNERS)
 
 
 def find(attributes: Mapping[str, object]) -> dict[str, Any]:
-    """The States and the variables under `attributes`, by path."""
+    """Returns the States and the variables under `attributes`, by path."""
     return dict(pair for name, value in attributes.items() for pair in _under(value, name))
 
 
@@ -56,4 +56,6 @@ def loss_attributes(model: tf.keras.Model) -> dict[str, object]:
 
 def read(holder: Any) -> object:
     is_state = isinstance(holder, plain_state.State)
-    return plain_state.fields_of(holder) if is_state else holder.numpy()
+    if is_state:
+        return plain_state.fields_of(holder)
+    return holder.numpy()

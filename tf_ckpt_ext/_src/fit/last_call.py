@@ -64,7 +64,9 @@ class LastCall:
 def find(directory: str, model: tf.keras.Model) -> LastCall:
     """Returns the record for a directory, of which only the data's part holds for another model."""
     last = _by_directory.get(directory, LastCall())
-    return last if last.model() is model else LastCall(data=last.data, data_past=last.data_past)
+    if last.model() is model:
+        return last
+    return LastCall(data=last.data, data_past=last.data_past)
 
 
 def remember(
@@ -74,7 +76,10 @@ def remember(
     last.values = {
         id(obj): (weakref.ref(obj), _digest(obj)) for obj in _holders(model, state).values()
     }
-    last.trained_samples = set(_sample_digests(model).values()) if has_trained else set()
+    if has_trained:
+        last.trained_samples = set(_sample_digests(model).values())
+    else:
+        last.trained_samples = set()
     _by_directory.pop(directory, None)
     _by_directory[directory] = last
 
@@ -129,14 +134,14 @@ def _weights(model: tf.keras.Model) -> dict[str, compat.Trackable]:
 
 def _holders(model: tf.keras.Model, state: object) -> dict[str, compat.Trackable]:
     """Returns the model's weights and States, and the variables and States under `state`."""
-    found = _weights(model)
+    by_path = _weights(model)
     for node in object_graph.walk(model):
         if isinstance(node.obj, plain_state.State):
-            found[node.path] = node.obj
+            by_path[node.path] = node.obj
     for node in object_graph.walk(state) if state is not None else ():
         if isinstance(node.obj, (plain_state.State, *variables.KINDS)):
-            found[node.path] = node.obj
-    return found
+            by_path[node.path] = node.obj
+    return by_path
 
 
 def _digest(obj: compat.Trackable) -> str:
@@ -151,8 +156,8 @@ def _digest(obj: compat.Trackable) -> str:
 
 def _sample_digests(model: tf.keras.Model) -> Mapping[str, str]:
     local = {path: samples.local_variable(weight) for path, weight in _weights(model).items()}
-    return {
-        path: digests.digest_array(samples.sample_variable(variable))
-        for path, variable in local.items()
-        if variable is not None
-    }
+    by_path = {}
+    for path, variable in local.items():
+        if variable is not None:
+            by_path[path] = digests.digest_array(samples.sample_variable(variable))
+    return by_path

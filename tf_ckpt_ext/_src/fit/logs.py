@@ -73,7 +73,10 @@ class Logs:
         if not progress.step and self._notes.get("first_marks") is None:
             self._notes = {}  # They are of a run whose checkpoints have been deleted.
         tables = {name: self._cut_table(name, progress) for name in self._tables}
-        marks = progress.log_marks if progress.step else self._notes.get("first_marks", {})
+        if progress.step:
+            marks = progress.log_marks
+        else:
+            marks = self._notes.get("first_marks", {})
         self._notes.setdefault("run", uuid.uuid4().hex[:12])
         for name, board in self._boards.items():
             if name in marks:
@@ -106,7 +109,8 @@ class Logs:
     def _cut_table(self, name: str, progress: Progress) -> list[Row]:
         """Returns the notes on the rows that stay."""
         path = self._tables[name].filename
-        content = found = files.read(path) or b""
+        content = files.read(path) or b""
+        found = content
         saved = progress.callbacks.get(name, {}).get("file")
         self._own_rows[name] = {csv_rows.epoch_of(row): row for row in csv_rows.split(saved or b"")}
         if saved and saved.startswith(content):  # It was lost, or left behind.
@@ -187,7 +191,8 @@ class _LazyWriter(tf.summary.SummaryWriter):
     """Makes its file at the first use, as the callback's own writers do."""
 
     def __init__(self, directory: str, suffix: str) -> None:
-        self._directory, self._suffix = directory, suffix
+        self._directory = directory
+        self._suffix = suffix
         self._writer: tf.summary.SummaryWriter | None = None
 
     def as_default(self, step: object = None) -> contextlib.AbstractContextManager[object]:
@@ -210,5 +215,6 @@ class _LazyWriter(tf.summary.SummaryWriter):
 
 def _put(path: str, content: bytes) -> None:
     """At one stroke, since the file may hold what others wrote."""
-    path = files.canonical(path) if files.is_link(path) else path
+    if files.is_link(path):
+        path = files.canonical(path)
     files.replace(path, content, files.split(path)[0], keep_mode=True)

@@ -40,8 +40,9 @@ def nodes_under(root: compat.Trackable) -> list[object_graph.Node]:
 
 
 def parts_of(model: tf.keras.Model) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its layers, parents first, and its optimizers, by path."""
-    layers, optimizers = {}, {}
+    """Returns its layers, parents first, and its optimizers, by path."""
+    layers = {}
+    optimizers = {}
     for node in nodes_under(model):
         obj = node.obj
         if isinstance(obj, tf.keras.layers.InputLayer | tf.keras.metrics.Metric):
@@ -61,26 +62,26 @@ def describe_model(model: tf.keras.Model, keyer: Keyer | None = None) -> Setting
         for layer in layers.values()
         if not identity.identify_layer(layer).is_named_by_user
     }
-    found: Settings = {}
+    described: Settings = {}
     for path, layer in layers.items():
-        found.update(keyer(LAYER, path, _layer_config(layer), automatic))
+        described.update(keyer(LAYER, path, _layer_config(layer), automatic))
     for path, optimizer in optimizers.items():
-        found.update(keyer(OPTIMIZER, path, settings.optimizer_config(optimizer), ()))
+        described.update(keyer(OPTIMIZER, path, settings.optimizer_config(optimizer), ()))
     given = compat.compile_arguments(model)
     loss = tf.nest.map_structure(_loss, given.get("loss"))
-    found.update(
+    described.update(
         keyer(LOSS, "", {"loss": loss, "loss_weights": given.get("loss_weights")}, automatic)
     )
     for name, value in vars(model).items():  # A model with its own train step holds its own.
         is_own = name != "loss" and not compat.is_bookkeeping(model, name)
         if is_own and isinstance(value, tf.keras.losses.Loss):
-            found[Key(LOSS, "", name)] = _loss(value)
-    return found
+            described[Key(LOSS, "", name)] = _loss(value)
+    return described
 
 
 def describe_callbacks(callbacks: Mapping[str, tf.keras.callbacks.Callback]) -> Settings:
     """Strings are left out, since they are mostly paths, which may hold a time."""
-    found: Settings = {}
+    described: Settings = {}
     for name, callback in callbacks.items():
         values = {
             argument: abs(value) if argument == "min_delta" else value  # Keras flips its sign.
@@ -89,8 +90,8 @@ def describe_callbacks(callbacks: Mapping[str, tf.keras.callbacks.Callback]) -> 
         }
         if isinstance(callback, tf.keras.callbacks.LambdaCallback):
             values["hooks"] = sorted(hook for hook in vars(callback) if hook.startswith("on_"))
-        found.update(settings.keyed(CALLBACK, name, values))
-    return found
+        described.update(settings.keyed(CALLBACK, name, values))
+    return described
 
 
 def assign(model: tf.keras.Model, values: Settings) -> None:
@@ -119,14 +120,14 @@ def _parameters(cls: type) -> dict[str, inspect.Parameter]:
 
 
 def _arguments(obj: object) -> dict[str, Any]:
-    """The plain attributes that are named after the constructor's arguments."""
+    """Returns the plain attributes that are named after the constructor's arguments."""
     attributes = getattr(obj, "__dict__", {})
     names = [name for name in _parameters(type(obj)) if name in attributes]
     return {n: attributes[n] for n in names if isinstance(attributes[n], Scalar | np.number)}
 
 
 def _loss(loss: Any) -> str | None:
-    """One text for "mse", "mean_squared_error" and MeanSquaredError()."""
+    """Returns one text for "mse", "mean_squared_error" and MeanSquaredError()."""
     if loss is None:
         return None
     if isinstance(loss, str):
@@ -138,14 +139,14 @@ def _loss(loss: Any) -> str | None:
         return getattr(loss, "__name__", loss)
     defaults = {name: p.default for name, p in _parameters(type(loss)).items()}
     defaults["reduction"] = defaults.get("reduction") or "sum_over_batch_size"
-    given = [
-        (name, value)
-        for name, value in settings.without_left_out(
-            {**_arguments(loss), **settings.config_of(loss)}
-        ).items()
-        if name not in ("fn", "dtype")
-        and settings.as_scalar(value) != settings.as_scalar(defaults.get(name))
-    ]
+    given = []
+    for name, value in settings.without_left_out(
+        {**_arguments(loss), **settings.config_of(loss)}
+    ).items():
+        if name not in ("fn", "dtype") and settings.as_scalar(value) != settings.as_scalar(
+            defaults.get(name)
+        ):
+            given.append((name, value))
     return settings.as_call(
         getattr(getattr(loss, "fn", None), "__name__", type(loss).__name__), given
     )

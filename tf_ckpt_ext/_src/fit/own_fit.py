@@ -77,4 +77,6 @@ def _call_own_fit(
             f"{cls.__name__}.fit never called super().fit, so nothing was saved. Use a "
             "tce.CheckpointManager in its loop."
         )
-    return model if result is twin else result
+    if result is twin:
+        return model
+    return result

@@ -76,7 +76,9 @@ class Progress:
     @property
     def stopper(self) -> str:
         names = [name.partition("/")[0] for name in self.stopped_among or ()]
-        return names[0] if len(names) == 1 else "a callback"
+        if len(names) == 1:
+            return names[0]
+        return "a callback"
 
     def encode(self) -> dict[str, object]:
         return {**vars(self), "version": _RECORD.version}

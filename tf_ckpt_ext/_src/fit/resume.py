@@ -68,14 +68,16 @@ class Resume:
         if any((call.epochs, digest) in self.progress.phases[:-1] for digest in digests):
             self.edits = []  # A script is passing its earlier phases.
             self._other_causes = []
-        found = [
+        causes = [
             edit.description for edit in self.edits if model_settings.decides_weights(edit.key)
         ]
-        if found := found + self._other_causes:
+        causes += self._other_causes
+        if causes:
             raise errors.MismatchError(
-                f"{self.prefix} is of a finished run with other settings: {changes.listed(found)}. "
-                "Nothing was restored.\nGive each trial or phase a directory of its own. To train "
-                "this run further with the new settings, raise `epochs`."
+                f"{self.prefix} is of a finished run with other settings: "
+                f"{changes.listed(causes)}. Nothing was restored.\n"
+                "Give each trial or phase a directory of its own. To train this run further with "
+                "the new settings, raise `epochs`."
             )
 
     def refuse_to_drop_values(self) -> None:
@@ -114,9 +116,8 @@ class Resume:
             why = f"was stopped by {progress.stopper} in epoch {progress.epoch}"
             advice = "To go on, edit or remove that callback"
         call.say(f"Restored {self.prefix}, at step {progress.step}. The run {why}.")
-        if (
-            call.epochs <= call.last.finished_epochs
-        ):  # A new process passes its finished phases on purpose.
+        # A new process passes its finished phases on purpose.
+        if call.epochs <= call.last.finished_epochs:
             logging.warning(
                 "tce.fit has trained nothing: the run in %s %s. %s, or use another directory for "
                 "a new run.",
@@ -133,7 +134,8 @@ class Resume:
         for edit in self.edits:
             if edit.key.name == "gradient_accumulation_steps" and self._is_in_window(edit):
                 others.append(f"{edit.description}, so one update mixes two windows")
-        if others := others + self._other_causes:
+        others += self._other_causes
+        if others:
             logging.warning(
                 "The run in %s goes on, but not as it was set up: %s.",
                 self.prefix,

@@ -143,13 +143,16 @@ class Run:
         )
         progress.epoch = epoch + 1
         progress.batch = 0
-        progress.is_in_epoch = progress.has_pass_ended = False
+        progress.is_in_epoch = False
+        progress.has_pass_ended = False
         if model.stop_training:
             progress.stopped_among = call.callbacks.possible_stoppers
         plain = {name: callbacks_lib.plain(value) for name, value in progress.logs.items()}
         metrics = {name: value for name, value in plain.items() if isinstance(value, numbers.Real)}
         is_unranked = call.validation.is_skipped(epoch) and not call.store.is_ranked_by(metrics)
-        return None if is_unranked else metrics
+        if is_unranked:
+            return None
+        return metrics
 
     def _save(self, metrics: Mapping[str, numbers.Real] | None = None) -> None:
         call = self._call

@@ -13,7 +13,7 @@ from tf_ckpt_ext._src.saveables import variables
 
 
 def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:
-    """Those of all workers, in the workers' order. Every worker must call this."""
+    """Returns those of all workers, in the workers' order. Every worker must call this."""
     own = [np.asarray(variable.numpy()) for variable in _variables(model, is_in_epoch)]
     strategy = model.distribute_strategy
     replicas = strategy.num_replicas_in_sync
@@ -43,7 +43,8 @@ def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray
 
 def _variables(model: tf.keras.Model, is_in_epoch: bool) -> list[tf.Variable]:
     """Those that a checkpoint leaves out, or of which it keeps only the replicas' aggregate."""
-    strategy, metrics = model.distribute_strategy, model.metrics if is_in_epoch else []
+    strategy = model.distribute_strategy
+    metrics = model.metrics if is_in_epoch else []
     running = [*compat.step_counters(model), *(v for m in metrics for v in m.variables)]
     if strategy.num_replicas_in_sync > 1:
         on_read = tf.VariableSynchronization.ON_READ

@@ -29,7 +29,8 @@ class Start:
         self._call = call
         self._feed = feed
         self._at_call = call.settings()
-        self._user_settings = self._effective = call.last.without_leftovers(self._at_call)
+        self._user_settings = call.last.without_leftovers(self._at_call)
+        self._effective = self._user_settings
         self._undo: list[Action] = []  # For a new run, until it has saved.
         self._undone_variables: set[int] = set()
         self.has_begun = False
@@ -73,10 +74,10 @@ class Start:
     def _note_first_values(self) -> None:
         store = self._call.store
         store.attach_losses()
-        found = _variables_of(store)
-        if not found <= self._undone_variables:
+        variable_ids = _variables_of(store)
+        if not variable_ids <= self._undone_variables:
             self._undo.append(store.undo_from_here())
-            self._undone_variables = found
+            self._undone_variables = variable_ids
 
     def _rewind(self) -> None:
         for action in reversed(self._undo):  # The earliest values win.
@@ -149,9 +150,8 @@ class Start:
         call = self._call
         call.model.stop_training = False
         # An earlier trace may be `model.fit`'s, with random ops that do not resume.
-        if call.model.train_function is None or call.last.train_function != id(
-            call.model.train_function
-        ):
+        traced = call.model.train_function
+        if traced is None or id(traced) != call.last.train_function:
             call.model.make_train_function(force=True)
             call.model.test_function = None
         call.logs.cut_back(self.progress, will_train=not call.is_over(self.progress))
@@ -226,7 +226,7 @@ class Start:
             progress.phases = list(dict.fromkeys([*progress.phases, phase]))
 
     def trainable_flags(self) -> freezing.Flags:
-        """Those of the layers that the run itself has frozen or unfrozen."""
+        """Returns those of the layers that the run itself has frozen or unfrozen."""
         now = freezing.read_flags(self._call.model)
         return dict(now.items() - freezing.flags_in(self._effective).items())
 

@@ -90,24 +90,24 @@ class Store:
 
         Added after the restore, they take their values if the checkpoint has any.
         """
-        found = holders.find(holders.loss_attributes(self.checkpoint.model))
-        if found and not hasattr(self.checkpoint, _LOSSES):
+        held = holders.find(holders.loss_attributes(self.checkpoint.model))
+        if held and not hasattr(self.checkpoint, _LOSSES):
             setattr(self.checkpoint, _LOSSES, {})
-        for path, holder in found.items():
+        for path, holder in held.items():
             if getattr(self.checkpoint, _LOSSES).get(path) is not holder:
                 getattr(self.checkpoint, _LOSSES)[path] = holder
-        return list(found)
+        return list(held)
 
     def read_again(self, prefix: str) -> None:
         Checkpoint(**self._objects).read(prefix).expect_partial()
 
     def nodes(self) -> list[object_graph.Node]:
         """All but the progress and the data, neither of which a callback or a step can change."""
-        return [
-            node
-            for node in object_graph.walk(self.checkpoint)
-            if node.obj is not self.checkpoint.fit and not isinstance(node.obj, collect.POSITIONS)
-        ]
+        changeable = []
+        for node in object_graph.walk(self.checkpoint):
+            if node.obj is not self.checkpoint.fit and not isinstance(node.obj, collect.POSITIONS):
+                changeable.append(node)
+        return changeable
 
     def undo_from_here(self) -> Action:
         nodes = self.nodes()

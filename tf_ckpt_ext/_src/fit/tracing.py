@@ -24,7 +24,7 @@ def _first_replica_share(batch: Batch, strategy: tf.distribute.Strategy) -> Batc
 
 
 def zeros(encoded_spec: bytes) -> Batch:
-    """A batch like the one that `encode_spec` was given."""
+    """Returns a batch like the one that `encode_spec` was given."""
     return tf.nest.map_structure(_zeros, compat.parse_element_spec(encoded_spec))
 
 
@@ -36,7 +36,9 @@ def _zeros(spec: tf.TypeSpec | None) -> object:
         return tf.RaggedTensor.from_tensor(
             dense, ragged_rank=spec.ragged_rank, row_splits_dtype=spec.row_splits_dtype
         )
-    return tf.sparse.from_dense(dense) if isinstance(spec, tf.SparseTensorSpec) else dense
+    if not isinstance(spec, tf.SparseTensorSpec):
+        return dense
+    return tf.sparse.from_dense(dense)
 
 
 def train_step(model: tf.keras.Model) -> Callable[[Batch], object]:

@@ -33,10 +33,12 @@ class Validation:
             raise ValueError(
                 f"validation_freq must be a number of epochs or a list, not {frequency!r}."
             )
-        self._steps, self._frequency = steps, frequency
+        self._steps = steps
+        self._frequency = frequency
         self._source: Source | None = None
         self._data: Any = None
-        self._identity, self._is_traced = "none", False
+        self._identity = "none"
+        self._is_traced = False
         if data is None:
             return
         x, y, weights = tf.keras.utils.unpack_x_y_sample_weight(data)
@@ -61,15 +63,19 @@ class Validation:
     def settings(self) -> Settings:
         """Other workers may have a share of their own, and the checkpoint has the chief's."""
         values = {"validation_data": self._identity, "validation_steps": self._steps}
-        found: Settings = {Key(VALIDATION, "", name): value for name, value in values.items()}
-        return found if cluster.is_chief() else {}
+        described: Settings = {Key(VALIDATION, "", name): value for name, value in values.items()}
+        if not cluster.is_chief():
+            return {}
+        return described
 
     def _why_inexact(self) -> str | None:
         data = self._data
         if isinstance(data, Iterator):
             return "is a generator, which a new process starts over"
         if py_dataset.is_py_dataset(data):
-            return "changes between epochs" if py_dataset.has_hooks(data) else None
+            if not py_dataset.has_hooks(data):
+                return None
+            return "changes between epochs"
         if self._source is None:
             return None
         is_as_given = self._source.plan is None or cluster.workers() > 1
@@ -93,11 +99,12 @@ class Validation:
         return is_as_given and source.traits.reshuffles and not source.split_orders()
 
     def is_skipped(self, epoch: int) -> bool:
-        """Whether there is data, and `validation_freq` leaves this epoch out."""
+        """Returns whether there is data, and `validation_freq` leaves this epoch out."""
         frequency = self._frequency
-        is_due = (
-            (epoch + 1) % frequency == 0 if isinstance(frequency, int) else epoch + 1 in frequency
-        )
+        if isinstance(frequency, int):
+            is_due = (epoch + 1) % frequency == 0
+        else:
+            is_due = epoch + 1 in frequency
         return self._data is not None and not is_due
 
     def run(
@@ -121,12 +128,14 @@ class Validation:
         return {f"val_{name}": value for name, value in logs.items()}
 
 
-def _identify(dataset: tf.data.Dataset, found: traits.Traits) -> str:
+def _identify(dataset: tf.data.Dataset, pipeline: traits.Traits) -> str:
     """Keras's loaders shuffle with a seed of their own, and another order is no other data."""
-    stages = found.description.get("stages", [])
+    stages = pipeline.description.get("stages", [])
     if not stages or any("shuffle" in name for name, _ in stages):
         count = int(dataset.cardinality())
-        return f"a dataset of {count:,} batches" if count >= 0 else "a dataset"
+        if count >= 0:
+            return f"a dataset of {count:,} batches"
+        return "a dataset"
     # Neither these nor the size of a batch change what is evaluated.
     neutral = ("prefetch", "cache", "options", "batch")
     deciding = json.dumps([stage for stage in stages if stage[0] not in neutral], sort_keys=True)

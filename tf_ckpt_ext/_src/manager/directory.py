@@ -43,25 +43,29 @@ class CheckpointDirectory:
 
     def load(self) -> DirectoryView:
         try:
-            found: locate.Newest[None] = locate.newest(self.path, series=self.series)
+            newest: locate.Newest[None] = locate.newest(self.path, series=self.series)
         except errors.CorruptCheckpointError:
             # Not None, which callers take for a fresh start: restoring this one says what is wrong.
             view = DirectoryView(self.path)
             damaged = locate.candidates(view, self.series)
-            found = locate.Newest(view, damaged[0], passed_over=[*self._passed_over, *damaged])
-        self.continue_from(found)
-        return found.view
+            newest = locate.Newest(view, damaged[0], passed_over=[*self._passed_over, *damaged])
+        self.continue_from(newest)
+        return newest.view
 
-    def continue_from(self, found: locate.Newest) -> None:
+    def continue_from(self, newest: locate.Newest) -> None:
         """Takes note of the newest intact checkpoint, and of those that were passed over."""
-        self.latest, self._passed_over = found.prefix, set(found.passed_over)
-        self._read_history(found.view)
+        self.latest = newest.prefix
+        self._passed_over = set(newest.passed_over)
+        self._read_history(newest.view)
 
     def _read_history(self, view: DirectoryView) -> None:
-        state, now = view.state, time.time()
+        state = view.state
+        now = time.time()
         last_preserved = min(state.last_preserved, now) if state else now - 1
         # As in TensorFlow, only what a manager has dated comes under retention.
-        dated = dict(zip(state.prefixes, state.times, strict=False)) if state else {}
+        dated = {}
+        if state:
+            dated = dict(zip(state.prefixes, state.times, strict=False))
         own = [p for p in files.inside(dated, self.path) if self._is_of_series(p)]
         listed = {self._own(p): min(dated[p], now) for p in own if p not in self._passed_over}
         self.history = History(listed, last_preserved)
@@ -75,19 +79,19 @@ class CheckpointDirectory:
         return layout.parse(prefix).series == self.series
 
     def _own(self, prefix: str) -> str:
-        """One spelling for a checkpoint of this directory."""
+        """Returns one spelling for a checkpoint of this directory."""
         return files.join(self.path, files.split(prefix)[1])
 
     def _prefixes(self, view: DirectoryView) -> set[str]:
         """The run's checkpoints, listed or not, without those that were damaged or rolled back."""
         names = {*view.v2_files, *(record.name for record in view.journals.values())}
         names -= {name for record in view.journals.values() for name in record.set_aside}
-        found = set(self.history.listed)
+        prefixes = set(self.history.listed)
         for prefix in map(view.path, names):
             name = layout.parse(prefix)
             if name.series == self.series and name.set_aside in (None, layout.BEST, layout.SPARED):
-                found.add(prefix)
-        return found
+                prefixes.add(prefix)
+        return prefixes
 
     def look(self, view: DirectoryView) -> list[Saved]:
         self.on_disk = self._survey.look(view, sorted(self._prefixes(view) - self._passed_over))
@@ -114,7 +118,7 @@ class CheckpointDirectory:
                 self.load()
 
     def _is_foreign(self, saved: Saved) -> bool:
-        """Whether another has written it since this manager took stock."""
+        """Returns whether another has written it since this manager took stock."""
         return self._seen.get(saved.prefix, "") not in (None, saved.digest)
 
     def describe_new(self, number: int, step: int | None, metrics: Mapping[str, float]) -> Saved:
@@ -130,7 +134,8 @@ class CheckpointDirectory:
         if self._passed_over:
             self._set_aside_damaged(view)
             view = DirectoryView(self.path)
-        on_disk, stated = list(self.look(view)), self._stated(view)
+        on_disk = list(self.look(view))
+        stated = self._stated(view)
         foreign = {saved.prefix for saved in on_disk if self._is_foreign(saved)}
         # Another writer, or the user, may have deleted some.
         own = {
@@ -340,7 +345,10 @@ class CheckpointDirectory:
         listed = {p: t for p, t in self.history.listed.items() if p not in later and p != target}
         # Without a time, a checkpoint that had been kept for good still is.
         is_overdue = any(e.is_overdue and view.path(e.name) == target for e in spared)
-        listed[target] = time.time() if is_overdue else self.history.listed.get(target, 0.0)
+        if is_overdue:
+            listed[target] = time.time()
+        else:
+            listed[target] = self.history.listed.get(target, 0.0)
         listed = {**self._other_series(view), **listed}
         names = sorted(files.split(prefix)[1] for prefix in later)
         new_names = {name: view.name_to_set_aside(name, layout.ROLLED_BACK) for name in names}

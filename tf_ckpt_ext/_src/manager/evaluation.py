@@ -91,11 +91,11 @@ def _next_to_evaluate(waiting: Sequence[str], total: int, *, is_behind: bool) ->
 
 def _finished(view: DirectoryView) -> dict[str, survey.Statuses]:
     """Returns the files of each checkpoint that is in its place, and has not been set aside."""
-    found = {}
+    statuses = {}
     for prefix in _prefixes(view):
         if view.source(prefix) == prefix and view.paths(prefix) and not _is_set_aside(prefix):
-            found[prefix] = survey.statuses_of(view, prefix)
-    return found
+            statuses[prefix] = survey.statuses_of(view, prefix)
+    return statuses
 
 
 def _is_full(waiting: Sequence[str], on_disk: Sequence[Saved]) -> bool:
@@ -122,17 +122,17 @@ def _digest_if_intact(prefix: str, view: DirectoryView, statuses: survey.Statuse
         bundle.require_intact()
         return bundle.digest
 
-    (found,) = locate.read_each(view, [prefix], check)
-    if isinstance(found, Exception):
+    (result,) = locate.read_each(view, [prefix], check)
+    if isinstance(result, Exception):
         time.sleep(_SETTLING_SECONDS)
         view = DirectoryView(view.directory)
         if survey.statuses_of(view, prefix) != statuses or not all(statuses):
             return None
-        (found,) = locate.read_each(view, [prefix], check)
-    if isinstance(found, Exception):
-        logging.warning("Passing over %s. %s", prefix, found)
+        (result,) = locate.read_each(view, [prefix], check)
+    if isinstance(result, Exception):
+        logging.warning("Passing over %s. %s", prefix, result)
         return None
-    return found
+    return result
 
 
 def report_metrics(path: files.Path, metrics: Mapping[str, SupportsFloat]) -> None:
@@ -153,7 +153,8 @@ def report_metrics(path: files.Path, metrics: Mapping[str, SupportsFloat]) -> No
         CheckpointNotFoundError: The checkpoint has been pruned or rolled back.
         ValueError: `path` is a directory, or a value is not a number.
     """
-    path, numbers = files.user_path(path), policies.as_numbers(metrics)
+    path = files.user_path(path)
+    numbers = policies.as_numbers(metrics)
     if locate.as_directory(path):
         raise ValueError(f"{path} stands for a whole run. Pass the prefix of one checkpoint.")
     try:
@@ -212,7 +213,10 @@ def _ranking(directory: str, metric: str | None, mode: str | None, on_disk: list
         return recorded[-1]._replace(mode=mode if mode in ("min", "max") else recorded[-1].mode)
     metrics = sorted({name for saved in on_disk for name in saved.metrics})
     if metric is None or (metrics and metric not in metrics):
-        lacks = "recorded no best_metric" if metric is None else f"has no metric {metric!r}"
+        if metric is None:
+            lacks = "recorded no best_metric"
+        else:
+            lacks = f"has no metric {metric!r}"
         has = text.some(metrics, 9) or "no metrics"
         raise ValueError(f"The run in {directory} {lacks}. Its checkpoints have {has}.")
     return Ranking(metric, modes.resolve(metric, mode, argument="mode"), 1)

@@ -23,11 +23,10 @@ _built_before: weakref.WeakValueDictionary[int, compat.Trackable] = weakref.Weak
 
 
 def records_for(nodes: Sequence[object_graph.Node]) -> dict[str, str]:
-    unbuilt = [
-        node.path
-        for node in nodes
-        if children.is_unbuilt(node.obj) and id(node.obj) not in _built_before
-    ]
+    unbuilt = []
+    for node in nodes:
+        if children.is_unbuilt(node.obj) and id(node.obj) not in _built_before:
+            unbuilt.append(node.path)
     states = random_state.GlobalRandomState().serialize()
     return {_KEY: _RECORD.encode(states=states, unbuilt=unbuilt)}
 

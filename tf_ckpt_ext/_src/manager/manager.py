@@ -169,7 +169,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._given_step_counter = step_counter  # The base class drops it if there is no interval.
         is_helper = isinstance(checkpoint, compat.AsyncCheckpointHelper)
         self._objects = checkpoint.checkpointer() if is_helper else checkpoint
-        self._strict, self._require_finite = strict, require_finite
+        self._strict = strict
+        self._require_finite = require_finite
         self._async_save = async_save or is_helper
         self._schedule = Schedule(checkpoint_interval, save_every_seconds)
         milestone = keep_every_n_steps and int(keep_every_n_steps)
@@ -282,7 +283,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         try:
             save.sync(self._objects)
         except Exception:  # The save is due again.
-            self._last_checkpoint_step = self._last_saved = None
+            self._last_checkpoint_step = None
+            self._last_saved = None
             self._last_save_time = -math.inf
             raise
 
@@ -372,11 +374,15 @@ class CheckpointManager(tf.train.CheckpointManager):
             self.sync()
 
     def _step(self) -> int | None:
-        return None if self._schedule.steps is None else self._counted_step()
+        if self._schedule.steps is None:
+            return None
+        return self._counted_step()
 
     def _counted_step(self) -> int | None:
         counter = self._given_step_counter
-        return None if counter is None else int(save.evaluate(counter))
+        if counter is None:
+            return None
+        return int(save.evaluate(counter))
 
     def _is_due(self, metrics: Mapping[str, float], *, force: bool) -> bool:
         """All workers go by the chief's clock and metrics, and by any worker's signal."""
@@ -465,7 +471,8 @@ class CheckpointManager(tf.train.CheckpointManager):
             MismatchError: The newest intact one does not fit the objects.
             PipelineChangedError: A position in it belongs to another input pipeline.
         """
-        strict = self._strict if strict is None else strict
+        if strict is None:
+            strict = self._strict
         options = RestoreOptions(strict, on_pipeline_change, memory_limit, is_whole_run=True)
         prepare = functools.partial(restoring.prepare, self._objects, options)
         directory = self._run_directory
@@ -540,7 +547,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         restoring.make_save_counter(self._objects, status)
         if not tf.executing_eagerly() and (session := tf.compat.v1.get_default_session()):
             status.run_restore_ops(session)
-        self._last_checkpoint_step, self._last_saved = self._step(), None
+        self._last_checkpoint_step = self._step()
+        self._last_saved = None
         self._last_save_time = time.monotonic()
 
     def _on_restore(

@@ -43,7 +43,9 @@ def records_for(nodes: Sequence[object_graph.Node]) -> dict[str, str]:
         if setup := _setups.get(optimizer):
             setup.is_compared = True
             given.update(settings.keyed(settings.OPTIMIZER, path, setup.values))
-    return {_KEY: changes.encode(given)} if given else {}
+    if not given:
+        return {}
+    return {_KEY: changes.encode(given)}
 
 
 def take_up(

@@ -65,7 +65,8 @@ class Preemption:
             self._has_trained = False
         if signal.SIGTERM in signals:
             self._notice_deadline = time.monotonic() + _NOTICE_SECONDS
-        block = self.block = next(_block_numbers)
+        block = next(_block_numbers)
+        self.block = block
         _displaced[block] = {}
         try:
             for number in set(signals):

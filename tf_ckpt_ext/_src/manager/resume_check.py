@@ -34,12 +34,16 @@ _RECORD = records.Kind(
         "result": str | None,
     }
 )
-_STEPS, _WEIGHTS, _MOST_BYTES = 3, 32, 1 << 20
+_STEPS = 3
+_WEIGHTS = 32
+_MOST_BYTES = 1 << 20
 # Of a weight's change since the save: what rounding leaves in most weights, and in any matrix. It
 # can decide all of the change of a bias whose gradient is only noise, which Adam scales up.
-_ROUNDING, _ROUNDING_AT_MOST = 1e-3, 0.1
+_ROUNDING = 1e-3
+_ROUNDING_AT_MOST = 0.1
 _PRECISION = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-_SLOW_WRITE_SECONDS, _PATIENCE_SECONDS = 0.003, 0.1
+_SLOW_WRITE_SECONDS = 0.003
+_PATIENCE_SECONDS = 0.1
 _FAILURES = (errors.CheckpointError, tf.errors.OpError, OSError, ValueError)
 _USUAL_CAUSES = (
     "The usual causes are an edit to the program, or state that no checkpoint has: a Python "
@@ -86,14 +90,17 @@ class ResumeCheck:
         self._conclude()
         if not cluster.is_chief():
             return
-        last, now = next(reversed(self._histories.values()), None), self._sample()
+        last = next(reversed(self._histories.values()), None)
+        now = self._sample()
         if last is None or not self._weights or np.array_equal(last.samples[0], now):
             self._weights = _choose(self._view.nodes())  # Others may be training by now.
             now = self._sample()
         self._begin(prefix, step, _WeightSamples(list(self._weights), {0: now}))
 
     def after_restore(self, prefix: str, step: int | None, known_causes: Sequence[str]) -> None:
-        self._histories, self._weights, self._comparison = {}, {}, None
+        self._histories = {}
+        self._weights = {}
+        self._comparison = None
         self._file.result = "nothing to compare"
         if cluster.is_chief() and (noted := self._file.samples_after(prefix)):
             self._comparison = _Comparison(noted, prefix, step, known_causes)
@@ -128,7 +135,8 @@ class ResumeCheck:
 
     def _pause(self) -> None:
         """Notes nothing until the next save, since the steps no longer follow from the last."""
-        self._histories, self._comparison = {}, None
+        self._histories = {}
+        self._comparison = None
 
     def forget(self) -> None:
         """For a run that leaves its branch on purpose."""
@@ -142,7 +150,10 @@ class ResumeCheck:
         if history is None or len(history.samples) > _STEPS or not history.paths:
             return
         last = max(history.samples)
-        offset = last + 1 if step is None or self._first_step is None else step - self._first_step
+        if step is None or self._first_step is None:
+            offset = last + 1
+        else:
+            offset = step - self._first_step
         if offset <= last or not (self._weights or self._find(history.paths)):
             return
         now = self._sample()
@@ -159,7 +170,8 @@ class ResumeCheck:
 
     def _begin(self, prefix: str, step: int | None, history: _WeightSamples) -> None:
         """The samples before stay, since a save in the background may not become a checkpoint."""
-        name, self._first_step = files.split(prefix)[1], step
+        name = files.split(prefix)[1]
+        self._first_step = step
         self._last_uid = compat.uid()
         earlier = [pair for pair in self._histories.items() if pair[0] != name]
         self._histories = dict([*earlier[-1:], (name, history)])
@@ -168,10 +180,10 @@ class ResumeCheck:
         """Looks for the noted weights, which a model that is not built yet lacks."""
         nodes = self._view.nodes()
         objects = {node.path: node.obj for node in nodes}
-        found = {path: samples.local_variable(objects.get(path)) for path in paths}
-        if any(variable is None for variable in found.values()):
+        weights = {path: samples.local_variable(objects.get(path)) for path in paths}
+        if any(variable is None for variable in weights.values()):
             return False
-        self._weights = found
+        self._weights = weights
         if self._comparison:
             layers = [node.obj for node in nodes if isinstance(node.obj, compat.AnyLayer)]
             precision = max((_PRECISION.get(x.compute_dtype, 0) for x in layers), default=0)
@@ -183,7 +195,8 @@ class ResumeCheck:
         return np.reshape(rows, (-1, samples.ELEMENTS))
 
     def _conclude(self) -> None:
-        comparison, self._comparison = self._comparison, None
+        comparison = self._comparison
+        self._comparison = None
         if comparison and comparison.steps:
             self._file.result = comparison.report(self._machine, self._say)
             self._file.write(self._histories)
@@ -201,8 +214,8 @@ def _read_notes(path: str) -> records.Record:
 
 
 def _choose(nodes: Sequence[object_graph.Node]) -> dict[str, tf.Variable]:
-    found = {n.path: samples.local_variable(n.obj) for n in nodes if variables.is_trainable(n.obj)}
-    weights = {path: weight for path, weight in found.items() if weight is not None}
+    local = {n.path: samples.local_variable(n.obj) for n in nodes if variables.is_trainable(n.obj)}
+    weights = {path: weight for path, weight in local.items() if weight is not None}
     # Any tf.Variable is trainable by default, and a scalar one may well hold a time.
     paths = [path for path, weight in weights.items() if weight.shape.rank] or list(weights)
     chosen = random.Random(0).sample(paths, min(len(paths), _WEIGHTS))
@@ -231,7 +244,8 @@ class _Comparison:
 
     @np.errstate(all="ignore")
     def _judge(self, offset: int, now: np.ndarray, weights: Mapping[str, tf.Variable]) -> None:
-        saved, then = self.noted.samples[0], self.noted.samples[offset]
+        saved = self.noted.samples[0]
+        then = self.noted.samples[offset]
         units = [[_PRECISION.get(w.dtype.name, 2.0**-23)] for w in weights.values()]
         gaps = np.abs(now - then)
         gaps[gaps <= 2 * np.abs(then) * units] = 0  # A small update can round either way.
@@ -239,7 +253,8 @@ class _Comparison:
         gap_norms = np.linalg.norm(gaps, axis=1)
         ratios = np.nan_to_num(np.where(gap_norms == 0, 0, gap_norms / moves), nan=math.inf)
         rows = np.flatnonzero(moves) if moves.any() else np.arange(len(moves))
-        paths, typical = list(weights), float(np.median(ratios[rows]))
+        paths = list(weights)
+        typical = float(np.median(ratios[rows]))
         matrices = [n for n in rows if weights[paths[n]].shape.rank > 1 and "bias" not in paths[n]]
         if typical <= self.rounding and all(ratios[n] <= _ROUNDING_AT_MOST for n in matrices):
             overall = np.linalg.norm((now - then)[rows]) / np.linalg.norm(moves)
@@ -250,7 +265,10 @@ class _Comparison:
             f"{naming.describe(variables.name_of(weights[paths[n]]), paths[n])} ({ratios[n]:.2g})"
             for n in worst
         ]
-        step = f"{offset} past the save" if self.first_step is None else self.first_step + offset
+        if self.first_step is None:
+            step = f"{offset} past the save"
+        else:
+            step = str(self.first_step + offset)
         self.difference = (
             f"The run that was resumed from {self.prefix} differs from the one that was stopped, "
             f"first at step {step}. These weights differ most, as a share of their change since "

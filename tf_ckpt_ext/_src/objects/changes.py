@@ -36,9 +36,11 @@ def encode(settings: Settings, version: int = _RECORD.version) -> str:
 def decode(record: str | bytes, what: str) -> Settings:
     """Returns no settings for an empty record."""
     owners = _RECORD.decode(record, what)["owners"] if record else []
-    return {
-        Key(kind, owner, name): values[name] for kind, owner, values in owners for name in values
-    }
+    settings = {}
+    for kind, owner, values in owners:
+        for name in values:
+            settings[Key(kind, owner, name)] = values[name]
+    return settings
 
 
 def between(old: Settings, new: Settings) -> list[Edit]:
@@ -58,7 +60,8 @@ def _describe(key: Key, old: Settings, new: Settings) -> str:
         OPTIMIZER: f"{kind}: " if key.owner == "optimizer" else f"the {kind} at {key.owner}: ",
         CALLBACK: f"{key.owner.partition('/')[0]}: ",
     }.get(key.kind, "")
-    was, now = old.get(key, "absent"), new.get(key, "absent")
+    was = old.get(key, "absent")
+    now = new.get(key, "absent")
     if any(str(value).startswith(settings_lib.HIDDEN) for value in (was, now)):
         return text.printable(f"{owner}{key.name} has changed")
     return text.printable(f"{owner}{key.name} was {was}, is {now}")

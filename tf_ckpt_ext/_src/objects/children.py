@@ -33,7 +33,8 @@ _OVERLOOKED = (
 )
 _STATELESS = {int, float, str, bytes, bool, type(None)}
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
-UNNAMED_VARIABLES, UNNAMED_LAYERS = "_unnamed_variables", "_unnamed_layers"
+UNNAMED_VARIABLES = "_unnamed_variables"
+UNNAMED_LAYERS = "_unnamed_layers"
 # The edge to what an optimizer has put in a list after assigning it, or to a tf_keras RNN's states.
 APPENDED = "_appended"
 _REGISTERS = {
@@ -87,29 +88,31 @@ def children(obj: compat.Trackable) -> Children:
     compat.initialize_tracking(obj)
     if isinstance(obj, compat.AnyOptimizer):
         compat.forget_stale_children(obj)
-    found = {
-        name: child
-        if isinstance(child, compat.Trackable)
-        else compat.convert_to_trackable(child, parent=obj)
-        for name, child in compat.tracked_children(obj).items()
-    }
+    by_name = {}
+    for name, child in compat.tracked_children(obj).items():
+        if isinstance(child, compat.Trackable):
+            by_name[name] = child
+        else:
+            by_name[name] = compat.convert_to_trackable(child, parent=obj)
     if isinstance(obj, _KERAS):
-        _complete_keras(obj, found)
+        _complete_keras(obj, by_name)
     elif isinstance(obj, compat.TrackableDataStructure | tuple):
-        if len(found) < len(obj):
-            _complete(obj, _items(obj), found, _OVERLOOKED)
+        if len(by_name) < len(obj):
+            _complete(obj, _items(obj), by_name, _OVERLOOKED)
     elif isinstance(obj, tf.Module | tf.train.Checkpoint):
-        _complete(obj, vars(obj).items(), found, _OVERLOOKED)
+        _complete(obj, vars(obj).items(), by_name, _OVERLOOKED)
         if isinstance(obj, compat.AnyLayer):
-            found.update(compat.legacy_random_children(obj))
+            by_name.update(compat.legacy_random_children(obj))
             if compat.legacy_rnn_states(obj) and tf.executing_eagerly():
-                found[APPENDED] = untracked.RnnStates.standing_for(obj)
-    return found
+                by_name[APPENDED] = untracked.RnnStates.standing_for(obj)
+    return by_name
 
 
 def wrapped_cell(obj: compat.Trackable) -> Any:
     """If `obj` is one of our RNN wrappers, which take their cell's place in the graph: the cell."""
-    return obj.cell if hasattr(type(obj), "_children_over") else None
+    if not hasattr(type(obj), "_children_over"):
+        return None
+    return obj.cell
 
 
 def is_unbuilt(obj: compat.Trackable) -> bool:
@@ -117,42 +120,45 @@ def is_unbuilt(obj: compat.Trackable) -> bool:
 
 
 def _complete(
-    owner: object, items: Iterable[tuple[object, object]], found: Children, kinds: tuple[type, ...]
+    owner: object,
+    items: Iterable[tuple[object, object]],
+    by_name: Children,
+    kinds: tuple[type, ...],
 ) -> None:
     for name, value in items:
         if (
             isinstance(value, kinds)
-            and str(name) not in found
+            and str(name) not in by_name
             and not compat.is_bookkeeping(owner, str(name))
         ):
             node = node_for(value)
             if node is not None:
-                found[str(name)] = node
+                by_name[str(name)] = node
 
 
-def _complete_keras(obj: compat.Trackable, found: Children) -> None:
-    _complete(obj, vars(obj).items(), found, (*walk.CONTAINERS, *_OVERLOOKED))
+def _complete_keras(obj: compat.Trackable, by_name: Children) -> None:
+    _complete(obj, vars(obj).items(), by_name, (*walk.CONTAINERS, *_OVERLOOKED))
     if isinstance(obj, compat.KerasSequential):
         if compat.functional_model(obj) is None:
             # The path that its layers will have once it is built.
             layers = {str(n): layer for n, layer in enumerate(obj.layers, start=1)}
-            found[compat.FUNCTIONAL] = StandIn({compat.OPERATIONS: StandIn(layers)})
+            by_name[compat.FUNCTIONAL] = StandIn({compat.OPERATIONS: StandIn(layers)})
         else:
-            found[compat.FUNCTIONAL] = compat.functional_model(obj)
-    if isinstance(obj, compat.KerasOptimizer) and (appended := _appended(obj, found)):
-        found[APPENDED] = StandIn(appended)
-    reached = set(_reached(found.values()))
+            by_name[compat.FUNCTIONAL] = compat.functional_model(obj)
+    if isinstance(obj, compat.KerasOptimizer) and (appended := _appended(obj, by_name)):
+        by_name[APPENDED] = StandIn(appended)
+    reached = set(_reached(by_name.values()))
     for edge, registers in _REGISTERS.items():
-        if edge == UNNAMED_LAYERS and compat.FUNCTIONAL in found:
+        if edge == UNNAMED_LAYERS and compat.FUNCTIONAL in by_name:
             continue
         held = compat.registered(obj, registers)
         if node := node_for([member for member in held if id(member) not in reached]):
-            found[edge] = node
+            by_name[edge] = node
 
 
 def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
     """Keras copies a list that is assigned to an optimizer, and TensorFlow tracks the original."""
-    found = {}
+    appended = {}
     for name, original in tracked.items():
         live = vars(optimizer).get(name)
         if live is original or type(original) is StandIn or not isinstance(live, walk.CONTAINERS):
@@ -161,8 +167,8 @@ def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
         if isinstance(live, dict):  # Its keys may be addresses, and these are reached anyway.
             known.update(map(id, optimizer.variables))
         if node := node_for({key: item for key, item in walk.items(live) if id(item) not in known}):
-            found[name] = node
-    return found
+            appended[name] = node
+    return appended
 
 
 def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:
@@ -173,7 +179,7 @@ def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:
 
 
 def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | None:
-    """The node for a value, or None if it has no state."""
+    """Returns the node for a value, or None if it has no state."""
     if isinstance(value, compat.Trackable):
         return value
     if isinstance(value, compat.DistributedIterator):
@@ -198,7 +204,9 @@ def node_for(value: Any, parents: tuple[int, ...] = ()) -> compat.Trackable | No
             node = node_for(item, (*parents, id(value)))
             if node is not None:
                 nodes[name] = node
-    return _stand_in_for(value, nodes) if nodes else None
+    if not nodes:
+        return None
+    return _stand_in_for(value, nodes)
 
 
 def _stand_in_for(value: object, nodes: dict[object, compat.Trackable]) -> StandIn:
@@ -220,4 +228,6 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
         return [("state", value.state)]
     if isinstance(value, compat.KerasMetric):
         return enumerate(value.variables)
-    return walk.items(value) if isinstance(value, Iterable) else ()
+    if not isinstance(value, Iterable):
+        return ()
+    return walk.items(value)

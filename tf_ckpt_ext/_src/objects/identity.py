@@ -64,16 +64,15 @@ class Identity:
     words: dict[str, bytes] = dataclasses.field(default_factory=dict)  # To write, by key.
 
     def records(self) -> dict[str, str | bytes]:
-        """The entries to add to a checkpoint, by key."""
+        """Returns the entries to add to a checkpoint, by key."""
         if not self.layers and not self.optimizers:
             return {}
-        rows = {
-            name: [
+        rows = {}
+        for name in _RECORD.fields:
+            rows[name] = [
                 [node_id, *(row if isinstance(row, tuple) else [row])]
                 for node_id, row in getattr(self, name).items()
             ]
-            for name in _RECORD.fields
-        }
         return {KEY: _RECORD.encode(**rows), **self.words}
 
 
@@ -91,36 +90,35 @@ def read(bundle: Bundle) -> Identity:
 
 
 def identify_objects(objects: Sequence[object]) -> Identity:
-    """The identity of live objects, which are listed in the order of their nodes."""
-    found = Identity()
+    """Returns the identity of live objects, which are listed in the order of their nodes."""
+    recorded = Identity()
     for node_id, obj in enumerate(objects):
         if type(obj) in object_graph.LEAVES:
             continue
         if isinstance(obj, compat.AnyLayer):
-            found.layers[node_id] = identify_layer(obj)
+            recorded.layers[node_id] = identify_layer(obj)
             if calls := wiring.inspect_wiring(obj):
-                found.wirings[node_id] = calls
+                recorded.wirings[node_id] = calls
             if scale := adapter_scale(obj):
-                found.adapter_scales[node_id] = scale
+                recorded.adapter_scales[node_id] = scale
             if vocabularies.can_have(obj) and tf.executing_eagerly():
-                _add_vocabulary(found, node_id, obj)
+                _add_vocabulary(recorded, node_id, obj)
         elif is_optimizer(obj):
             slot_indices = compat.slot_positions(obj, objects) or []
-            nodes = {
-                slot_index: node
-                for node, slot_index in enumerate(slot_indices)
-                if slot_index is not None
-            }
+            nodes = {}
+            for node, slot_index in enumerate(slot_indices):
+                if slot_index is not None:
+                    nodes[slot_index] = node
             weights = [nodes.get(slot_index) for slot_index in range(max(nodes, default=-1) + 1)]
-            found.optimizers[node_id] = identify_optimizer(obj)._replace(weights=weights)
-    return found
+            recorded.optimizers[node_id] = identify_optimizer(obj)._replace(weights=weights)
+    return recorded
 
 
-def _add_vocabulary(found: Identity, node_id: int, layer: tf.keras.layers.Layer) -> None:
+def _add_vocabulary(recorded: Identity, node_id: int, layer: tf.keras.layers.Layer) -> None:
     if vocabulary := vocabularies.read(layer):
         kind, first_index, digest, data = vocabulary
-        found.vocabularies[node_id] = VocabularyDigest(kind, first_index, digest)
-        found.words[vocabularies.key_of(digest)] = data
+        recorded.vocabularies[node_id] = VocabularyDigest(kind, first_index, digest)
+        recorded.words[vocabularies.key_of(digest)] = data
 
 
 def adapter_scale(layer: object) -> float | None:
@@ -129,7 +127,9 @@ def adapter_scale(layer: object) -> float | None:
         return None
     # A layer of the user's own may have adapters without Keras's two attributes.
     alpha, rank = (vars(layer).get(name) for name in ("lora_alpha", "lora_rank"))
-    return float(alpha / rank) if alpha and rank else 1.0
+    if alpha and rank:
+        return float(alpha / rank)
+    return 1.0
 
 
 def identify_layer(layer: tf.keras.layers.Layer) -> Layer:

@@ -37,17 +37,16 @@ def owners_of(restored: Iterable[compat.Trackable]) -> list[RestoredLayer]:
 
     A variable does not know its layer, so only a search of the live objects can find that.
     """
-    ids = {
-        id(variables.unwrapped(variable))
-        for variable in restored
-        if variables.name_of(variable).rpartition("/")[2] in ("mean", "variance")
-    }
+    ids = set()
+    for variable in restored:
+        if variables.name_of(variable).rpartition("/")[2] in ("mean", "variance"):
+            ids.add(id(variables.unwrapped(variable)))
     layers = _live_instances(_Normalization) if ids else []
-    return [
-        RestoredLayer(layer, True)
-        for layer in layers
-        if any(id(variables.unwrapped(weight)) in ids for weight in layer.weights)
-    ]
+    owners = []
+    for layer in layers:
+        if any(id(variables.unwrapped(weight)) in ids for weight in layer.weights):
+            owners.append(RestoredLayer(layer, True))
+    return owners
 
 
 def refresh(restored: Sequence[RestoredLayer], read: Callable[[str], bytes | None]) -> None:
@@ -72,8 +71,8 @@ def refresh(restored: Sequence[RestoredLayer], read: Callable[[str], bytes | Non
 
 def _constants(layer: tf.keras.layers.Layer) -> list[np.ndarray]:
     """Returns what a trace of the layer holds in place of its variables."""
-    found = map(vars(layer).get, ("mean", "variance", "idf_weights_const"))
-    return [value.numpy() for value in found if isinstance(value, compat.EagerTensor)]
+    values = map(vars(layer).get, ("mean", "variance", "idf_weights_const"))
+    return [value.numpy() for value in values if isinstance(value, compat.EagerTensor)]
 
 
 def _trace_anew(layers: set[int]) -> None:
@@ -105,4 +104,6 @@ def _finish_feature_spaces(restored: Sequence[RestoredLayer]) -> None:
 def _is_adapted(preprocessor: tf.keras.layers.Layer, with_values: set[int]) -> bool:
     parts = [node.obj for node in object_graph.walk(preprocessor)]
     lookups = list(filter(vocabularies.can_have, parts))
-    return all(map(vocabularies.read, lookups)) if lookups else id(preprocessor) in with_values
+    if lookups:
+        return all(map(vocabularies.read, lookups))
+    return id(preprocessor) in with_values

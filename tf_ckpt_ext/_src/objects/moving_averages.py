@@ -39,7 +39,7 @@ _nodes: weakref.WeakKeyDictionary[object, MovingAverages] = weakref.WeakKeyDicti
 
 
 def node_for(owner: tf.train.ExponentialMovingAverage) -> MovingAverages:
-    """The same node at every walk: a restore remembers it."""
+    """Returns the same node at every walk: a restore remembers it."""
     if owner not in _nodes:
         _nodes[owner] = MovingAverages(owner)
     return _nodes[owner]

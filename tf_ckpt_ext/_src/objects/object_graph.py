@@ -39,10 +39,10 @@ class View(compat.ObjectGraphView):
         return cls(compat.root_reference(stock), stock.attached_dependencies)
 
     def children_of(self, obj: compat.Trackable) -> children_lib.Children:
-        found = children_lib.children(obj)
+        by_name = children_lib.children(obj)
         if self.attached_dependencies and obj is self.root:
-            found.update(self.attached_dependencies)
-        return found
+            by_name.update(self.attached_dependencies)
+        return by_name
 
     def nodes(self) -> list[Node]:
         return walk(self.root, self.children_of)
@@ -53,8 +53,8 @@ class View(compat.ObjectGraphView):
         """For TensorFlow's code, which asks more than once and expects the same stand-ins."""
         known = self._listed
         if id(obj) not in known:
-            found = self.children_of(obj).items()
-            known[id(obj)] = obj, [compat.TrackableReference(*child) for child in found]
+            edges = self.children_of(obj).items()
+            known[id(obj)] = obj, [compat.TrackableReference(*child) for child in edges]
         return known[id(obj)][1]
 
     def breadth_first_traversal(self) -> tuple[list[compat.Trackable], object]:
@@ -71,7 +71,8 @@ class Node:
     def __init__(
         self, obj: compat.Trackable, path: str, parent: compat.Trackable | None = None
     ) -> None:
-        self.obj, self.parent = obj, parent
+        self.obj = obj
+        self.parent = parent
         self.path = path  # What its keys start with.
         self.children: Sequence[tuple[str, int]] = ()
         self.slots: list[tuple[str, int, int]] | None = None  # Name, variable's node, own node.
@@ -89,12 +90,13 @@ def walk(root: compat.Trackable, children: ChildrenOf = children_lib.children) -
         if type(node.obj) in LEAVES:
             continue
         try:
-            found = children(node.obj)
+            by_name = children(node.obj)
         except ValueError as error:  # A tracked list or dict that cannot be saved.
             raise refusal(node, str(error)) from error
         stem = node.path + "/" if node is not nodes[0] else ""
-        edges = node.children = []
-        for name, child in found.items():
+        edges: list[tuple[str, int]] = []
+        node.children = edges
+        for name, child in by_name.items():
             if id(child) not in ids:
                 ids[id(child)] = len(nodes)
                 nodes.append(Node(child, stem + compat.escape(name), node.obj))
@@ -166,12 +168,16 @@ _last_serialized: tuple[list[object], bytes] = ([], b"")
 
 @garbage.paused()
 def serialize(nodes: Sequence[Node]) -> bytes:
-    """The graph as TensorFlow stores it. Touches no live object, so any thread may call it."""
+    """Returns the graph as TensorFlow stores it.
+
+    Touches no live object, so any thread may call it.
+    """
     global _last_serialized  # Comparing with the last graph costs a tenth of writing it again.
     structure: list[object] = [(node.children, node.attributes, node.slots) for node in nodes]
     last = _last_serialized
     if structure != last[0]:
-        last = _last_serialized = structure, _serialize(nodes)
+        last = structure, _serialize(nodes)
+        _last_serialized = last
     return last[1]
 
 

@@ -196,8 +196,8 @@ def _may_matter(cls: type) -> bool:
 
 
 def _unsaved(name: str, value: object) -> Iterator[tuple[str, str]]:
-    for path, found in walk.find(value, (*_GENERATORS, _Callback), name):
-        if isinstance(found, _Callback):
+    for path, unsaved in walk.find(value, (*_GENERATORS, _Callback), name):
+        if isinstance(unsaved, _Callback):
             yield path, f"is a callback, whose state is not saved. {_USE_FIT}"
-        elif not untracked.Generator.can_hold(found):
+        elif not untracked.Generator.can_hold(unsaved):
             yield path, f"is a random generator, whose state is not saved. {_USE_PLAIN_GENERATOR}"

@@ -22,7 +22,7 @@ _KEY = re.compile(
 
 
 def is_seed(obj: object, parent: object = None) -> bool:
-    """Whether `obj` is the global generators, or the state of a generator."""
+    """Returns whether `obj` is the global generators, or the state of a generator."""
     if variables.is_variable(obj):
         return isinstance(parent, tf.random.Generator) or is_seed_key(variables.name_of(obj))
     return isinstance(obj, GlobalRandomState | untracked.Generator)
@@ -47,12 +47,13 @@ class SeedlessView(object_graph.View):
     """For a status's assertions, which must pass on TensorFlow's files as they do there."""
 
     def children_of(self, obj: object) -> dict[str, compat.Trackable]:
-        found = super().children_of(obj)
+        by_name = super().children_of(obj)
         if isinstance(obj, tf.random.Generator):  # TensorFlow does save these.
-            return found
-        return {
-            name: child
-            for name, child in found.items()
-            if not (is_seed(child) and hasattr(child, "assign"))
-            and not isinstance(child, untracked.Node)
-        }
+            return by_name
+        seedless = {}
+        for name, child in by_name.items():
+            if not (is_seed(child) and hasattr(child, "assign")) and not isinstance(
+                child, untracked.Node
+            ):
+                seedless[name] = child
+        return seedless

@@ -14,8 +14,12 @@ from tf_ckpt_ext._src.runtime import digests
 from tf_ckpt_ext._src.saveables import variables
 
 Scalar = bool | int | float | str | None
-LAYER, LOSS, OPTIMIZER = "layer", "loss", "optimizer"
-CALLBACK, VALIDATION, TRAINING = "callback", "validation", "training"
+LAYER = "layer"
+LOSS = "loss"
+OPTIMIZER = "optimizer"
+CALLBACK = "callback"
+VALIDATION = "validation"
+TRAINING = "training"
 HIDDEN = "digest "  # What stands for a layer's string starts with this.
 
 # Automatic names, unseeded or adapted values, and what is described in its own place.
@@ -59,14 +63,14 @@ def keyed(
     kind: str, owner: str, values: Mapping[str, object], names: Collection[str] = ()
 ) -> Settings:
     """Gives each option of a nested object a key of its own, so that a new one is no edit."""
-    found = {}
+    keyed_values = {}
     for name, value in values.items():
         for path, leaf, is_argument in _leaves(str(name), value):
             described = as_scalar(leaf, names)
             if kind == LAYER and is_argument and path not in _DESCRIPTIONS and _has_text(leaf):
                 described = HIDDEN + digests.short(str(described))  # It may be a secret.
-            found[Key(kind, owner, path)] = described
-    return found
+            keyed_values[Key(kind, owner, path)] = described
+    return keyed_values
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, object, bool]]:
@@ -115,7 +119,9 @@ def as_call(
     listed = sorted(
         f"{as_scalar(key, names)}={as_scalar(value, names)}" for key, value in arguments
     )
-    return f"{name}({', '.join(listed)})" if listed else str(name)
+    if not listed:
+        return str(name)
+    return f"{name}({', '.join(listed)})"
 
 
 def as_scalar(value: Any, automatic_names: Collection[str] = ()) -> Scalar:
@@ -129,7 +135,8 @@ def as_scalar(value: Any, automatic_names: Collection[str] = ()) -> Scalar:
     if isinstance(value, Scalar):
         return value
     if isinstance(value, Mapping):
-        kind, config = value.get("class_name", ""), value.get("config", value)
+        kind = value.get("class_name", "")
+        config = value.get("config", value)
         if str(kind).startswith("__") and kind != "__tuple__":  # A lambda's code, or an array.
             return str(kind).strip("_")
         if not isinstance(config, Mapping):

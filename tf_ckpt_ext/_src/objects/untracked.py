@@ -62,7 +62,8 @@ class Generator(Node):
         return self.original
 
     def _assigner(self, saved: Any, path: str) -> Action:
-        was, now = generators.algorithm_of(saved), generators.algorithm_of(self.original)
+        was = generators.algorithm_of(saved)
+        now = generators.algorithm_of(self.original)
         if was != now:
             raise errors.MismatchError(
                 f"{path} was saved as a {was} generator, and is a {now} generator in the program. "
@@ -87,4 +88,6 @@ class RnnStates(Node):
             for state, value in zip(states, saved, strict=True):
                 state.assign(value)
 
-        return assign if fits else lambda: None
+        if fits:
+            return assign
+        return lambda: None

@@ -42,7 +42,7 @@ def key_of(digest: str) -> str:
 
 
 def read(layer: tf.keras.layers.Layer) -> Vocabulary | None:
-    """None if the layer has none yet."""
+    """Returns None if the layer has none yet."""
     if not _is_lookup(layer):
         if layer.bin_boundaries is None or not len(layer.bin_boundaries):
             return None
@@ -76,7 +76,9 @@ def give(layer: tf.keras.layers.Layer, data: bytes) -> None:
         layer.bin_boundaries = stored.tolist()
     elif layer.output_mode == "tf_idf":
         # This overwrites restored weights. If there are none yet, the restore waits to fill them.
-        restored = layer.idf_weights.numpy() if "idf_weights" in vars(layer) else None
+        restored = None
+        if "idf_weights" in vars(layer):
+            restored = layer.idf_weights.numpy()
         layer.set_vocabulary(stored, idf_weights=np.ones(len(stored), np.float32))
         if restored is not None:
             layer.idf_weights.assign(restored)

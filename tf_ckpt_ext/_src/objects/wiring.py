@@ -29,7 +29,7 @@ _by_model: weakref.WeakKeyDictionary[object, Wiring] = weakref.WeakKeyDictionary
 
 
 def inspect_wiring(layer: tf.keras.layers.Layer) -> Wiring:
-    """Empty unless `layer` is a functional model with branches."""
+    """Returns nothing unless `layer` is a functional model with branches."""
     if not compat.is_functional(layer):
         return ()
     if layer not in _by_model:
@@ -50,7 +50,8 @@ def _calls(model: tf.keras.Model) -> list[LayerCall]:
         if waiting := [parent for parent in node.parent_nodes if parent not in positions]:
             stack += [node, *waiting[::-1]]
         else:
-            positions[node], operation = len(calls), compat.operation_of(node)
+            positions[node] = len(calls)
+            operation = compat.operation_of(node)
             operands = [positions[parent] for parent in node.parent_nodes]
             calls.append(LayerCall(operation.name, type(operation).__name__, operands))
     return [*calls, LayerCall("", "", [positions[node] for node in outputs])]

@@ -69,7 +69,9 @@ class _Noise:
 
 def _new_key() -> int:
     seed = compat.global_seed(compat.context())
-    return secrets.randbits(_KEY_BITS) if seed is None else stateless.salt("noise", int(seed))
+    if seed is None:
+        return secrets.randbits(_KEY_BITS)
+    return stateless.salt("noise", int(seed))
 
 
 noise = _Noise()

@@ -90,7 +90,9 @@ class _Swapper:
         if is_automatic and last_automatic not in self._automatic_seeds:
             self._automatic_seeds.add(last_automatic)
             return None
-        return seeds if any(seeds) else None
+        if not any(seeds):
+            return None
+        return seeds
 
     def create_variable(self, create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         """An initial value draws as usual. After a restore it would shift the counters."""

@@ -95,7 +95,8 @@ class Assignment:
         return item.tensors(self._values.get)
 
     def _set(self, item: Item, tensors: Sequence[tf.Tensor]) -> None:
-        reshape, variable = self._options.reshape, replicas.variable_of(item.target)
+        reshape = self._options.reshape
+        variable = replicas.variable_of(item.target)
         if id(item) in self.replica_requests:
             return replicas.assign(variable, self._values.get(self.replica_requests[id(item)]))
         if variable is not None and replicas.is_integer_sum(variable):
@@ -119,7 +120,9 @@ class Assignment:
     def _restore_positions(self) -> list[Item]:
         """Moves the pipelines, which can still fail. Returns the items that are left to assign."""
         read = {id(variable) for seek_plan in self._seeks for variable in seek_plan.reads}
-        first = [item for item in self._items if _is_input(item, read)] if read else []
+        first = []
+        if read:
+            first = [item for item in self._items if _is_input(item, read)]
         undo = [undo_for([item.target for item in first])]
         try:
             for item in first:
@@ -155,7 +158,7 @@ class Assignment:
 
 
 def _is_input(item: Item, variables: set[int]) -> bool:
-    """Whether a pipeline that reads `variables`, by id, may depend on the item."""
+    """Returns whether a pipeline that reads `variables`, by id, may depend on the item."""
     is_table = isinstance(item.target.op, shapes.TABLES)
     return is_table or any(id(variable) in variables for variable in shapes.variables(item.target))
 

@@ -67,7 +67,8 @@ def _hook_on(obj: compat.Trackable) -> _Hook:
 
 class _Hook:
     def __init__(self, obj: compat.Trackable, method: str) -> None:
-        self._obj, self._method = obj, method
+        self._obj = obj
+        self._method = method
         self.actions: dict[object, Action] = {}
         self.displaced: dict[str, object] = {}  # Attributes, with the values to put back.
 

@@ -78,7 +78,8 @@ class _NameCoordinator(compat.NameBasedCoordinator):
 
     def plan(self, nodes: Sequence[object_graph.Node]) -> Plan:
         """Also notes the objects that have no value, for the status's assertions."""
-        plan, entries = Plan(layers=layer_state.layers_among(nodes)), self.values.entries
+        plan = Plan(layers=layer_state.layers_among(nodes))
+        entries = self.values.entries
         strict = self.values.options.strict
         for node in nodes:
             for saveable in self._saveables(node.obj):

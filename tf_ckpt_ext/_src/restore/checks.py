@@ -20,7 +20,10 @@ from tf_ckpt_ext._src.saveables import naming, variables
 
 
 def required_nodes(restore: Coordinator, obj: Live, path: str = "") -> list[object_graph.Node]:
-    """What must get a value under `obj`, which is at `path`. Nothing must, unless it is strict."""
+    """Returns what must get a value under `obj`, which is at `path`.
+
+    Nothing must, unless it is strict.
+    """
     if not restore.restore_options.strict:
         return []
     nodes = object_graph.walk(obj, restore.graph_view.children_of)
@@ -84,7 +87,8 @@ def _was_never_saved(node: object_graph.Node, graph: SavedGraph) -> bool:
 
 def check_slots(restore: Coordinator, node_id: int) -> None:
     """Checks whose slots a Keras 2 optimizer is making, in the middle of its build."""
-    graph, bound = restore.graph, restore.object_by_proto_id
+    graph = restore.graph
+    bound = restore.object_by_proto_id
     optimizer = bound.get(node_id)
     if node_id not in restore.checked_optimizers and compat.slot_count(optimizer):
         certain = list(identity_checks.check_optimizer(graph, node_id, optimizer, bound))

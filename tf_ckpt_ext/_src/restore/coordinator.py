@@ -40,7 +40,8 @@ class Coordinator(compat.RestoreCoordinator):
     def __init__(
         self, view: object_graph.View, bundle: Bundle, graph: SavedGraph, options: RestoreOptions
     ) -> None:
-        self.graph, self.restore_options = graph, options
+        self.graph = graph
+        self.restore_options = options
         self.values = PendingValues(bundle, options)
         super().__init__(
             graph.proto, bundle.prefix, None, self.values, {}, view, options.tensorflow, None
@@ -68,7 +69,7 @@ class Coordinator(compat.RestoreCoordinator):
             self.values.keep_only(self._awaited_keys(self.object_by_proto_id))
 
     def is_finished(self) -> bool:
-        """Whether every value has been taken."""
+        """Returns whether every value has been taken."""
         self._valued = self._valued or set(self.graph.below([0]))
         return self._valued <= self.matched_proto_ids
 
@@ -126,7 +127,9 @@ class Coordinator(compat.RestoreCoordinator):
             return set()
         unawaited = unused - self._awaited_keys(dict(match.bindings))
         spare = {key for key in unawaited if not key.startswith(records.PREFIX)}
-        return spare if is_large(spare) else set()
+        if is_large(spare):
+            return spare
+        return set()
 
     def _awaited_keys(self, bound: Mapping[int, Live]) -> set[str]:
         """Returns the keys of the values that an unbuilt layer, optimizer or module waits for."""

@@ -28,7 +28,8 @@ def wait_for_the_rest(
     restore.bind(match)
     replacing.end_earlier_waits(restore, match, required)
     _wait(restore, match, required)
-    slots, restore.open_slots = restore.open_slots, []  # Restoring a slot comes back here.
+    slots = restore.open_slots
+    restore.open_slots = []  # Restoring a slot comes back here.
     restore.open_slots = [pair for pair in slots if not _offer_slot(restore, *pair)]
     if restore.open_slots:
         coordinator.unfinished.add(restore)
@@ -72,7 +73,9 @@ class DeferredNode(compat.CheckpointPosition):
         optimizer_id: int | None = None,
     ) -> None:
         super().__init__(restore, node_id)
-        self._parent, self._edge, self._optimizer_id = parent, name, optimizer_id
+        self._parent = parent
+        self._edge = name
+        self._optimizer_id = optimizer_id
 
     def restore(self, trackable: Live, reader: object = None) -> None:
         try:
@@ -164,7 +167,8 @@ def _wait_for_child(restore: Coordinator, waiting: Waiting, optimizer_id: int | 
     if type(parent) is children.StandIn:
         # Its layer's build is waited for instead. This only keeps the restore alive with the
         # layer, for a save to say what it leaves out.
-        parent, name = owner, f"/{node_id}"
+        parent = owner
+        name = f"/{node_id}"
         if type(parent) is children.StandIn:
             return
     nodes = compat.deferred_dependencies(parent).setdefault(name, [])
@@ -177,12 +181,14 @@ def _wait_for_child(restore: Coordinator, waiting: Waiting, optimizer_id: int | 
 def _offer_slot(restore: Coordinator, original: int, slot: compat.SlotRestoration) -> bool:
     """Has an owner that keeps slots by variable make one, or wait for it. False if too early."""
     bound = restore.object_by_proto_id
-    variable, owner = bound.get(original), bound.get(slot.optimizer_id)
+    variable = bound.get(original)
+    owner = bound.get(slot.optimizer_id)
     if variable is None or owner is None:
         return False
     if slot.slot_variable_id in bound:
         return True
-    position, made = DeferredNode(restore, slot.slot_variable_id), None
+    position = DeferredNode(restore, slot.slot_variable_id)
+    made = None
     if isinstance(owner, MovingAverages):
         if not isinstance(variables.unwrapped(variable), tf.Variable):
             return False  # It gets its value when Keras's symbolic call ends.

@@ -35,11 +35,10 @@ def _initial_values(optimizer: Live, match: Match) -> list[tf.Tensor]:
     """Only a build knows them, so a twin is built. Empty if none can be."""
     live = list(match.matched.values())
     slot_indices = compat.slot_positions(optimizer, live) or []
-    by_slot_index = {
-        slot_index: w
-        for slot_index, w in zip(slot_indices, live, strict=False)
-        if slot_index is not None
-    }
+    by_slot_index = {}
+    for slot_index, w in zip(slot_indices, live, strict=False):
+        if slot_index is not None:
+            by_slot_index[slot_index] = w
     if by_slot_index and len(by_slot_index) == compat.slot_count(optimizer):
         weights = [by_slot_index[slot_index] for slot_index in sorted(by_slot_index)]
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # It has no config.

@@ -209,7 +209,9 @@ def _check_ties(
 ) -> Iterator[str]:
     def content(node_id: int) -> object:
         entry = entries.get(graph.keys(node_id)[0])
-        return (entry.shape, entry.checksum) if entry and entry.checksum is not None else node_id
+        if entry and entry.checksum is not None:
+            return (entry.shape, entry.checksum)
+        return node_id
 
     for node_id, obj in match.tied:
         first = match.fully_restored[id(variables.unwrapped(obj))]

@@ -64,7 +64,10 @@ class Match:
 
 
 def can_grow(owner: Live) -> bool:
-    """Whether an object may yet make the children that it lacks. Of a module nobody can tell."""
+    """Returns whether an object may yet make the children that it lacks.
+
+    Of a module nobody can tell.
+    """
     if isinstance(owner, compat.AnyLayer):
         return not owner.built
     if identity.is_optimizer(owner):
@@ -161,7 +164,7 @@ def make_plan(
     restore_uid: int,
     saveables_of: SaveablesOf = collect.object_saveables,
 ) -> Plan:
-    """The plan for the objects in `match` that no later restore has set."""
+    """Returns the plan for the objects in `match` that no later restore has set."""
     result = Plan()
     for node_id, obj in match.composites:
         if isinstance(obj, compat.AnyLayer):
@@ -179,9 +182,11 @@ def make_plan(
         first = attributes[0].checkpoint_key
         is_variable = type(target) in variables.PLAIN and len(attributes) == 1
         if is_variable and first.endswith(naming.VARIABLE_VALUE):
-            present, gets_all_values = [saveables.VariableSaveable(target, first)], True
+            present = [saveables.VariableSaveable(target, first)]
+            gets_all_values = True
         elif isinstance(obj, plain_state.State) and saveables_of is collect.object_saveables:
-            present, gets_all_values = [python_state.StateSaveable(obj, first)], True
+            present = [python_state.StateSaveable(obj, first)]
+            gets_all_values = True
         else:
             stem = naming.path_of(first) + naming.ATTRIBUTES
             present, gets_all_values = _present(match, graph, node_id, *saveables_of(obj, stem))
@@ -198,13 +203,12 @@ def _present(
     own_saveables: Sequence[compat.SaveableObject],
     own_attributes: Sequence[object_graph.Attribute],
 ) -> tuple[list[compat.SaveableObject], bool]:
-    """The saveables that a node has values for, and whether those are all."""
+    """Returns the saveables that a node has values for, and whether those are all."""
     keys = graph.keys(node_id)
-    present = [
-        saveable
-        for saveable in own_saveables
-        if any(key.startswith(saveable.name) or saveable.name.startswith(key) for key in keys)
-    ]
+    present = []
+    for saveable in own_saveables:
+        if any(key.startswith(saveable.name) or saveable.name.startswith(key) for key in keys):
+            present.append(saveable)
     taken = tuple(key for _, key, _ in own_attributes)
     attributes = graph.nodes[node_id].attributes
     if unused := [a.name for a in attributes if not a.checkpoint_key.startswith(taken)]:

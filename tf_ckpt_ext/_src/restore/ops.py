@@ -88,7 +88,9 @@ def _variable_saveables_only(
 ) -> tuple[collect.Saveables, list[object_graph.Attribute]]:
     """Making the saveables of any other object would add ops to the graph."""
     is_plain = type(variables.unwrapped(obj)) in object_graph.LEAVES
-    return collect.object_saveables(obj, stem) if is_plain else ([], [])
+    if not is_plain:
+        return ([], [])
+    return collect.object_saveables(obj, stem)
 
 
 def should_restore_position(

@@ -68,7 +68,10 @@ class PendingValues:
     def provide(self, request: TensorRequest, tensor: tf.Tensor) -> None:
         """Takes a value that the user's own builder has read, in place of the stored one."""
         is_slice = bool(request.slice_spec)
-        shape = index.parse_slice(request.slice_spec)[0] if is_slice else tuple(tensor.shape)
+        if is_slice:
+            shape = index.parse_slice(request.slice_spec)[0]
+        else:
+            shape = tuple(tensor.shape)
         self.entries[request.key] = index.Entry(tensor.dtype, shape, 0)
         self._tensors[request[:2]] = tensor
 
@@ -105,7 +108,7 @@ class PendingValues:
         return self._tensors[request[:2]]
 
     def text(self, key: str) -> bytes | None:
-        """A string entry, if there is one."""
+        """Returns a string entry, if there is one."""
         entry = self.entries.get(key)
         if entry is None or entry.dtype != tf.string or entry.shape:
             return None
@@ -113,7 +116,9 @@ class PendingValues:
 
     def record(self, key: str, kind: records.Kind) -> records.Record | None:
         data = self.text(key)
-        return kind.decode(data, f"{key} in {self.prefix}") if data else None
+        if not data:
+            return None
+        return kind.decode(data, f"{key} in {self.prefix}")
 
     def release(self, requests: Iterable[TensorRequest]) -> None:
         if self._reusable and not self.options.memory_limit:

@@ -78,7 +78,7 @@ def item_for(
     *,
     reshape: bool = False,
 ) -> Item:
-    """The item that fills a saveable from the keys that it is named by."""
+    """Returns the item that fills a saveable from the keys that it is named by."""
     if type(saveable) is saveables.VariableSaveable:  # The same as below, for less.
         variable = saveable.op
         host = capture.host_of(compat.handle(variable).device)
@@ -87,17 +87,18 @@ def item_for(
         first, *arrays = saveable.stored_keys(entries)
         requests = [TensorRequest(first, "", tf.string), *map(TensorRequest, arrays)]
     else:
-        requests = [
-            TensorRequest(
-                capture.as_text(spec.name),
-                capture.as_text(spec.slice_spec),
-                tf.as_dtype(spec.dtype).base_dtype,
-                shapes.expected_shape(saveable, spec),
-                reshape and not isinstance(saveable.op, shapes.TABLES),
-                capture.host_of(spec.device or ""),
+        requests = []
+        for spec in saveable.specs:
+            requests.append(
+                TensorRequest(
+                    capture.as_text(spec.name),
+                    capture.as_text(spec.slice_spec),
+                    tf.as_dtype(spec.dtype).base_dtype,
+                    shapes.expected_shape(saveable, spec),
+                    reshape and not isinstance(saveable.op, shapes.TABLES),
+                    capture.host_of(spec.device or ""),
+                )
             )
-            for spec in saveable.specs
-        ]
     return Item(saveable, requests, owner)
 
 
@@ -108,7 +109,8 @@ def check(
     outcome: str = NOTHING_RESTORED_MESSAGE,
 ) -> None:
     """Raises one MismatchError that lists all that is wrong with `plan`."""
-    problems, unused = list(plan.problems), None
+    problems = list(plan.problems)
+    unused = None
     for item in plan.items:
         for request in item.requests:
             entry = entries.get(request.key)
@@ -164,7 +166,8 @@ def _misfit(request: TensorRequest, entry: index.Entry, owner: object) -> Proble
             f"current graph and the graph from the checkpoint. {phrase}",
         )
 
-    dtype, shape = request.dtype, request.shape
+    dtype = request.dtype
+    shape = request.shape
     if entry.dtype is not dtype and dtype is not None and entry.dtype != dtype:
         return problem(
             f"is {entry.dtype.name} in the checkpoint and {dtype.name}",

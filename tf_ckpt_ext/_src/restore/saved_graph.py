@@ -20,11 +20,13 @@ def variable_names(bundle: Bundle) -> dict[str, str]:
 
 class SavedGraph:
     def __init__(self, proto: compat.TrackableObjectGraph, recorded: identity.Identity) -> None:
-        self.proto, self.nodes, self.identity = proto, proto.nodes, recorded
+        self.proto = proto
+        self.nodes = proto.nodes
+        self.identity = recorded
 
     @classmethod
     def read(cls, bundle: Bundle) -> SavedGraph | None:
-        """None for a name-based checkpoint."""
+        """Returns None for a name-based checkpoint."""
         serialized = bundle.text(object_graph.KEY)
         if serialized is None:
             return None
@@ -39,23 +41,25 @@ class SavedGraph:
         return [attribute.checkpoint_key for attribute in self.nodes[node_id].attributes]
 
     def vocabulary_key(self, node_id: int) -> str:
-        """Where a layer's words are stored. Empty if it had none."""
+        """Returns where a layer's words are stored. Empty if it had none."""
         vocabulary = self.identity.vocabularies.get(node_id)
-        return vocabularies.key_of(vocabulary.digest) if vocabulary else ""
+        if not vocabulary:
+            return ""
+        return vocabularies.key_of(vocabulary.digest)
 
     def has_values(self, node_id: int) -> bool:
-        """Whether there is a value at or below a node."""
+        """Returns whether there is a value at or below a node."""
         node = self.nodes[node_id]
         if node.HasField("has_checkpoint_values"):
             return node.has_checkpoint_values.value
         return bool(node.children or node.attributes or node.slot_variables)
 
     def has_slots(self, node_id: int) -> bool:
-        """Whether an optimizer had been built when it was saved."""
+        """Returns whether an optimizer had been built when it was saved."""
         return bool(self.identity.optimizers[node_id].weights or self.nodes[node_id].slot_variables)
 
     def below(self, node_ids: Iterable[int], without: Iterable[int] = ()) -> list[int]:
-        """The nodes with values at or below `node_ids`, short of the nodes in `without`."""
+        """Returns the nodes with values at or below `node_ids`, short of the nodes in `without`."""
         reached = walk.reachable(node_ids, self.owned_by, without=without)
         return [node_id for node_id in reached if self.nodes[node_id].attributes]
 
@@ -75,7 +79,7 @@ class SavedGraph:
         return naming.path_of(self.keys(node_id)[0])
 
     def describe(self, node_id: int) -> str:
-        """A node with values, as the user knows it and as the file does."""
+        """Returns a node with values, as the user knows it and as the file does."""
         return naming.describe(self.nodes[node_id].attributes[0].full_name, self.path(node_id))
 
     def is_incidental(self, node_id: int) -> bool:

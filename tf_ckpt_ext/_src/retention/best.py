@@ -39,7 +39,9 @@ def find(
                 f"{prefix} may be the best checkpoint. {error} To rank the others, delete it."
             ) from None
     best = ranking_for(on_disk).best(on_disk) if on_disk else []
-    return best[0].prefix if best else None
+    if not best:
+        return None
+    return best[0].prefix
 
 
 def _describe(bundle: Bundle) -> Saved:

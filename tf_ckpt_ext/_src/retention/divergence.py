@@ -66,10 +66,10 @@ class Lineage:
         """Returns those of `keys` that are finite in the last checkpoint, or in a dropped one."""
         names = {files.split(prefix)[1] for prefix in dropped}
         names.update(list(self._non_finite)[-1:])
-        found: set[str] = set()
+        were_finite: set[str] = set()
         for name in names & self._non_finite.keys():
-            found |= self._finite_among(keys, name, view)
-        return found
+            were_finite |= self._finite_among(keys, name, view)
+        return were_finite
 
     def last_finite(self, keys: Set[str], view: DirectoryView) -> str | None:
         """Returns the prefix of the newest checkpoint in which all of `keys` are finite."""

@@ -63,8 +63,8 @@ class Ledger:
 
 
 def fingerprint(prefix: str) -> str:
-    found = journal.fingerprint(prefix + ".index")
-    return found or journal.fingerprint(layout.v1_files(prefix)[0]) or ""
+    of_index = journal.fingerprint(prefix + ".index")
+    return of_index or journal.fingerprint(layout.v1_files(prefix)[0]) or ""
 
 
 def read(view: DirectoryView) -> Ledger:

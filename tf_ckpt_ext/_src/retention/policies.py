@@ -106,12 +106,13 @@ def contenders(unreadable: Iterable[str], on_disk: Sequence[Saved]) -> list[str]
     """Returns those of the unreadable checkpoints that no later save has seen beaten."""
     witnesses = [saved for saved in on_disk if saved.rules.contenders is not None]
     last = max(witnesses, key=lambda saved: saved.written, default=Saved(""))
-    return [
-        prefix
-        for prefix in unreadable
-        if layout.step_or_zero(prefix) >= (last.number or 0)
-        or files.split(prefix)[1] in (last.rules.contenders or ())
-    ]
+    unbeaten = []
+    for prefix in unreadable:
+        if layout.step_or_zero(prefix) >= (last.number or 0) or files.split(prefix)[1] in (
+            last.rules.contenders or ()
+        ):
+            unbeaten.append(prefix)
+    return unbeaten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,10 +150,10 @@ class Retention:
     def best(self, on_disk: Sequence[Saved]) -> set[str]:
         rankings = self.rankings(on_disk)
         of_all_time = [ranking._replace(since=0) for ranking in rankings if ranking.since]
-        found = {s.prefix for ranking in rankings + of_all_time for s in ranking.best(on_disk)}
+        prefixes = {s.prefix for ranking in rankings + of_all_time for s in ranking.best(on_disk)}
         if rankings:
-            found.update(saved.prefix for saved in on_disk if saved.has_unreadable_report)
-        return found | _extremes_of_unknown_rankings(on_disk, rankings)
+            prefixes.update(saved.prefix for saved in on_disk if saved.has_unreadable_report)
+        return prefixes | _extremes_of_unknown_rankings(on_disk, rankings)
 
     def unevaluated(self, history: History, on_disk: Sequence[Saved]) -> set[str]:
         waiting = {saved.prefix for saved in on_disk if not saved.is_evaluated}
@@ -161,16 +162,16 @@ class Retention:
 
     def hourly(self, dropped: Mapping[str, float], last_preserved: float) -> tuple[set[str], float]:
         """Returns those to keep for `keep_every_n_hours`, and the time of the last such."""
-        found = set()
+        prefixes = set()
         for prefix, time in dropped.items():
             if self.keep_every_n_hours and time - self.keep_every_n_hours * 3600 >= last_preserved:
-                found.add(prefix)
+                prefixes.add(prefix)
                 last_preserved = time
-        return found, last_preserved
+        return prefixes, last_preserved
 
     def milestones(self, on_disk: Sequence[Saved]) -> set[str]:
         """Returns the first checkpoint at or past each multiple of `keep_every_n_steps`."""
-        found = set()
+        prefixes = set()
         periods = {self.keep_every_n_steps, *(s.rules.keep_every_n_steps for s in on_disk)}
         for every in filter(None, periods):
             firsts: dict[int, Saved] = {}
@@ -179,8 +180,8 @@ class Retention:
                     firsts.setdefault(saved.progress // every, saved)
             for saved in firsts.values():
                 if every in (self.keep_every_n_steps, saved.rules.keep_every_n_steps):
-                    found.add(saved.prefix)
-        return found
+                    prefixes.add(saved.prefix)
+        return prefixes
 
     def rankings(self, on_disk: Iterable[Saved]) -> list[Ranking]:
         return rankings_of(on_disk, *filter(None, [self.ranking]))
@@ -199,13 +200,12 @@ class Retention:
 
 def _extremes_of_unknown_rankings(on_disk: Sequence[Saved], known: Sequence[Ranking]) -> set[str]:
     """Where the ranking was not recorded, either end of any saved metric may be the best."""
-    unknown = [
-        saved
-        for saved in on_disk
-        if saved.rules.unranked_metrics and not any(r.metric in saved.metrics for r in known)
-    ]
-    found: set[str] = set()
+    unknown = []
+    for saved in on_disk:
+        if saved.rules.unranked_metrics and not any(r.metric in saved.metrics for r in known):
+            unknown.append(saved)
+    prefixes: set[str] = set()
     for metric in {metric for saved in unknown for metric in saved.rules.unranked_metrics}:
         for mode in ("min", "max"):
-            found.update(saved.prefix for saved in Ranking(metric, mode, 1).best(unknown))
-    return found
+            prefixes.update(saved.prefix for saved in Ranking(metric, mode, 1).best(unknown))
+    return prefixes

@@ -20,12 +20,12 @@ _STEP_KEYS = ("global_step", "step")
 
 def numbered(view: DirectoryView, series: str) -> dict[str, int]:
     """Returns the numbers of a series' checkpoints by name, lowest first."""
-    found = []
+    pairs = []
     for name in map(layout.as_written, view.checkpoint_names):
         parsed = layout.parse(name)
         if parsed.series == series and parsed.step is not None:
-            found.append((name, parsed.step))
-    return dict(sorted(found, key=lambda pair: pair[1]))
+            pairs.append((name, parsed.step))
+    return dict(sorted(pairs, key=lambda pair: pair[1]))
 
 
 def newest_number(view: DirectoryView, series: str) -> int | None:

@@ -35,7 +35,7 @@ class Survey:
         self.unreadable: list[str] = []  # Those that had files at the last look.
 
     def look(self, view: DirectoryView, prefixes: Iterable[str]) -> list[Saved]:
-        """Those of `prefixes` that can be read."""
+        """Returns those of `prefixes` that can be read."""
         statuses = {prefix: statuses_of(view, prefix) for prefix in prefixes}
         known = {p: pair for p, pair in self._known.items() if statuses.get(p) == pair[0]}
         unknown = [prefix for prefix in statuses if prefix not in known]
@@ -62,10 +62,10 @@ def _dated(saved: Saved, statuses: Statuses) -> tuple[Statuses, Saved]:
 
 
 def records_of(new: Saved) -> dict[str, str]:
-    """What `describe` will read, by key."""
-    found = {}
+    """Returns what `describe` will read, by key."""
+    by_key = {}
     if new.metrics:
-        found[_METRICS_KEY] = _METRICS.encode(metrics=new.metrics)
+        by_key[_METRICS_KEY] = _METRICS.encode(metrics=new.metrics)
     fields = {
         **new.rules._asdict(),
         "step": new.step,
@@ -73,12 +73,15 @@ def records_of(new: Saved) -> dict[str, str]:
         "since": {ranking.metric: ranking.since for ranking in new.rules.rankings},
     }
     if new.metrics or new.step is not None or any(new.rules):
-        found[_RETENTION_KEY] = _RETENTION.encode(**{f: fields[f] for f in _RETENTION.fields})
-    return found
+        by_key[_RETENTION_KEY] = _RETENTION.encode(**{f: fields[f] for f in _RETENTION.fields})
+    return by_key
 
 
 def describe(bundle: Bundle) -> Saved:
-    """What a checkpoint says about itself. The time of its writing is left to the caller."""
+    """Returns what a checkpoint says about itself.
+
+    The time of its writing is left to the caller.
+    """
     metrics = (bundle.record(_METRICS_KEY, _METRICS) or {}).get("metrics", {})
     record = bundle.record(_RETENTION_KEY, _RETENTION) or {}
     if "best_metric" in record:

@@ -48,7 +48,8 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
         dtype = kwargs.pop("dtype", None)
         if dtype is None and not LEGACY:
             dtype = getattr(cells[0], "dtype_policy", None)
-        dtype = dtype.name if isinstance(dtype, tf.DType) else dtype
+        if isinstance(dtype, tf.DType):
+            dtype = dtype.name
         super().__init__(dtype=dtype, **{"autocast": False, **kwargs})
 
     def _inner_cells(self) -> Sequence[Cell]:
@@ -77,7 +78,8 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
             dtype: DType = None,
         ) -> Tensors:
             if inputs is not None:
-                batch_size, dtype = tf.shape(inputs)[0], inputs.dtype
+                batch_size = tf.shape(inputs)[0]
+                dtype = inputs.dtype
             return self.zero_state(batch_size, dtype)
 
     else:
@@ -138,7 +140,9 @@ def _dims(size: Size) -> list[int]:
 
 def output_size(cell: Cell) -> Size:
     size = getattr(cell, "output_size", None)
-    return tf.nest.flatten(cell.state_size)[0] if size is None else size
+    if size is not None:
+        return size
+    return tf.nest.flatten(cell.state_size)[0]
 
 
 def zero_state(cell: Cell, batch_size: int | tf.Tensor | None, dtype: DType) -> Tensors:
@@ -148,7 +152,10 @@ def zero_state(cell: Cell, batch_size: int | tf.Tensor | None, dtype: DType) -> 
     if hasattr(cell, "get_initial_state"):
         legacy = {"inputs": None, "dtype": dtype} if LEGACY else {}
         return cell.get_initial_state(batch_size=batch_size, **legacy)
-    sizes = list(cell.state_size) if isinstance(cell.state_size, list) else cell.state_size
+    if isinstance(cell.state_size, list):
+        sizes = list(cell.state_size)
+    else:
+        sizes = cell.state_size
     return tf.nest.map_structure(lambda size: tf.zeros((batch_size, *_dims(size)), dtype), sizes)
 
 

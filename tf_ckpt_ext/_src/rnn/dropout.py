@@ -94,7 +94,10 @@ class DropoutWrapper(wrappers.Wrapper):
         is_off = training is not None and not tf.is_tensor(training) and not training
         if is_off or not self._seeds:
             return base.call(self.cell, inputs, states, training, **kwargs)
-        seed = self._seeds.for_sequence() if self._variational_recurrent else self._seeds.for_step()
+        if self._variational_recurrent:
+            seed = self._seeds.for_sequence()
+        else:
+            seed = self._seeds.for_step()
         drop = functools.partial(self._drop, seed, itertools.count(), training)
         if _drops(self._input_keep_prob):
             inputs = drop(self._input_keep_prob, inputs)
@@ -171,7 +174,7 @@ def _drops(keep_prob: float | tf.Tensor) -> bool:
 
 
 def _all_but_memory(cell: base.Cell, states: base.Tensors) -> list[bool]:
-    """One flag for each tensor in `states`."""
+    """Returns one flag for each tensor in `states`."""
     while isinstance(cell, wrappers.Wrapper):
         cell = cell.cell
     if isinstance(cell, base.keras.layers.LSTMCell):
@@ -180,12 +183,14 @@ def _all_but_memory(cell: base.Cell, states: base.Tensors) -> list[bool]:
         return [True]
     if getattr(states, "_fields", None) == ("c", "h"):  # An LSTMStateTuple.
         return [False, True]
-    parts = [states[key] for key in sorted(states)] if isinstance(states, dict) else states
+    parts = states
+    if isinstance(states, dict):
+        parts = [states[key] for key in sorted(states)]
     cells = list(getattr(cell, "cells", ()))
     if len(cells) == 1 and len(parts) > 1:  # Keras unpacks the state of a stack of one.
         return _all_but_memory(cells[0], states)
-    return [
-        flag
-        for inner, part in itertools.zip_longest(cells, parts)
-        for flag in _all_but_memory(inner, part)
-    ]
+    flags = []
+    for inner, part in itertools.zip_longest(cells, parts):
+        for flag in _all_but_memory(inner, part):
+            flags.append(flag)
+    return flags

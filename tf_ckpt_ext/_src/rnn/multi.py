@@ -58,11 +58,15 @@ class MultiRNNCell(base.Container):
     @property
     def state_size(self) -> base.Size:
         sizes = tuple(cell.state_size for cell in self.cells)
-        return sizes if self._state_is_tuple else sum(sizes)
+        if self._state_is_tuple:
+            return sizes
+        return sum(sizes)
 
     def zero_state(self, batch_size: int | tf.Tensor | None, dtype: base.DType) -> base.Tensors:
         states = tuple(base.zero_state(cell, batch_size, dtype) for cell in self.cells)
-        return states if self._state_is_tuple else tf.concat(tf.nest.flatten(states), 1)
+        if self._state_is_tuple:
+            return states
+        return tf.concat(tf.nest.flatten(states), 1)
 
     def build(self, input_shape: base.Shape) -> None:
         if not base.LEGACY:  # There the cells build themselves, in the scopes that `call` opens.

@@ -71,24 +71,26 @@ class Wrapper(base.Container):
         return isinstance(vars(self).get("cell"), compat.Trackable)
 
     def _own_children(self) -> Children:
-        found = super()._trackable_children().items()
+        edges = super()._trackable_children().items()
         is_structure = compat.TrackableDataStructure
-        return {
-            name.strip("_"): child
-            for name, child in found
-            if name != "cell"
-            and (not isinstance(child, is_structure) or compat.tracked_children(child))
-            and name not in compat.TRACKING_ATTRIBUTES
-        }
+        own = {}
+        for name, child in edges:
+            if (
+                name != "cell"
+                and (not isinstance(child, is_structure) or compat.tracked_children(child))
+                and name not in compat.TRACKING_ATTRIBUTES
+            ):
+                own[name.strip("_")] = child
+        return own
 
     def _children_over(self, inner: Children) -> Children:
         """Given the cell's children, returns ours."""
-        found = dict(inner)
+        by_name = dict(inner)
         # Numbered outwards from the cell, so that wrappers added outside move none of them.
         for name, child in self._own_children().items():
-            found[next(f"{name}_{n}" for n in itertools.count() if f"{name}_{n}" not in found)] = (
-                child
-            )
+            by_name[
+                next(f"{name}_{n}" for n in itertools.count() if f"{name}_{n}" not in by_name)
+            ] = child
         # The edge that stock's wrappers have. It would save a cell's own state twice.
         if self._tracked_cell() and vars(self).keys().isdisjoint(compat.SAVEABLE_METHODS):
             innermost = self.cell
@@ -98,8 +100,8 @@ class Wrapper(base.Container):
                 not isinstance(innermost, compat.Trackable)
                 or compat.lookup_dependency(innermost, "cell") is None
             ):
-                found["cell"] = self.cell
-        return found
+                by_name["cell"] = self.cell
+        return by_name
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Children:
         if save_type != "checkpoint" or "cell" not in vars(self):

@@ -89,7 +89,8 @@ class Job:
     def finish(self) -> None:
         """Waits, and raises the save's error the first time."""
         self.wait()
-        error, self.error = self.error, None
+        error = self.error
+        self.error = None
         if error and self._process == os.getpid():
             self._forget()
             raise error
@@ -120,7 +121,8 @@ class _FailingExit:
     """
 
     def __init__(self) -> None:
-        self._collect, self._leave = gc.collect, os._exit  # The modules will be gone.
+        self._collect = gc.collect  # The modules will be gone.
+        self._leave = os._exit
 
     def __del__(self) -> None:
         self._collect()

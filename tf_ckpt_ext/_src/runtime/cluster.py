@@ -41,7 +41,7 @@ _unheard: collections.deque[str] = collections.deque()  # The keys of announceme
 
 
 def _tasks() -> tuple[list[tuple[str, int]], tuple[str, int]]:
-    """All workers, chief first, and this one. MultiWorkerMirroredStrategy sets this up."""
+    """Returns all workers, chief first, and this one. MultiWorkerMirroredStrategy sets this up."""
     server = compat.collective_server(compat.context())
     if server is None:
         return [("", 0)], ("", 0)
@@ -65,7 +65,7 @@ def is_chief() -> bool:
 
 
 def is_worker() -> bool:
-    """False for a process on its own, such as an evaluator."""
+    """Returns False for a process on its own, such as an evaluator."""
     return _tasks()[1][0] in ("chief", "worker")
 
 
@@ -78,11 +78,14 @@ class Decision:
 
     def __init__(self, topic: str, *, is_frequent: bool = False) -> None:
         self.result: Any = None
-        self._rank, self.count = rank(), workers()
+        self._rank = rank()
+        self.count = workers()
         self.is_ours = self._rank == 0
         if self.count > 1:
             _calls[topic] += 1
-        self._topic, self._number, self._is_frequent = topic, _calls[topic], is_frequent
+        self._topic = topic
+        self._number = _calls[topic]
+        self._is_frequent = is_frequent
         self._key = self._key_of(self._number)
 
     def _key_of(self, number: int) -> str:

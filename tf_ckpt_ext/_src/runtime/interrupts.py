@@ -38,7 +38,8 @@ def finish_once(work: Callable[[], _Result]) -> _Result:
     """For work that cannot be repeated: it runs on a thread, where no signal handler does."""
     if threading.current_thread() is not threading.main_thread():
         return work()
-    todo, busy = [work], threading.Lock()
+    todo = [work]
+    busy = threading.Lock()
     results: list[_Result] = []
     failures: list[BaseException] = []
 
@@ -67,7 +68,7 @@ def finish_once(work: Callable[[], _Result]) -> _Result:
 
 
 def start_thread(thread: threading.Thread) -> bool:
-    """False if there are no new threads, as when the interpreter is exiting."""
+    """Returns False if there are no new threads, as when the interpreter is exiting."""
     being_handled = sys.exc_info()[1]
     try:
         thread.start()

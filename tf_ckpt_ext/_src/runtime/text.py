@@ -11,7 +11,9 @@ def some(names: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
     """Returns "a, b, c and 5 more"."""
     names = list(names)
     listed = separator.join(names[:shown])
-    return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"
+    if len(names) <= shown:
+        return listed
+    return f"{listed} and {len(names) - shown:,} more"
 
 
 def printable(text: str) -> str:

@@ -15,7 +15,9 @@ _Result = TypeVar("_Result")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def each(work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int) -> list[_Result]:

@@ -20,8 +20,9 @@ def reachable(
     without: Iterable[_Node] = (),
     depth_first: bool = False,
 ) -> Iterator[_Node]:
-    """Each node once, nearest first, by paths that avoid the nodes in `without`."""
-    todo, seen = collections.deque(roots), set(without)
+    """Yields each node once, nearest first, by paths that avoid the nodes in `without`."""
+    todo = collections.deque(roots)
+    seen = set(without)
     while todo:
         node = todo.pop() if depth_first else todo.popleft()
         if node not in seen:
@@ -33,7 +34,7 @@ def reachable(
 def sources_first(
     roots: Iterable[_Node], sources: Callable[[_Node], Iterable[_Node]]
 ) -> Iterator[_Node]:
-    """Each node once, after its sources. Not by recursion: a graph can be thousands deep."""
+    """Yields each node once, after its sources. Not by recursion: a graph can be thousands deep."""
     seen: set[_Node] = set()
     stack: list[tuple[Any, Iterator[_Node]]] = [(None, iter(roots))]
     while stack:
@@ -57,11 +58,13 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], _Node]) -> dict[_Node
 
 
 def members(container: Iterable[object]) -> Iterable[object]:
-    return container.values() if isinstance(container, Mapping) else container
+    if isinstance(container, Mapping):
+        return container.values()
+    return container
 
 
 def items(container: Any) -> Iterable[tuple[object, Any]]:
-    """Each member with its key, its field's name or its position."""
+    """Returns each member with its key, its field's name or its position."""
     if isinstance(container, Mapping):
         return container.items()
     if isinstance(container, tuple) and hasattr(container, "_fields"):
@@ -72,7 +75,7 @@ def items(container: Any) -> Iterable[tuple[object, Any]]:
 def find(
     value: Any, kinds: tuple[type, ...], path: str, parents: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
-    """The instances of `kinds` in nested containers, each with its path."""
+    """Yields the instances of `kinds` in nested containers, each with its path."""
     if not isinstance(value, CONTAINERS):
         if isinstance(value, kinds):
             yield path, value

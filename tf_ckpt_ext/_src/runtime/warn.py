@@ -11,7 +11,7 @@ _said: weakref.WeakKeyDictionary[object, set[Hashable]] = weakref.WeakKeyDiction
 
 
 def is_new(owner: object, topic: Hashable) -> bool:
-    """True the first time that it is asked about a topic, for as long as `owner` lives."""
+    """Returns True the first time that it is asked about a topic, for as long as `owner` lives."""
     topics = _said.setdefault(owner, set())
     if topic in topics:
         return False

@@ -18,36 +18,38 @@ class Carrier:
     """Adds one restore's waiting nodes to a walk of the live objects."""
 
     def __init__(self, restore: coordinator.Coordinator) -> None:
-        self._restore, self._graph = restore, restore.graph
+        self._restore = restore
+        self._graph = restore.graph
         self._objects = dict(restore.object_by_proto_id)  # By node, with those that stand in.
         self._node_ids = {id(obj): node_id for node_id, obj in self._objects.items()}
         self._can_grow: dict[int, bool] = {}  # By id: what a container inherits from its owner.
         self._left_behind: list[int] = []
         self._unbuilt_optimizers: set[int] = set()
 
-    def with_waiting(self, obj: object, found: children.Children) -> children.Children:
-        """The children of `obj`, with those that this restore holds for it."""
+    def with_waiting(self, obj: object, by_name: children.Children) -> children.Children:
+        """Returns the children of `obj`, with those that this restore holds for it."""
         node_id = self._node_ids.get(id(obj))
         if node_id is None:
-            return found
+            return by_name
         is_container = children.is_container(obj)
-        can_grow = (
-            self._can_grow.get(id(obj), False) if is_container else match_objects.can_grow(obj)
-        )
+        if is_container:
+            can_grow = self._can_grow.get(id(obj), False)
+        else:
+            can_grow = match_objects.can_grow(obj)
         if can_grow and identity.is_optimizer(obj):
             self._unbuilt_optimizers.add(node_id)
-        found = dict(found)
+        by_name = dict(by_name)
         for name, child_id in self._graph.edges(node_id).items():
-            if name not in found and self._is_held(child_id):
+            if name not in by_name and self._is_held(child_id):
                 if can_grow:
-                    found[name] = self._object_for(child_id)
+                    by_name[name] = self._object_for(child_id)
                 elif not vocabularies.can_have(obj):
                     self._left_behind.append(child_id)
-            if name in found:
-                self._node_ids.setdefault(id(found[name]), child_id)
-                self._objects.setdefault(child_id, found[name])
-                self._can_grow.setdefault(id(found[name]), can_grow)
-        return found
+            if name in by_name:
+                self._node_ids.setdefault(id(by_name[name]), child_id)
+                self._objects.setdefault(child_id, by_name[name])
+                self._can_grow.setdefault(id(by_name[name]), can_grow)
+        return by_name
 
     def _is_held(self, node_id: int) -> bool:
         replaced = self._restore.replaced
@@ -60,11 +62,15 @@ class Carrier:
             is_pending = (
                 node_id not in restore.matched_proto_ids and node_id not in restore.replaced
             )
-            self._objects[node_id] = self._carried(node_id) if is_pending else children.StandIn({})
+            if is_pending:
+                self._objects[node_id] = self._carried(node_id)
+            else:
+                self._objects[node_id] = children.StandIn({})
         return self._objects[node_id]
 
     def _carried(self, node_id: int) -> children.StandIn:
-        values, stored = self._restore.values, []
+        values = self._restore.values
+        stored = []
         try:
             for attribute in self._graph.nodes[node_id].attributes:
                 key = attribute.checkpoint_key
@@ -118,7 +124,8 @@ class Carrier:
 
     def warn_of_dropped(self, *, is_carrying: bool) -> None:
         """Names what the save leaves behind, unless the program said that it expects that."""
-        restore, graph = self._restore, self._graph
+        restore = self._restore
+        graph = self._graph
         carried = [n for n, obj in self._objects.items() if getattr(obj, "stored", None)]
         left = [] if restore.expect_partial else self._left_behind
         node_ids = graph.below(left, {*restore.matched_proto_ids, *restore.replaced, *carried})
@@ -143,9 +150,9 @@ def walk(view: object_graph.View) -> tuple[list[object_graph.Node], list[Carrier
     carriers = [Carrier(restore) for restore in restores if not restore.is_finished()]
 
     def children_of(obj: compat.Trackable) -> children.Children:
-        found = view.children_of(obj)
+        by_name = view.children_of(obj)
         for carrier in carriers:
-            found = carrier.with_waiting(obj, found)
-        return found
+            by_name = carrier.with_waiting(obj, by_name)
+        return by_name
 
     return object_graph.walk(view.root, children_of), carriers

@@ -33,11 +33,10 @@ class Exchange:
     added: list[Value] = dataclasses.field(default_factory=list)
 
     def add(self, saveables: Iterable[compat.SaveableObject], values: Sequence[Value]) -> None:
-        distributed = {
-            saveable.specs[0].name: variable
-            for saveable in saveables
-            if (variable := replicas.variable_of(saveable)) is not None
-        }
+        distributed = {}
+        for saveable in saveables:
+            if (variable := replicas.variable_of(saveable)) is not None:
+                distributed[saveable.specs[0].name] = variable
         if not distributed and cluster.workers() == 1:
             return
         for key, slice_spec, tensor, _ in values:
@@ -82,7 +81,8 @@ class Exchange:
     def _conclude(self, results: Sequence[Any]) -> None:
         sent = results[1:]
         workers = len(results)
-        added, keys = {}, set()
+        added = {}
+        keys = set()
         for key, (saved, *rows) in self.copies.items():
             if any(key in theirs for theirs in sent) or _differ(saved, rows):
                 same = [saved] * len(rows)

@@ -19,7 +19,8 @@ from tf_ckpt_ext._src.save.saving import Captured, Extras, TrainableWeight
 from tf_ckpt_ext._src.saveables import capture, naming, variables
 
 # Attributes that we give a Checkpoint, ours or TensorFlow's.
-_JOB, _COUNT_OP = "_tf_ckpt_job", "_tf_ckpt_count_op"
+_JOB = "_tf_ckpt_job"
+_COUNT_OP = "_tf_ckpt_count_op"
 
 
 def save(
@@ -68,7 +69,7 @@ def _run_as_promised(rest: saving.Save, promised: str) -> None:
 def collect_nodes(
     checkpoint: tf.train.Checkpoint,
 ) -> tuple[list[object_graph.Node], list[carry.Carrier]]:
-    """The live objects, with the values of earlier restores that still wait for theirs."""
+    """Returns the live objects, with the values of earlier restores that still wait for theirs."""
     nodes, carriers = carry.walk(object_graph.View.for_checkpoint(checkpoint))
     omissions.report(nodes)
     return nodes, carriers
@@ -94,10 +95,12 @@ def session_or_raise() -> tf.compat.v1.Session:
 
 
 def evaluate(value: int | tf.Tensor | tf.Variable) -> Any:
-    """A number as it is, or the present value of a tensor or a variable."""
+    """Returns a number as it is, or the present value of a tensor or a variable."""
     if tf.is_tensor(value) and not tf.executing_eagerly():
         return session_or_raise().run(value)
-    return value.numpy() if hasattr(value, "numpy") else value
+    if hasattr(value, "numpy"):
+        return value.numpy()
+    return value
 
 
 def refuse_in_function(method: str) -> None:

@@ -20,12 +20,14 @@ _COPY_WORTH_AVOIDING = 1 << 16  # Elements.
 
 @functools.cache
 def host_of(device: str) -> str:
-    """The CPU of the task that has `device`."""
-    return compat.host_of(device) if device else ""
+    """Returns the CPU of the task that has `device`."""
+    if not device:
+        return ""
+    return compat.host_of(device)
 
 
 def capture(saveables: Sequence[compat.SaveableObject], *, detach: bool = False) -> list[Value]:
-    """The values to write, in host memory, with the records that describe pipelines.
+    """Returns the values to write, in host memory, with the records that describe pipelines.
 
     With `detach`, no later change to the live objects can reach them.
     """
@@ -59,7 +61,8 @@ def read_variables(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
         avoid_copy_on_read(variable)
     tensors: list[tf.Tensor] = [None] * len(variables)
     for (device, _), positions in groups.items():
-        dtype, is_on_host = variables[positions[0]].dtype, device == host_of(device)
+        dtype = variables[positions[0]].dtype
+        is_on_host = device == host_of(device)
         for start in range(0, len(positions), _VARIABLES_PER_OP):
             batch = positions[start : start + _VARIABLES_PER_OP]
             if is_on_host and len(batch) == _VARIABLES_PER_OP:
@@ -112,7 +115,9 @@ def evaluate(spec: compat.SaveSpec) -> tf.Tensor | None:
 
 def as_text(value: str | tf.Tensor) -> str:
     """A loaded SavedModel's saveables give their names as tensors."""
-    return value if isinstance(value, str) else tf.compat.as_str(tf.get_static_value(value))
+    if isinstance(value, str):
+        return value
+    return tf.compat.as_str(tf.get_static_value(value))
 
 
 def pipeline_records(

@@ -16,7 +16,7 @@ _SMALL = 1 << 14  # Elements. Smaller tensors are checked together.
 
 
 def non_finite(tensors: Sequence[tf.Tensor]) -> list[int]:
-    """The positions of the tensors that are not finite throughout."""
+    """Returns the positions of the tensors that are not finite throughout."""
     small: dict[np.dtype, dict[int, np.ndarray]] = collections.defaultdict(dict)
     suspects: dict[int, np.ndarray] = {}
     with compat.eagerly_on():

@@ -10,11 +10,13 @@ SAVE_COUNTER = "save_counter"
 
 
 def path_of(key: str) -> str:
-    """The path of the object that a key belongs to."""
+    """Returns the path of the object that a key belongs to."""
     return key.partition(ATTRIBUTES)[0]
 
 
 def describe(name: str, key: str) -> str:
     """Such as "encoder/dense_2/kernel at model/_functional/_operations/3/_kernel"."""
     is_informative = name not in ("", "Variable") and not key.startswith(name)
-    return f"{name} at {key}" if is_informative else key
+    if not is_informative:
+        return key
+    return f"{name} at {key}"

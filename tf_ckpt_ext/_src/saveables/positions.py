@@ -41,7 +41,10 @@ class SeekPlan(NamedTuple):
     def checked(self, name: str, options: RestoreOptions) -> SeekPlan:
         """Raises for the known change, or gives a move that deals with any as `options` say."""
         keeps_epoch = options.on_pipeline_change == "restart_epoch"
-        restart = self.restart_epoch if keeps_epoch and self.restart_epoch else self.restart
+        if keeps_epoch and self.restart_epoch:
+            restart = self.restart_epoch
+        else:
+            restart = self.restart
         if not applies(self.change, name, options):
             return self._replace(seek=restart, reads=())  # type: ignore[arg-type]
 
@@ -53,7 +56,7 @@ class SeekPlan(NamedTuple):
 
 
 def applies(change: PipelineDiff | None, name: str, options: RestoreOptions) -> bool:
-    """Whether a saved position is to be taken. If False, the data is to start afresh."""
+    """Returns whether a saved position is to be taken. If False, the data is to start afresh."""
     if change is None or (options.on_pipeline_change == "ignore" and change.can_ignore):
         return True
     if not options.on_pipeline_change.startswith("restart"):
@@ -87,7 +90,8 @@ def refusal(change: PipelineDiff, name: str, advice: str = "") -> errors.Pipelin
     ]
     error = errors.PipelineChangedError("\n".join(lines))
     phrase = change.stock_phrase
-    phrase = phrase if STOCK_PHRASE in phrase else f"{phrase} {STOCK_PHRASE}.".lstrip()
+    if STOCK_PHRASE not in phrase:
+        phrase = f"{phrase} {STOCK_PHRASE}.".lstrip()
     error = error._with_tf_types(*change.stock_types, phrase=phrase)
     setattr(error, _REASON, change.reasons[0])
     return error

@@ -31,7 +31,8 @@ class StateSaveable(saveables.CheckedSaveable):
     """A State as one JSON string under `name`, and a tensor for each array."""
 
     def __init__(self, state: State, name: str) -> None:
-        self.op, self.name = state, name
+        self.op = state
+        self.name = name
 
     @functools.cached_property
     def specs(self) -> list[saveables.SaveSpec]:
@@ -44,10 +45,14 @@ class StateSaveable(saveables.CheckedSaveable):
         return [saveables.SaveSpec(t, "", self._key(n)) for n, t in enumerate(tensors)]
 
     def _key(self, number: int) -> str:
-        return f"{self.name}_array_{number - 1}" if number else self.name
+        if not number:
+            return self.name
+        return f"{self.name}_array_{number - 1}"
 
     def _bound_to_worker(self, keys: list[str], read_record: saveables.RecordReader) -> list[str]:
-        return [] if isinstance(self.op, Bookkeeping) else keys
+        if isinstance(self.op, Bookkeeping):
+            return []
+        return keys
 
     def stored_keys(self, keys: Container[str]) -> list[str]:
         """The file decides how many arrays there are."""

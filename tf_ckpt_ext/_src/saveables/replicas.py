@@ -14,7 +14,7 @@ PREFIX = records.PREFIX + "replicas/1/"
 
 
 def variable_of(saveable: compat.SaveableObject) -> tf.Variable | None:
-    """The variable of one of TensorFlow's saveables, if it has several copies."""
+    """Returns the variable of one of TensorFlow's saveables, if it has several copies."""
     if type(saveable).__module__.startswith("tensorflow."):
         for variable in shapes.variables(saveable):
             if isinstance(variable, tf.distribute.DistributedValues) and count(variable) > 1:
@@ -24,12 +24,15 @@ def variable_of(saveable: compat.SaveableObject) -> tf.Variable | None:
 
 def count(variable: tf.Variable) -> int:
     strategy = variable.distribute_strategy
-    return 1 if compat.uses_coordinator(strategy) else strategy.num_replicas_in_sync
+    if compat.uses_coordinator(strategy):
+        return 1
+    return strategy.num_replicas_in_sync
 
 
 def read(variable: tf.Variable, saved: tf.Tensor) -> list[tf.Tensor]:
-    """This worker's copies. Equal mirrored ones stay on their devices, and give `saved`."""
-    first, *others = copies = variable.values
+    """Returns this worker's copies. Equal mirrored ones stay on their devices, and give `saved`."""
+    copies = variable.values
+    first, *others = copies
     is_mirrored = variable.synchronization != tf.VariableSynchronization.ON_READ
     if is_mirrored and all(_are_equal(first, other) for other in others):
         return [saved] * len(copies)

@@ -15,12 +15,14 @@ ELEMENTS = 16
 
 
 def local_variable(obj: object) -> tf.Variable | None:
-    """The first local copy of a floating variable with elements. None for anything else."""
+    """Returns the first local copy of a floating variable with elements. None for anything else."""
     variable = variables.unwrapped(obj)
     if isinstance(variable, tf.distribute.DistributedValues):
         variable = variable.distribute_strategy.experimental_local_results(variable)[0]
     is_plain = type(variable) in variables.PLAIN and variable.dtype.is_floating
-    return variable if is_plain and variable.shape.num_elements() else None
+    if is_plain and variable.shape.num_elements():
+        return variable
+    return None
 
 
 def sample_variable(variable: tf.Variable) -> np.ndarray:

@@ -79,7 +79,9 @@ class SaveableObject(compat.SaveableObject):
     def device(self) -> str:
         """Worked out at the first use, since that may mean evaluating a spec."""
         spec = self.specs[0]
-        return spec.tensor.device if not spec.device and is_lazy(spec) else spec.device
+        if not spec.device and is_lazy(spec):
+            return spec.tensor.device
+        return spec.device
 
 
 def is_lazy(spec: compat.SaveSpec) -> bool:
@@ -90,7 +92,8 @@ class VariableSaveable(SaveableObject):
     """A resource variable, at a fraction of the cost of TensorFlow's saveable."""
 
     def __init__(self, variable: tf.Variable, name: str) -> None:
-        self.op, self.name = variable, name
+        self.op = variable
+        self.name = name
 
     @property
     def specs(self) -> list[SaveSpec]:
@@ -99,7 +102,8 @@ class VariableSaveable(SaveableObject):
         return [SaveSpec(variable.read_value, "", self.name, variable.dtype, variable.device)]
 
     def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Shapes) -> None:
-        (value,), variable = restored_tensors, self.op
+        (value,) = restored_tensors
+        variable = self.op
         if restored_shapes is not None:
             value = tf.reshape(value, restored_shapes[0])
         if compat.shape_tuple(value) != compat.dims(variable.shape):  # The kernel would not object.
@@ -145,7 +149,7 @@ class CheckedSaveable(SaveableObject):
         return keys
 
     def _records(self, session: tf.compat.v1.Session | None = None) -> dict[str, str]:
-        """What to store beside its tensors, by key, for `_prepare` to read."""
+        """Returns what to store beside its tensors, by key, for `_prepare` to read."""
         return {}
 
     def restore(

@@ -14,7 +14,7 @@ TABLES = (_Dense, tf.lookup.experimental.MutableHashTable)
 
 
 def expected_shape(saveable: compat.SaveableObject, spec: compat.SaveSpec) -> tf.TensorShape | None:
-    """None if any shape will do, or if it cannot be known."""
+    """Returns None if any shape will do, or if it cannot be known."""
     if isinstance(saveable, saveables.VariableSaveable | saveables.UninitializedSaveable):
         return saveable.op.shape
     if type(saveable).__module__.startswith("tensorflow."):
@@ -23,33 +23,37 @@ def expected_shape(saveable: compat.SaveableObject, spec: compat.SaveSpec) -> tf
         # Their tensors may be a container's contents, whose present size means nothing.
         return next((variable.shape for variable in variables(saveable)), None)
     checked = isinstance(spec, saveables.SaveSpec) or isinstance(saveable.op, tf.Variable)
-    return spec.tensor.shape if checked and not saveables.is_lazy(spec) else None
+    if checked and not saveables.is_lazy(spec):
+        return spec.tensor.shape
+    return None
 
 
 def variables(saveable: compat.SaveableObject) -> list[tf.Variable]:
-    """The variables that one of our saveables, or of TensorFlow's, stands for."""
+    """Returns the variables that one of our saveables, or of TensorFlow's, stands for."""
     is_known = type(saveable).__module__.startswith(("tensorflow.", "tf_ckpt_ext."))
     holders = [saveable.op, *vars(saveable).values()] if is_known else []
     return [holder for holder in holders if isinstance(holder, tf.Variable)]
 
 
 def for_reshape(saveable: compat.SaveableObject, tensors: Sequence[tf.Tensor]) -> saveables.Shapes:
-    """The shapes that `Saver(reshape=True)` hands to a saveable."""
-    found = []
+    """Returns the shapes that `Saver(reshape=True)` hands to a saveable."""
+    wanted = []
     for spec, tensor in zip(saveable.specs, tensors, strict=True):
         lazy = saveables.is_lazy(spec)
         shape = expected_shape(saveable, spec) if lazy else spec.tensor.shape
         if shape is None or not shape.is_fully_defined():
             shape = tf.shape(tensor if lazy else spec.tensor)
-        found.append(shape)
-    return found
+        wanted.append(shape)
+    return wanted
 
 
 def _table_shape(table: compat.Trackable, key: str) -> tf.TensorShape:
     is_dense = isinstance(table, _Dense)
     if key.endswith("values"):
         return _rows(compat.table_value_shape(table), is_dense)
-    key_shape = tf.convert_to_tensor(compat.table_empty_key(table)).shape if is_dense else []
+    key_shape = []
+    if is_dense:
+        key_shape = tf.convert_to_tensor(compat.table_empty_key(table)).shape
     return _rows(key_shape, is_dense)
 
 

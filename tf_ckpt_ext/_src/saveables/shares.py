@@ -22,12 +22,12 @@ def key_for(rank: int, key: str) -> str:
 
 
 def are_own(record: records.Record | None) -> bool:
-    """Whether each worker reads what it saved. Otherwise all read the chief's values."""
+    """Returns whether each worker reads what it saved. Otherwise all read the chief's values."""
     return cluster.workers() == (record["workers"] if record else 1)
 
 
 def own_keys(record: records.Record | None, entries: Mapping[str, index.Entry]) -> dict[str, str]:
-    """Where this worker's values are stored, by the keys that the chief's have."""
+    """Returns where this worker's values are stored, by the keys that the chief's have."""
     keys = record["keys"] if record and are_own(record) else []
     stored = {key: key_for(cluster.rank(), key) for key in keys}
     return {key: own for key, own in stored.items() if own in entries}

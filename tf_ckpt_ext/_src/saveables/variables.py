@@ -19,15 +19,22 @@ def is_trainable(obj: compat.Trackable) -> bool:
 
 
 def unwrapped(obj: compat.Trackable) -> compat.Trackable:
-    """A Keras variable's `tf.Variable`, if it has one yet. `.value` could be a cast or a copy."""
+    """Returns a Keras variable's `tf.Variable`, if it has one yet.
+
+    `.value` could be a cast or a copy.
+    """
     if type(obj) in PLAIN or not isinstance(obj, compat.KerasVariable):
         return obj
     variable = compat.backend_variable(obj)
-    return obj if variable is None else variable
+    if variable is None:
+        return obj
+    return variable
 
 
 def name_of(obj: compat.Trackable) -> str:
-    """The name by which the user and a Saver know a variable. Empty for anything else."""
+    """Returns the name by which the user and a Saver know a variable. Empty for anything else."""
     if type(obj) in PLAIN or isinstance(obj, tf.Variable):
         return obj.name.partition(":")[0]
-    return obj.path if isinstance(obj, compat.KerasVariable) else ""
+    if not isinstance(obj, compat.KerasVariable):
+        return ""
+    return obj.path

@@ -37,7 +37,10 @@ class Evaluated(saveables_lib.SaveableObject):
         specs = []
         for spec in inner.specs:
             lazy = saveables_lib.is_lazy(spec)
-            tensor = capture.evaluate(spec) if lazy and evaluate else compat.spec_source(spec)
+            if lazy and evaluate:
+                tensor = capture.evaluate(spec)
+            else:
+                tensor = compat.spec_source(spec)
             is_unplaced = isinstance(spec, saveables_lib.SaveSpec) and not spec.device
             if tensor is not None:
                 specs.append(
@@ -55,12 +58,16 @@ class Evaluated(saveables_lib.SaveableObject):
 
     @property
     def device(self) -> str:
-        return self.specs[0].device if self.specs else ""
+        if not self.specs:
+            return ""
+        return self.specs[0].device
 
     def restore(
         self, restored_tensors: Sequence[tf.Tensor], restored_shapes: saveables_lib.Shapes
     ) -> tf.Operation | None:
-        wanted = shapes.for_reshape(self._inner, restored_tensors) if self._reshape else None
+        wanted = None
+        if self._reshape:
+            wanted = shapes.for_reshape(self._inner, restored_tensors)
         return self._inner.restore(restored_tensors, wanted)
 
 
@@ -150,7 +157,7 @@ class SaverBuilder(_SingleEvaluation):
 
 
 def reads_its_own_way(builder: _Base, *methods: str) -> bool:
-    """Whether a user's builder overrides how tensors are read."""
+    """Returns whether a user's builder overrides how tensors are read."""
     known = (_Base, compat.BulkSaverBuilder, SaverBuilder)
     return any(
         getattr(getattr(builder, method), "__func__", None)
@@ -192,7 +199,7 @@ class _CapturedForBuilder(Captured):
 
 
 def with_single_evaluation(builder: _Base) -> _Base:
-    """A view of `builder`, sharing its attributes, that evaluates each spec once."""
+    """Returns a view of `builder`, sharing its attributes, that evaluates each spec once."""
     if isinstance(builder, _SingleEvaluation):
         return builder
     view: _Base = object.__new__(_mixed(builder.__class__))
@@ -202,4 +209,6 @@ def with_single_evaluation(builder: _Base) -> _Base:
 
 @functools.cache
 def _mixed(cls: type) -> type:
-    return _SingleEvaluation if cls is _Base else type(cls.__name__, (_SingleEvaluation, cls), {})
+    if cls is _Base:
+        return _SingleEvaluation
+    return type(cls.__name__, (_SingleEvaluation, cls), {})

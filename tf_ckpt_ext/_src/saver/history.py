@@ -34,26 +34,28 @@ class Sparers:
 
 def _keys_of_values(entries: Mapping[str, index.Entry]) -> list[str]:
     """Without those that come and go in an unchanged program, or that nobody would miss."""
-    return [
-        key
-        for key, entry in entries.items()
-        if entry.dtype not in (tf.string, tf.variant)
-        and not key.startswith(records.PREFIX)
-        and "_array_" not in key
-        and not seeds.is_seed_key(key)
-    ]
+    keys = []
+    for key, entry in entries.items():
+        if (
+            entry.dtype not in (tf.string, tf.variant)
+            and not key.startswith(records.PREFIX)
+            and "_array_" not in key
+            and not seeds.is_seed_key(key)
+        ):
+            keys.append(key)
+    return keys
 
 
 def dated(prefixes: Sequence[str], view: DirectoryView) -> Dated:
-    """Those that exist, with the times of their files."""
-    found = ((prefix, view.checkpoint_files(files.absolute(prefix))) for prefix in prefixes)
-    return [(prefix, files.modified(paths[-1])) for prefix, paths in found if paths]
+    """Returns those that exist, with the times of their files."""
+    with_files = ((prefix, view.checkpoint_files(files.absolute(prefix))) for prefix in prefixes)
+    return [(prefix, files.modified(paths[-1])) for prefix, paths in with_files if paths]
 
 
 def prune_for_saver(
     listed: Dated, max_to_keep: int, every_n_hours: float, next_preserved: float, *, catch_up: bool
 ) -> tuple[Dated, Pruning, float]:
-    """The rule of `tf.compat.v1.train.Saver`, which drops one checkpoint for each save.
+    """Returns the rule of `tf.compat.v1.train.Saver`, which drops one checkpoint for each save.
 
     With `catch_up`, all above the limit go. The first checkpoint after the time `next_preserved`
     stays on disk for good. Returns the new list, what may be deleted, and the next such time.

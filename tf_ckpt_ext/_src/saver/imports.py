@@ -73,7 +73,9 @@ def _prefix_shared_names(meta_graph: tf.compat.v1.MetaGraphDef, prefix: str) -> 
 
     def scoped(name: bytes) -> bytes:
         is_unshared = name in (b"", compat.ANONYMOUS_NAME)
-        return name if is_unshared else prefix.encode() + name
+        if is_unshared:
+            return name
+        return prefix.encode() + name
 
     for node in meta_graph.graph_def.node:
         if "shared_name" in node.attr:

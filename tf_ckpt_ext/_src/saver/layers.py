@@ -30,17 +30,17 @@ Wholes = Mapping[str, compat.Trackable]
 
 
 def _by_path(wholes: Wholes) -> dict[str, compat.Trackable]:
-    return {
-        f"{name}/{node.path}".rstrip("/"): node.obj
-        for name, whole in wholes.items()
-        for node in var_lists.walk_whole(whole)
-        if type(node.obj) not in object_graph.LEAVES
-    }
+    objects = {}
+    for name, whole in wholes.items():
+        for node in var_lists.walk_whole(whole):
+            if type(node.obj) not in object_graph.LEAVES:
+                objects[f"{name}/{node.path}".rstrip("/")] = node.obj
+    return objects
 
 
 def records_of(wholes: Wholes) -> dict[str, str | bytes]:
-    """The entries to add to a checkpoint, by key."""
-    found: dict[str, str | bytes] = {}
+    """Returns the entries to add to a checkpoint, by key."""
+    by_key: dict[str, str | bytes] = {}
     digests = {}
     fields: records.Record = {name: {} for name in _IDENTITY.fields}
     for path, obj in _by_path(wholes).items():
@@ -52,12 +52,12 @@ def records_of(wholes: Wholes) -> dict[str, str | bytes]:
             fields["adapter_scales"][path] = scale
         if vocabularies.can_have(obj) and (vocabulary := vocabularies.read(obj)):
             digests[path] = vocabulary.digest
-            found[vocabularies.key_of(vocabulary.digest)] = vocabulary.data
+            by_key[vocabularies.key_of(vocabulary.digest)] = vocabulary.data
     if digests:
-        found[_VOCABULARIES_KEY] = _VOCABULARIES.encode(digests=digests)
+        by_key[_VOCABULARIES_KEY] = _VOCABULARIES.encode(digests=digests)
     if any(fields.values()):
-        found[_IDENTITY_KEY] = _IDENTITY.encode(**fields)
-    return found
+        by_key[_IDENTITY_KEY] = _IDENTITY.encode(**fields)
+    return by_key
 
 
 def add_to(plan: Plan, wholes: Wholes, bundle: Bundle) -> None:

@@ -64,15 +64,15 @@ def _were_never_saved(keys: Sequence[str], stored_names: Container[str]) -> bool
 
 def doubled_model(plan: Plan, bundle: Bundle) -> list[Problem]:
     """Names the cause if the variables that the file lacks are twins of all that it has."""
-    found: collections.Counter[tuple[str, str]] = collections.Counter()
-    lacking = found.copy()
+    present: collections.Counter[tuple[str, str]] = collections.Counter()
+    lacking = present.copy()
     if all(request.key in bundle.entries for request in plan.requests):
         return []
     for request in plan.requests:
         if request.dtype is not None and request.dtype.is_floating:
-            counter = found if request.key in bundle.entries else lacking
+            counter = present if request.key in bundle.entries else lacking
             counter[_SUFFIX.sub("", request.key), str(request.shape)] += 1
-    if not found or found.keys() != lacking.keys() or found - lacking:
+    if not present or present.keys() != lacking.keys() or present - lacking:
         return []
     message = (
         "Each missing variable has a twin, so the model seems to be built twice in one graph, as "
@@ -90,4 +90,4 @@ def _keys_by_variable_name(names: set[str], bundle: Bundle, plan: Plan) -> dict[
         if len(keys[name]) > 1:  # TensorFlow takes the last, right or wrong.
             message = f"{name} is the name of several variables in this object-based checkpoint."
             plan.problems.append(plan_lib.missing(name, f"{message} Use its key: {keys[name]}."))
-    return {name: found[0] for name, found in keys.items()}
+    return {name: candidates[0] for name, candidates in keys.items()}

@@ -30,17 +30,17 @@ def read(meta_graph_or_file: Any) -> tf.compat.v1.MetaGraphDef:
 
 
 def _find(path: str) -> str:
-    """The meta graph of whatever stands for a checkpoint, or `path` if it is one itself."""
-    meta, view = path, DirectoryView.around(path)
+    """Returns the meta graph of whatever stands for a checkpoint, or `path` if it is one itself."""
+    meta = path
+    view = DirectoryView.around(path)
     is_file = files.size(path) is not None
     is_v1 = is_file and files.size(compat.meta_graph_filename(path)) is not None
     if not is_file or is_v1 or layout.v2_prefix(path) or locate.as_directory(path):
         try:
-            meta = (
-                path
-                if path.endswith(".meta")
-                else compat.meta_graph_filename(locate.resolve(path, view))
-            )
+            if path.endswith(".meta"):
+                meta = path
+            else:
+                meta = compat.meta_graph_filename(locate.resolve(path, view))
         except errors.CheckpointNotFoundError as error:
             raise error._with_tf_types(OSError, phrase="File does not exist") from None
     if meta.endswith(".meta"):

@@ -279,7 +279,10 @@ class Saver(tf.compat.v1.train.Saver):
     def _numbered(self, sess: tf.compat.v1.Session | None, save_path: str, step: object) -> str:
         if step is None:
             return save_path
-        number = step if isinstance(step, numbers.Integral) else _v1.train.global_step(sess, step)
+        if isinstance(step, numbers.Integral):
+            number = step
+        else:
+            number = _v1.train.global_step(sess, step)
         return f"{save_path}-{int(number):0{8 if self._pad_step_number else 1}d}"
 
     def _put_back_iterators(self, sess: tf.compat.v1.Session | None, prefix: str | None) -> None:
@@ -288,7 +291,8 @@ class Saver(tf.compat.v1.train.Saver):
         That op may have initialized an iterator, which TensorFlow's Saver would have refused to
         restore. This save is the first that we hear of it, and comes before any step.
         """
-        restored, self._restored = self._restored, None
+        restored = self._restored
+        self._restored = None
         if not (restored and prefix and self._is_in_managed_session and self._iterators):
             return
         session, restored_prefix = restored
@@ -398,7 +402,9 @@ class Saver(tf.compat.v1.train.Saver):
         # A MonitoredTrainingSession calls this after its restore.
         self._is_in_managed_session = self._restored is not None
         prefixes = list(map(files.user_path, checkpoint_paths))
-        dated = history.dated(prefixes, DirectoryView.around(prefixes[0])) if prefixes else []
+        dated = []
+        if prefixes:
+            dated = history.dated(prefixes, DirectoryView.around(prefixes[0]))
         self.set_last_checkpoints_with_time(dated)
 
     def export_meta_graph(
@@ -441,9 +447,12 @@ class Saver(tf.compat.v1.train.Saver):
             MismatchError: It lacks a name, or has another shape or dtype under one.
             PipelineChangedError: A saved position belongs to another input pipeline.
         """
-        started, is_eager = time.time(), tf.executing_eagerly()
+        started = time.time()
+        is_eager = tf.executing_eagerly()
         options = RestoreOptions(True, on_pipeline_change, memory_limit, self._reshape)
-        saveables = self._eager_saveables() if is_eager and save_path is not None else []
+        saveables = []
+        if is_eager and save_path is not None:
+            saveables = self._eager_saveables()
         if self._is_empty:
             return
         if save_path is None:
@@ -502,7 +511,7 @@ class Saver(tf.compat.v1.train.Saver):
         return bundle, assignment.prepare(plan, values).run
 
     def _wholes(self) -> layers.Wholes:
-        """The modules, optimizers and the like in `var_list`."""
+        """Returns the modules, optimizers and the like in `var_list`."""
         named = self._var_list if isinstance(self._var_list, Mapping) else {}
         return {name: value for name, value in named.items() if var_lists.is_composite(value)}
 

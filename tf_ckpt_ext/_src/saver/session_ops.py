@@ -57,11 +57,10 @@ class SaverOps:
     ) -> None:
         keys = self._checked_keys(bundle, wholes)
         absent = self._items.keys() - keys.keys()
-        restarting = [
-            s
-            for s in self._iterators
-            if not ops.should_restore_position(s, bundle, options, session)
-        ]
+        restarting = []
+        for s in self._iterators:
+            if not ops.should_restore_position(s, bundle, options, session):
+                restarting.append(s)
         reads = [read for read in self._reads if absent.isdisjoint(read.outputs)]
         assignments = self._assignments(keys, restarting)
         # Once the first op has assigned, a writer must not be able to stop the others.
@@ -171,22 +170,26 @@ def _initialize_seeds(
 
 def _constant(tensor: tf.Tensor) -> np.ndarray | None:
     """As `tf.get_static_value`, which would forbid feeding the tensor."""
-    return tf.make_ndarray(tensor.op.get_attr("value")) if tensor.op.type == "Const" else None
+    if tensor.op.type != "Const":
+        return None
+    return tf.make_ndarray(tensor.op.get_attr("value"))
 
 
 def _ungrouped(op: tf.Operation) -> list[tf.Operation]:
     def members(group: tf.Operation) -> list[tf.Operation]:
-        return group.control_inputs if group.type == "NoOp" else []
+        if group.type != "NoOp":
+            return []
+        return group.control_inputs
 
     return [member for member in walk.reachable([op], members) if member.type != "NoOp"]
 
 
 def _read_by(op: tf.Operation) -> list[tf.Tensor]:
-    """The outputs of RestoreV2 ops that `op` takes its values from."""
+    """Returns the outputs of RestoreV2 ops that `op` takes its values from."""
 
     def sources(op: tf.Operation) -> list[tf.Operation]:
-        found = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-        return [s for s in found if s.type not in ("RestoreV2", "VariableV2", "VarHandleOp")]
+        earlier = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        return [s for s in earlier if s.type not in ("RestoreV2", "VariableV2", "VarHandleOp")]
 
     inputs = (tensor for user in walk.reachable([op], sources) for tensor in user.inputs)
     return [tensor for tensor in inputs if tensor.op.type == "RestoreV2"]
@@ -196,9 +199,9 @@ def _destination(tensor: tf.Tensor, reshaped: bool = False) -> tuple[tf.TensorSh
     """The shape that `tensor` must have where it is assigned, and whether it is reshaped first."""
     for op in tensor.consumers():
         if op.type in ("Identity", "Reshape") and op.inputs[0] is tensor:
-            found = _destination(op.outputs[0], reshaped or op.type == "Reshape")
-            if found[0] is not None:
-                return found
+            destination = _destination(op.outputs[0], reshaped or op.type == "Reshape")
+            if destination[0] is not None:
+                return destination
         elif op.type == "Assign" and (reshaped or op.get_attr("validate_shape")):
             return op.inputs[0].shape, reshaped
         elif op.type == "AssignVariableOp" and op.inputs[0].op.type == "VarHandleOp":

@@ -21,20 +21,24 @@ _DISTRIBUTED_VARIABLES = (tf.distribute.DistributedValues, compat.ShardedVariabl
 
 
 def is_python_state(saveable: compat.SaveableObject) -> bool:
-    """Whether its value is outside any graph, so that a session must be fed it."""
+    """Returns whether its value is outside any graph, so that a session must be fed it."""
     return isinstance(saveable, saveables.PythonStateSaveable | python_state.StateSaveable)
 
 
 def to_saveables(var_list: VarList) -> Saveables:
     """The saveables for a Saver's `var_list`, under TensorFlow's keys wherever it has some."""
-    pairs = var_list.items() if isinstance(var_list, Mapping) else _with_names(var_list)
-    found = [
-        s
-        for name, value in sorted(pairs, key=lambda p: p[0])
-        for s in _entry_saveables(value, name)
-    ]
-    ops, keys = set(), set()
-    for saveable in found:
+    pairs: Iterable[tuple[str, object]]
+    if isinstance(var_list, Mapping):
+        pairs = var_list.items()
+    else:
+        pairs = _with_names(var_list)
+    collected = []
+    for name, value in sorted(pairs, key=lambda p: p[0]):
+        for s in _entry_saveables(value, name):
+            collected.append(s)
+    ops = set()
+    keys = set()
+    for saveable in collected:
         if saveable.op is not None and id(saveable.op) in ops:
             raise ValueError(f"The same saveable will be restored with two names: {saveable.name}")
         ops.add(id(saveable.op))
@@ -46,7 +50,7 @@ def to_saveables(var_list: VarList) -> Saveables:
                     f"shared_name '{key[0]}' were passed to the Saver.)"
                 )
             keys.add(key)
-    return found
+    return collected
 
 
 def _keys(saveable: compat.SaveableObject) -> list[tuple[str, str]]:
@@ -70,14 +74,16 @@ class Collector:
             return to_saveables(var_list)
         key = list(var_list) if isinstance(var_list, Mapping) else None, list(map(id, values))
         if key != self._key:
-            self._saveables, self._key = to_saveables(var_list), key
+            self._saveables = to_saveables(var_list)
+            self._key = key
         return self._saveables
 
 
 def _with_names(var_list: VarList) -> Iterable[tuple[str, object]]:
     if not isinstance(var_list, list | tuple | set):
         return compat.op_list_to_dict(var_list).items()  # Raises.
-    ours, rest = {}, []
+    ours = {}
+    rest = []
     for item in tf.nest.flatten(list(var_list)):
         if isinstance(item, iterator_ops.KINDS):
             item = IteratorSaveable(item)
@@ -130,7 +136,7 @@ def is_composite(obj: compat.Trackable) -> bool:
 
 
 def _entry_saveables(value: compat.Trackable, name: str) -> Saveables:
-    """The saveables for one entry of a `var_list` dict."""
+    """Returns the saveables for one entry of a `var_list` dict."""
     value = variables.unwrapped(value)
     if collect.is_eager_variable(value) and isinstance(name, str):
         return [saveables.VariableSaveable(value, name)]
@@ -145,25 +151,30 @@ def _entry_saveables(value: compat.Trackable, name: str) -> Saveables:
         return list(compat.saveables_for_op(value, name))
     nodes = walk_whole(value)
     omissions.report(nodes)
-    found = list(compat.saveables_for_op(nodes[0].obj, name)) if nodes else []
+    collected = list(compat.saveables_for_op(nodes[0].obj, name)) if nodes else []
     for node in nodes[1:]:
         stem = f"{name}/{node.path}{naming.ATTRIBUTES}"
-        found += (
+        collected += (
             _entry_saveables(node.obj, stem + naming.VARIABLE_VALUE)
             if variables.is_variable(node.obj)
             else collect.object_saveables(node.obj, stem)[0]
         )
-    return found
+    return collected
 
 
 def walk_whole(value: compat.Trackable) -> list[object_graph.Node]:
-    """The objects that a Saver saves under one name. An optimizer's model is not among them."""
+    """Returns the objects that a Saver saves under one name.
+
+    An optimizer's model is not among them.
+    """
 
     def own_children(obj: compat.Trackable) -> children.Children:
-        found = children.children(obj)
+        by_name = children.children(obj)
         if identity.is_optimizer(obj):
-            found.pop(object_graph.BORROWED, None)
-        return found
+            by_name.pop(object_graph.BORROWED, None)
+        return by_name
 
     root = children.node_for(value)
-    return [] if root is None else object_graph.walk(root, own_children)
+    if root is None:
+        return []
+    return object_graph.walk(root, own_children)

@@ -136,8 +136,8 @@ def _check_manifest(path: str, run: str) -> tuple[bytes | None, str | None]:
     except (errors.CheckpointError, ValueError) as error:
         raise failure(path, f"{manifest} cannot be read. {error}") from None
     for file, size in sizes.items():
-        if (found := files.size(file)) != size:
-            now = "is missing" if found is None else f"has {found:,}"
+        if (actual := files.size(file)) != size:
+            now = "is missing" if actual is None else f"has {actual:,}"
             raise failure(path, f"{file} had {size:,} bytes and {now}.")
     return spec, fields.get("digest")
 
@@ -147,7 +147,11 @@ def _compression(path: str) -> str:
     head = files.read(path, 0, 12) or b""
     if index.checksum(head[:8]) == head[8:]:
         return ""
-    return "GZIP" if head[:2] == b"\x1f\x8b" else "ZLIB" if head[:1] == b"\x78" else "SNAPPY"
+    if head[:2] == b"\x1f\x8b":
+        return "GZIP"
+    if head[:1] == b"\x78":
+        return "ZLIB"
+    return "SNAPPY"
 
 
 def _require_content(path: str, data_files: list[str]) -> None:
@@ -196,5 +200,9 @@ def _source_size(path: str) -> int | None:
         return None
     if source.op == "RangeDataset":
         return len(range(*(graph.constant(source, name) for name in ("start", "stop", "step"))))
-    slices = graph.constant(source, "components") if source.op == "TensorSliceDataset" else None
-    return None if slices is None else len(slices)
+    slices = None
+    if source.op == "TensorSliceDataset":
+        slices = graph.constant(source, "components")
+    if slices is None:
+        return None
+    return len(slices)

@@ -69,7 +69,9 @@ def load_dataset(
         read_through(snapshot, spec)  # A reader may drop elements, so its count proves nothing.
         return reader_func(Reader(snapshot, spec).parts())
     elements = Reader(snapshot, spec).elements()
-    return _Loaded(elements, snapshot) if tf.executing_eagerly() else elements
+    if not tf.executing_eagerly():
+        return elements
+    return _Loaded(elements, snapshot)
 
 
 def inspect(path: str, wait: bool = False, timeout: float | None = None) -> Snapshot:
@@ -80,18 +82,19 @@ def inspect(path: str, wait: bool = False, timeout: float | None = None) -> Snap
         except contents.Unfinished as unfinished:
             cause = str(unfinished)
         if not wait or time.monotonic() >= deadline:
-            advice = (
-                f"The timeout of {timeout} seconds has passed."
-                if wait
-                else "Pass wait=True to wait for it."
-            )
+            if wait:
+                advice = f"The timeout of {timeout} seconds has passed."
+            else:
+                advice = "Pass wait=True to wait for it."
             error = contents.failure(path, f"{cause} {advice}")
             raise error._with_tf_types(tf.errors.NotFoundError)
         time.sleep(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))
 
 
 def compression_name(compression: str | None) -> str:
-    return "" if compression in (None, "NONE") else str(compression)
+    if compression in (None, "NONE"):
+        return ""
+    return str(compression)
 
 
 def _agreed_spec(snapshot: Snapshot, given: object) -> object:

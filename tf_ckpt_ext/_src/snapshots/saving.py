@@ -54,9 +54,12 @@ def save_dataset(
     compression = loading.compression_name(compression)
     _require_loadable(dataset, compression)
     if not tf.executing_eagerly():
-        path = path if tf.is_tensor(path) else files.user_path(path)
+        if not tf.is_tensor(path):
+            path = files.user_path(path)
         operation = dataset.save(path, compression, shard_func)
-        return None if tf.inside_function() else operation
+        if tf.inside_function():
+            return None
+        return operation
     if checkpoint_args and "checkpoint" in checkpoint_args:
         raise ValueError("`checkpoint_args` are not allowed to include 'checkpoint'.")
     directory = files.user_path(path)

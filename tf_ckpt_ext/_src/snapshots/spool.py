@@ -44,7 +44,9 @@ def spool(
 
 def _mode_for(dataset: tf.data.Dataset) -> str:
     """With a stored state, a save that goes on need not read its data again."""
-    return "state" if Source(dataset).can_store_state else "replay"
+    if Source(dataset).can_store_state:
+        return "state"
+    return "replay"
 
 
 def _resume(checkpoint: tf.train.Checkpoint, prefix: str | None, folder: str) -> bool:

@@ -102,18 +102,19 @@ class Bundle:
                     )
 
     def _check_sizes(self) -> None:
-        problems, missing = [], False
+        problems = []
+        missing = False
         for shard, needed in self._needed.items():
             path = self._data_file(shard)
-            found = files.size(path)
-            if found is None or found < needed:
+            actual = files.size(path)
+            if actual is None or actual < needed:
                 # Any other content under the file's name has none of its tensors.
-                whole = -1 if found is None or diagnosis.other_kind(path) else found
+                whole = -1 if actual is None or diagnosis.other_kind(path) else actual
                 lost = [e.key for e in self._index.extents if e.shard == shard and e.end > whole]
                 problems.append(
                     diagnosis.problem(path, diagnosis.explain_data_file(path, needed), lost)
                 )
-                missing |= found is None
+                missing |= actual is None
         if problems:
             raise diagnosis.error(problems, missing=missing)
 
@@ -135,7 +136,7 @@ class Bundle:
         return digest_of(self._index_bytes)
 
     def unchanged(self) -> bool:
-        """Whether all that was read since opening came from one save."""
+        """Returns whether all that was read since opening came from one save."""
         if self._is_settled and self._pinned_prefix and not self.is_v1:
             # A file that is held open can still be written over in place, as `cp` does.
             return files.read(self._pinned_prefix + ".index") == self._index_bytes
@@ -183,15 +184,19 @@ class Bundle:
         """RestoreV2 globs its prefix and has no escape, so a path with `[ ] * ?` gets an alias."""
         is_together = all(path.startswith(self._stem) for path in self._files().values())
         is_literal = not _GLOB.search(self._stem)
-        return self._source if is_literal and is_together else self._alias(lasting=False)
+        if is_literal and is_together:
+            return self._source
+        return self._alias(lasting=False)
 
     @property
     def _stem(self) -> str:
         """What the names of all the files start with."""
-        return layout.stem(self._source) if self.is_v1 else self._source
+        if self.is_v1:
+            return layout.stem(self._source)
+        return self._source
 
     def _files(self) -> dict[str, str]:
-        """The files, by what follows the stem in their names."""
+        """Returns the files, by what follows the stem in their names."""
         if self.is_v1:
             return {path[len(self._stem) :]: path for path in layout.v1_files(self._source)}
         shards = self._index.shards
@@ -202,7 +207,7 @@ class Bundle:
         return aliases.make(self, self._files(), lasting=lasting) + self._source[len(self._stem) :]
 
     def text(self, key: str, *, directly: bool = False) -> bytes | None:
-        """A scalar string entry, if there is one.
+        """Returns a scalar string entry, if there is one.
 
         A kernel lists the whole directory for each read, which `directly` avoids. So does a graph
         program, in which a kernel would start an eager context.
@@ -240,7 +245,9 @@ class Bundle:
 
     def record(self, key: str, kind: records.Kind) -> records.Record | None:
         data = self.text(key, directly=True)
-        return kind.decode(data, f"{key} in {self.prefix}") if data else None
+        if not data:
+            return None
+        return kind.decode(data, f"{key} in {self.prefix}")
 
     def read(
         self, requests: Sequence[TensorRequest], io_device: str | None = None
@@ -263,7 +270,8 @@ class Bundle:
             sizes = [entries[n].size + _BYTES_PER_LOOKUP for n in positions]
             parts = min(threads.cores(), max(1, sum(sizes) // _BYTES_PER_THREAD))
             batches += [(host, run) for run in threads.balance(positions, sizes, parts)]
-        tensors, prefix = [None] * len(requests), self.kernel_prefix
+        tensors = [None] * len(requests)
+        prefix = self.kernel_prefix
 
         def read_batch(batch: tuple[str, list[int]]) -> None:
             host, positions = batch
@@ -271,21 +279,21 @@ class Bundle:
             for start in range(0, len(positions), _TENSORS_PER_OP):
                 some = positions[start : start + _TENSORS_PER_OP]
                 with compat.eagerly_on(host or "CPU:0"):
-                    found = tf.raw_ops.RestoreV2(
+                    outputs = tf.raw_ops.RestoreV2(
                         prefix=tf.constant(prefix),
                         tensor_names=tf.constant([requests[n].key for n in some]),
                         shape_and_slices=tf.constant([requests[n].slice_spec for n in some]),
                         dtypes=[entries[n].dtype for n in some],
                     )
                     compat.wait_for_ops(host)
-                for position, tensor in zip(some, found, strict=True):
+                for position, tensor in zip(some, outputs, strict=True):
                     tensors[position] = tensor
 
         threads.each(read_batch, batches, len(batches))
         return tensors
 
     def size_of(self, requests: Iterable[TensorRequest]) -> int:
-        """About how many bytes reading `requests` takes."""
+        """Returns about how many bytes reading `requests` takes."""
         total = 0
         for request in requests:
             entry = self.entries[request.key]
@@ -294,7 +302,7 @@ class Bundle:
         return total
 
     def has_all_slices(self, key: str) -> bool:
-        """False for a partitioned tensor of which only some slices were saved."""
+        """Returns False for a partitioned tensor of which only some slices were saved."""
         entry = self.entries[key]
         return not entry.slices or sum(map(index.elements, entry.slices)) >= math.prod(entry.shape)
 
@@ -328,11 +336,10 @@ class Bundle:
         self, batch_bytes: int = _BYTES_PER_CHECK, progress: Callable[[int], None] | None = None
     ) -> list[str]:
         """Reads every tensor, `batch_bytes` at a time, and describes the files that fail."""
-        requests = [
-            TensorRequest(key, slice_spec)
-            for key, entry in self.entries.items()
-            for slice_spec in entry.slices or [""]
-        ]
+        requests = []
+        for key, entry in self.entries.items():
+            for slice_spec in entry.slices or [""]:
+                requests.append(TensorRequest(key, slice_spec))
         sizes = [self.size_of([request]) for request in requests]
         failed: set[str] = set()
         reporting = threading.Lock()
@@ -374,7 +381,7 @@ class Bundle:
 
 
 def is_intact(prefix: str, view: DirectoryView | None = None) -> bool:
-    """Whether a checkpoint is there, and passes all its checksums."""
+    """Returns whether a checkpoint is there, and passes all its checksums."""
     with contextlib.suppress(errors.CorruptCheckpointError, errors.CheckpointNotFoundError):
         return not Bundle(prefix, view).find_damage()
     return False

@@ -33,7 +33,7 @@ def delete(path: str) -> None:
 
 
 def _is_staged(path: str) -> bool:
-    """Whether `path` is a staging folder, or lies in one with no link on the way down."""
+    """Returns whether `path` is a staging folder, or lies in one with no link on the way down."""
     directory, name = files.split(path)
     if layout.is_staging_name(name) and _is_folder(path):
         return True

@@ -61,8 +61,8 @@ def other_kind(
 ) -> str | None:
     """If the file is empty or of another kind, says so."""
     head = None if files.size(path) is None else files.read(path, 0, 1024)
-    found = (kind for start, kind in kinds if head is not None and re.match(start, head))
-    return next(found, None)
+    matching = (kind for start, kind in kinds if head is not None and re.match(start, head))
+    return next(matching, None)
 
 
 def refuse_foreign(path: str) -> None:
@@ -79,8 +79,8 @@ def describe_other_files(directory: str) -> str:
     paths = (
         files.join(directory, name) for name in sorted(files.listing(directory))[-_MOST_FILES:]
     )
-    found = [f"{path} {kind}." for path in paths if (kind := other_kind(path, _OTHER_FORMATS))]
-    return " ".join(found[-3:])
+    sentences = [f"{path} {kind}." for path in paths if (kind := other_kind(path, _OTHER_FORMATS))]
+    return " ".join(sentences[-3:])
 
 
 def explain_missing(path: str) -> str:
@@ -98,18 +98,20 @@ def explain_index(path: str, malformed: index.Malformed) -> str:
 
 
 def explain_data_file(path: str, needed: int, *, all_failed: bool = False) -> str:
-    """The cause behind a data file that is missing, is short or fails checksums."""
-    found = files.size(path)
-    if found is None:
+    """Returns the cause behind a data file that is missing, is short or fails checksums."""
+    actual = files.size(path)
+    if actual is None:
         return f"{explain_missing(path)}: the index needs {needed:,} bytes of it"
-    sizes = f"the index needs {needed:,} bytes, the file has {found:,}"
-    if found != needed and (kind := other_kind(path)):
+    sizes = f"the index needs {needed:,} bytes, the file has {actual:,}"
+    if actual != needed and (kind := other_kind(path)):
         return f"{kind} ({sizes})"
-    if found < needed:
+    if actual < needed:
         # One byte pair in 65,536 of random data is CRLF, so a conversion loses very little.
-        converted = _line_ends(path, grown=False) if needed - found < needed / 4000 else ""
+        converted = ""
+        if needed - actual < needed / 4000:
+            converted = _line_ends(path, grown=False)
         return f"is truncated: {sizes}{converted or '. Or the index is from another save'}"
-    if found > needed:
+    if actual > needed:
         cause = _line_ends(path, grown=True) or ". The index is likely from another save"
         return f"fails its checksums and is too long: {sizes}{cause}"
     if all_failed:
@@ -121,19 +123,26 @@ def _line_ends(path: str, *, grown: bool) -> str:
     sample = files.read(path, 0, _SAMPLE) or b""
     pairs = sample.count(b"\r\n")
     converted = 0 < pairs == sample.count(b"\n") if grown else not pairs
-    return ". Its line ends were likely converted by a text-mode transfer" if converted else ""
+    if not converted:
+        return ""
+    return ". Its line ends were likely converted by a text-mode transfer"
 
 
 def problem(path: str, cause: str, lost: Sequence[str] | None = None) -> str:
-    """One file's damage. `lost` is None where no tensor can be read."""
-    names = "every tensor" if lost is None else text.some(map(text.printable, lost))
+    """Returns one file's damage. `lost` is None where no tensor can be read."""
+    if lost is None:
+        names = "every tensor"
+    else:
+        names = text.some(map(text.printable, lost))
     shared = text.some(_sharers(path), 100)
-    also = f" These checkpoints share the file, and are damaged too: {shared}." if shared else ""
+    also = ""
+    if shared:
+        also = f" These checkpoints share the file, and are damaged too: {shared}."
     return f"{path} {cause}.\nLost: {names}.{also}"
 
 
 def _sharers(path: str) -> list[str]:
-    """The other checkpoints that an incremental save has linked a data file into."""
+    """Returns the other checkpoints that an incremental save has linked a data file into."""
     if not files.has_other_links(path):
         return []
     directory, name = files.split(path)
@@ -143,6 +152,8 @@ def _sharers(path: str) -> list[str]:
 
 
 def error(problems: Sequence[str], *, missing: bool = False) -> errors.CorruptCheckpointError:
-    """The error for `problems`. For a `missing` file, stock raises NotFoundError."""
+    """Returns the error for `problems`. For a `missing` file, stock raises NotFoundError."""
     damage = errors.CorruptCheckpointError("\n".join(problems))
-    return damage._with_tf_types(tf.errors.NotFoundError) if missing else damage
+    if not missing:
+        return damage
+    return damage._with_tf_types(tf.errors.NotFoundError)

@@ -52,7 +52,7 @@ class Status(NamedTuple):
 
 
 def is_local(path: str) -> bool:
-    """Whether `path` is written without a scheme."""
+    """Returns whether `path` is written without a scheme."""
     return not _SCHEME.match(path)
 
 
@@ -80,7 +80,7 @@ def absolute(path: str) -> str:
 
 
 def on_disk(path: str) -> str | None:
-    """The operating system's name for `path`, or None if it is in another file system."""
+    """Returns the operating system's name for `path`, or None if it is in another file system."""
     if path.startswith("file://"):
         path = "/" + path.removeprefix("file://").partition("/")[2]
     elif not is_local(path):
@@ -126,13 +126,15 @@ def with_name(path: str, name: str) -> str:
 
 
 def canonical(path: str) -> str:
-    """One spelling for all the paths that name the same file."""
+    """Returns one spelling for all the paths that name the same file."""
     local = on_disk(path)
-    return path.rstrip("/") if local is None else os.path.normcase(os.path.realpath(local))
+    if local is None:
+        return path.rstrip("/")
+    return os.path.normcase(os.path.realpath(local))
 
 
 def inside(paths: Iterable[str], directory: str) -> list[str]:
-    """Those of `paths` that are directly in `directory`."""
+    """Returns those of `paths` that are directly in `directory`."""
     parents = {path: split(path)[0] for path in paths}
     wanted = canonical(directory)
     matching = {parent for parent in set(parents.values()) if canonical(parent) == wanted}
@@ -140,13 +142,15 @@ def inside(paths: Iterable[str], directory: str) -> list[str]:
 
 
 def listing(directory: str) -> list[str]:
-    """The sorted names in a directory; none if it does not exist."""
+    """Returns the sorted names in a directory; none if it does not exist."""
     local = on_disk(directory)
     if local is None:
         return sorted({name.strip("/").split("/")[0] for name in _list_remote(directory)} - {""})
     try:
         # Systems differ in the error that they give for a file.
-        return [] if os.path.isfile(local) else sorted(call_os(os.listdir, local))
+        if os.path.isfile(local):
+            return []
+        return sorted(call_os(os.listdir, local))
     except tf.errors.NotFoundError:
         _refuse_broken_link(local)
         return []
@@ -156,8 +160,8 @@ def _list_remote(directory: str) -> list[str]:
     """`listdir` says "not found" for a store that cannot be reached too, and `stat` does not."""
     with contextlib.suppress(tf.errors.NotFoundError):
         return tf.io.gfile.listdir(directory)
-    found = status(directory)
-    if found and found.is_directory:
+    entry = status(directory)
+    if entry and entry.is_directory:
         return tf.io.gfile.listdir(directory)
     return []
 
@@ -182,7 +186,7 @@ def _refuse_broken_link(directory: str) -> None:
 
 
 def status(path: str) -> Status | None:
-    """None if there is nothing at `path`."""
+    """Returns None if there is nothing at `path`."""
     local = on_disk(path)
     if local is None:
         try:
@@ -195,14 +199,14 @@ def status(path: str) -> Status | None:
 
 def _status_on_disk(path: str) -> Status | None:
     try:
-        found = os.stat(path)
+        entry = os.stat(path)
     except ValueError:  # No file can have this name.
         return None
     except OSError as error:
         if error.errno in _ABSENT:
             return None
         raise
-    return Status(stat.S_ISDIR(found.st_mode), found.st_size, found.st_mtime_ns)
+    return Status(stat.S_ISDIR(entry.st_mode), entry.st_size, entry.st_mtime_ns)
 
 
 def is_link(path: str) -> bool:
@@ -213,8 +217,8 @@ def is_link(path: str) -> bool:
 def is_directory(path: str) -> bool:
     if local := on_disk(path):
         return os.path.isdir(local)
-    found = status(path)  # `isdir` would swallow every error.
-    if not (found and found.is_directory):
+    entry = status(path)  # `isdir` would swallow every error.
+    if not (entry and entry.is_directory):
         return False
     # ram:// takes the start of any file's name for a directory.
     parent, name = split(path.rstrip("/"))
@@ -237,20 +241,22 @@ def has_other_links(path: str) -> bool:
 
 
 def size(path: str) -> int | None:
-    """The size of a file, or None if there is no such file."""
-    found = status(path)
-    return None if found is None or found.is_directory else found.size
+    """Returns the size of a file, or None if there is no such file."""
+    entry = status(path)
+    if entry is None or entry.is_directory:
+        return None
+    return entry.size
 
 
 def modified(path: str) -> float:
-    found = status(path)
-    if found is None:
+    entry = status(path)
+    if entry is None:
         raise tf.errors.NotFoundError(None, None, f"{path} does not exist.")
-    return found.modified_nanoseconds / 1e9
+    return entry.modified_nanoseconds / 1e9
 
 
 def read(path: str, start: int = 0, length: int = -1) -> bytes | None:
-    """The bytes of a file, or None if there is no such file."""
+    """Returns the bytes of a file, or None if there is no such file."""
     if size(path) is None:
         return None
 
@@ -365,7 +371,8 @@ def make_directory(directory: str) -> None:
 
 def sync(path: str) -> None:
     """Flushes a file or directory to the disk, where that can be done."""
-    local, windows = on_disk(path), os.name == "nt"  # It syncs only files that are open to write.
+    local = on_disk(path)
+    windows = os.name == "nt"  # It syncs only files that are open to write.
     if local is None or (windows and is_directory(path)):
         return
     descriptor = os.open(local, os.O_RDWR if windows else os.O_RDONLY)

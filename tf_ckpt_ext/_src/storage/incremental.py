@@ -83,7 +83,9 @@ class Writer:
         """Returns those of the values that are as at the last save, and those of the others."""
         done = {name for part in linked for name in part.contents}
         same = {name for name, content in contents.items() if self._contents.get(name) == content}
-        large, small, changed = [], [], []
+        large = []
+        small = []
+        changed = []
         for value in values:
             if value[:2] in done:
                 continue
@@ -99,7 +101,9 @@ class Writer:
     def _committed_parts(self) -> list[_Part]:
         """If the last commit failed, its files' names may be those of an older save's files."""
         path, fingerprint = self._last_index
-        return self._parts if self._parts and journal.fingerprint(path) == fingerprint else []
+        if self._parts and journal.fingerprint(path) == fingerprint:
+            return self._parts
+        return []
 
 
 def _can_link(staging: str) -> bool:
@@ -137,5 +141,5 @@ def _contents(values: Sequence[Value]) -> dict[_Name, _Content]:
         if value.tensor.dtype not in (tf.string, tf.variant)
         and writing.size_of(value.tensor) >= _WORTH_HASHING
     ]
-    found = threads.each(fingerprint, hashed, threads.cores())
-    return {value[:2]: content for value, content in zip(hashed, found, strict=True)}
+    contents = threads.each(fingerprint, hashed, threads.cores())
+    return {value[:2]: content for value, content in zip(hashed, contents, strict=True)}

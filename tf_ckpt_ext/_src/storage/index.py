@@ -59,7 +59,7 @@ class Index(NamedTuple):
     shards: int
 
     def shard_sizes(self) -> dict[int, int]:
-        """How many bytes each data file must have."""
+        """Returns how many bytes each data file must have."""
         needed: dict[int, int] = {}
         for shard, _, end, _ in self.extents:
             if end > needed.get(shard, -1):
@@ -71,7 +71,8 @@ def parse(data: bytes) -> Index:
     """Parses a V2 index file."""
     rows = _rows(data)
     shards = _shard_count(rows)
-    entries, extents = {}, []
+    entries = {}
+    extents = []
     slice_sizes: dict[str, int] = {}
     slice_elements: dict[str, int] = {}
     previous = b""
@@ -83,7 +84,9 @@ def parse(data: bytes) -> Index:
         shape = tuple(dim.size for dim in proto.shape.dim)
         is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
         name = (key[1:].split(b"\0\1")[0] if is_slice else key).decode(errors="replace")
-        (dtype, width), size, count = _dtype(proto.dtype), proto.size, math.prod(shape)
+        (dtype, width) = _dtype(proto.dtype)
+        size = proto.size
+        count = math.prod(shape)
         if shape and min(shape) < 0:
             raise Malformed(f"gives {name} the impossible shape {list(shape)}")
         if proto.slices:  # Slices sort first, so all have been seen.
@@ -91,7 +94,8 @@ def parse(data: bytes) -> Index:
             entries[name] = Entry(dtype, shape, slice_sizes.get(name, 0), specs)
             continue
         fits = count * width == size if width else count <= size
-        shard, offset = proto.shard_id, proto.offset
+        shard = proto.shard_id
+        offset = proto.offset
         if not fits or offset < 0 or not 0 <= shard < shards:
             raise Malformed(f"gives {name} a size or place that cannot be: {size:,} bytes")
         extents.append(Extent(shard, offset, offset + size, name))
@@ -128,7 +132,8 @@ def parse_v1(data: bytes) -> dict[str, Entry]:
         raise Malformed("has no valid header")
     entries = {}
     for meta in _message(compat.SavedTensorSlices, rows[0][1]).meta.tensor:
-        (dtype, width), shape = _dtype(meta.type), tuple(dim.size for dim in meta.shape.dim)
+        (dtype, width) = _dtype(meta.type)
+        shape = tuple(dim.size for dim in meta.shape.dim)
         specs = tuple(_slice_spec(shape, part) for part in meta.slice)
         count = sum(map(elements, specs))
         if min(shape, default=0) < 0 or count > len(data):
@@ -147,7 +152,9 @@ def scalar_string(data: bytes, entry: Entry) -> bytes | None:
     # The length is summed as four bytes. Its own checksum follows it, and then the string.
     summed = (length % 2**32).to_bytes(4, "little") + data[start:]
     is_sound = int.from_bytes(checksum(summed), "little") == entry.checksum
-    return data[start + 4 :] if is_sound else None
+    if not is_sound:
+        return None
+    return data[start + 4 :]
 
 
 def parse_slice(spec: str) -> tuple[tuple[int, ...], tuple[slice, ...]]:
@@ -172,7 +179,7 @@ def _slice_spec(shape: tuple[int, ...], proto: compat.TensorSliceProto) -> str:
 
 @functools.cache
 def _dtype(number: int) -> tuple[tf.DType, int]:
-    """A dtype, and the bytes of one element: 0 where that varies."""
+    """Returns a dtype, and the bytes of one element: 0 where that varies."""
     try:
         dtype = tf.as_dtype(number)
     except (TypeError, ValueError):
@@ -213,7 +220,9 @@ def _block(data: bytes, handle: bytes) -> bytes:
         raise Malformed(f"points to byte {end:,}, beyond its {len(data):,} bytes")
     if checksum(data[start : end + 1]) != data[end + 1 : end + _TRAILER]:
         raise Malformed(f"fails its checksum in bytes {start:,} to {end:,}")
-    return _unsnappy(data[start:end]) if data[end] else data[start:end]
+    if data[end]:
+        return _unsnappy(data[start:end])
+    return data[start:end]
 
 
 def _unsnappy(data: bytes) -> bytes:
@@ -221,7 +230,8 @@ def _unsnappy(data: bytes) -> bytes:
     length, at = varint(data, 0)
     out = bytearray()
     while at < len(data):
-        kind, count = data[at] & 3, data[at] >> 2
+        kind = data[at] & 3
+        count = data[at] >> 2
         width = (0, 1, 2, 4)[kind] or max(0, count - 59)
         operand = int.from_bytes(data[at + 1 : at + 1 + width], "little")
         at += 1 + width
@@ -230,9 +240,12 @@ def _unsnappy(data: bytes) -> bytes:
             out += data[at : at + count]
             at += count
             continue
-        back, count = (
-            ((count >> 3) << 8 | operand, count % 8 + 4) if kind == 1 else (operand, count + 1)
-        )
+        if kind == 1:
+            back = (count >> 3) << 8 | operand
+            count = count % 8 + 4
+        else:
+            back = operand
+            count = count + 1
         if not 0 < back <= len(out):
             raise IndexError
         for _ in range(count):  # The source may overlap what is being written.
@@ -246,9 +259,12 @@ def _block_rows(block: bytes) -> Iterator[tuple[bytes, bytes]]:
     end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)  # Restart points follow.
     if end < 0:
         raise IndexError
-    at, key = 0, b""
+    at = 0
+    key = b""
     while at < end:
-        shared, fresh, length = block[at], block[at + 1], block[at + 2]
+        shared = block[at]
+        fresh = block[at + 1]
+        length = block[at + 2]
         if shared | fresh | length < 128:
             at += 3
         else:

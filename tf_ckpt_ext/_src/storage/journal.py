@@ -57,7 +57,7 @@ class Journal:
         return current != self.index_before and self._is_whole_in([directory])
 
     def owns_state(self, staging: str) -> bool:
-        """Whether the state file is still this commit's to write."""
+        """Returns whether the state file is still this commit's to write."""
         if self.state_file is None:
             return False
         texts = self.state_staged, self.state_replaced(staging), self.state_after
@@ -70,7 +70,7 @@ class Journal:
         return self.state_staged.replace(name, f"{name}/{REPLACED}")
 
     def moves_by_rename(self, directory: str) -> bool:
-        """Whether the files leave staging, since to keep them there would take a copy."""
+        """Returns whether the files leave staging, since to keep them there would take a copy."""
         lacks_links = self.lacks_links or files.on_disk(directory) is None
         return lacks_links and self.moves[-1].endswith(".index")
 
@@ -80,13 +80,16 @@ class Journal:
         if not self.moves:
             return self.owns_state(staging)
         current = fingerprint(files.join(directory, self.moves[-1]))
-        folders = [staging, directory] if self.moves_by_rename(directory) else [staging]
+        if self.moves_by_rename(directory):
+            folders = [staging, directory]
+        else:
+            folders = [staging]
         return current in (self.index_before, self.index_after) and (
             self.is_placed(directory) or self._is_whole_in(folders)
         )
 
     def _is_whole_in(self, folders: Sequence[str]) -> bool:
-        """Whether each file is in one of `folders`, and as long as the index needs."""
+        """Returns whether each file is in one of `folders`, and as long as the index needs."""
         paths = {}
         for name in self.moves:
             options = (files.join(folder, name) for folder in folders)
@@ -121,7 +124,9 @@ def fingerprint(path: str) -> str | None:
         if size > (index.MAX_BYTES if path.endswith(".index") else MAX_BYTES):
             return f"{size} bytes"
     data = files.read(path)
-    return None if data is None else _digest(data)
+    if data is None:
+        return None
+    return _digest(data)
 
 
 def _digest(data: bytes) -> str:
@@ -129,7 +134,7 @@ def _digest(data: bytes) -> str:
 
 
 def read(staging: str) -> Journal | None:
-    """The folder's journal, if it counts."""
+    """Returns the folder's journal, if it counts."""
     path = files.join(staging, FILE)
     if (files.size(path) or 0) > MAX_BYTES:
         logging.warning("Ignoring %s, which is damaged: it has over %d bytes.", path, MAX_BYTES)
@@ -145,7 +150,9 @@ def read(staging: str) -> Journal | None:
     is_save = bool(journal.moves) and not set_aside
     is_rollback = not journal.moves and set_aside is not None
     is_sound = (is_save or is_rollback) and journal.stays_in_its_directory()
-    return journal if is_sound and journal.can_be_finished(staging) else None
+    if is_sound and journal.can_be_finished(staging):
+        return journal
+    return None
 
 
 def withdraw(staging: str) -> None:

@@ -10,11 +10,16 @@ from tf_ckpt_ext._src.storage import files, index
 
 STAGING = "tf-ckpt-staging-"
 UNFINISHED_SNAPSHOT = STAGING + "snapshot"  # It outlives its writer, for the next to go on in.
-SNAPSHOT_METADATA, SNAPSHOT_ERROR = "snapshot.metadata", "ERROR"
+SNAPSHOT_METADATA = "snapshot.metadata"
+SNAPSHOT_ERROR = "ERROR"
 SNAPSHOT_MANIFEST = "tf-ckpt-manifest.json"
 # Why a checkpoint was set aside, as the suffix of its new name. No scan resumes from such a one.
-DAMAGED, ROLLED_BACK, BEST = "damaged", "rolled-back", "best"
-FINAL, STALE, SPARED = "fit-result", "stale", "spared"
+DAMAGED = "damaged"
+ROLLED_BACK = "rolled-back"
+BEST = "best"
+FINAL = "fit-result"
+STALE = "stale"
+SPARED = "spared"
 REASONS = (DAMAGED, ROLLED_BACK, BEST, FINAL, STALE, SPARED)
 VALUED = (BEST, FINAL, SPARED)  # Those that are kept for their values.
 # With its checkpoint's name. While it is being written, its own has a suffix.
@@ -57,9 +62,11 @@ def step_or_zero(prefix: str) -> int:
 
 
 def staging_writer(name: str) -> tuple[str, int] | None:
-    """The host and the process that made the staging folder `name`."""
+    """Returns the host and the process that made the staging folder `name`."""
     match = _STAGING_NAME.fullmatch(name)
-    return (match[1], int(match[2])) if match else None
+    if not match:
+        return None
+    return (match[1], int(match[2]))
 
 
 def is_staging_name(name: str) -> bool:
@@ -71,13 +78,15 @@ def data_file(prefix: str, shard: int, shards: int) -> str:
 
 
 def v2_prefix(path: str) -> str | None:
-    """The prefix that an index or data file belongs to."""
+    """Returns the prefix that an index or data file belongs to."""
     match = _V2_FILE.fullmatch(path)
-    return match[1] if match else None
+    if not match:
+        return None
+    return match[1]
 
 
 def v1_files(prefix: str) -> list[str]:
-    """The files of a V1 checkpoint, whose prefix is a file or `name-?????-of-00002`."""
+    """Returns the files of a V1 checkpoint, whose prefix is a file or `name-?????-of-00002`."""
     match = _V1_SHARD.fullmatch(prefix)
     if not match or "?" not in match[2] or not int(match[3]):
         return [prefix]
@@ -90,12 +99,12 @@ def as_written(name: str) -> str:
 
 
 def stem(prefix: str) -> str:
-    """What the names of all of a checkpoint's files start with."""
+    """Returns what the names of all of a checkpoint's files start with."""
     return re.sub(r"-\?{5}-of-\d{5}$", "", prefix)
 
 
 def v1_prefix(name: str) -> tuple[str, str]:
-    """The prefix that a V1 file belongs to, and the name of its meta graph."""
+    """Returns the prefix that a V1 file belongs to, and the name of its meta graph."""
     shard = _V1_SHARD.fullmatch(name)
     if not shard:
         return name, f"{name}.meta"
@@ -103,17 +112,19 @@ def v1_prefix(name: str) -> tuple[str, str]:
 
 
 def members(name: str, names: Iterable[str]) -> list[str]:
-    """Those of `names` that hold the tensors of the checkpoint `name`."""
+    """Returns those of `names` that hold the tensors of the checkpoint `name`."""
     names = list(names)
     v2 = [n for n in names if n.startswith(name) and v2_prefix(n) == name]
     return v2 or [n for n in v1_files(name) if n in names]
 
 
 def paths(prefix: str) -> list[str]:
-    """The files of a checkpoint at this moment, for a writer that is moving them."""
+    """Returns the files of a checkpoint at this moment, for a writer that is moving them."""
     directory, name = files.split(prefix)
-    found = (files.join(directory, member) for member in members(name, files.listing(directory)))
-    return [path for path in found if not files.is_directory(path)]
+    candidates = (
+        files.join(directory, member) for member in members(name, files.listing(directory))
+    )
+    return [path for path in candidates if not files.is_directory(path)]
 
 
 def is_same(first: str, second: str) -> bool:

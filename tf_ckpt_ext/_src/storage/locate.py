@@ -36,7 +36,10 @@ class Newest(Generic[_Result]):
 
 
 def candidates(view: DirectoryView, series: str | None = None) -> list[str]:
-    """The checkpoints to resume from, best first. Those of another series only if it has none."""
+    """Returns the checkpoints to resume from, best first.
+
+    Those of another series only if it has none.
+    """
     listed, scanned, doomed = view.catalog
     scanned = [*scanned, *(prefix for prefix in doomed if listed and layout.exists(prefix))]
     if series is not None:
@@ -65,7 +68,8 @@ def _in_order(view: DirectoryView, listed: list[str], scanned: list[str]) -> lis
     latest, *older = listed[::-1]
     # A file that was cut short lacks the newer of the older checkpoints.
     if not view.state.is_complete:
-        older, scanned = [], older[::-1] + scanned
+        scanned = older[::-1] + scanned
+        older = []
     step = layout.step_or_zero
     # A step beyond the latest's is from a branch that the run has left.
     beyond = [prefix for prefix in scanned[::-1] if step(prefix) > step(latest)]
@@ -199,11 +203,13 @@ def _retry_during_write(directory: str, attempt: Callable[[bool], _Result]) -> _
 
 def _way_out(prefix: str, error: Exception) -> str:
     view = DirectoryView.around(prefix)
-    found = view.catalog
-    known = dict.fromkeys(reversed(found.scanned + found.listed))
+    catalog = view.catalog
+    known = dict.fromkeys(reversed(catalog.scanned + catalog.listed))
     others = [other for other in known if other != prefix and view.paths(other)]
     if isinstance(error, errors.CheckpointNotFoundError):
-        return f"The directory holds {text.some(others, 5)}." if others else ""
+        if not others:
+            return ""
+        return f"The directory holds {text.some(others, 5)}."
     shared = [path for path in view.paths(prefix) if files.has_other_links(path)]
     for other in others:
         with contextlib.suppress(errors.CheckpointError, tf.errors.OpError):
@@ -219,7 +225,9 @@ def _saved_model_variables(directory: str) -> str:
     has_only_variables = "variables" in view.names and not view.checkpoint_names
     is_model = has_only_variables or not view.names.isdisjoint(_SAVED_MODEL)
     is_run = state_file.DEFAULT_NAME in view.names
-    return view.path("variables") if is_model and not is_run else directory
+    if is_model and not is_run:
+        return view.path("variables")
+    return directory
 
 
 def as_directory(path: str) -> tuple[str, str] | None:
@@ -239,7 +247,7 @@ def as_directory(path: str) -> tuple[str, str] | None:
 
 
 def all_of(path: str) -> tuple[DirectoryView, list[str]]:
-    """All the checkpoints that `path` stands for, oldest first, with their directory."""
+    """Returns all the checkpoints that `path` stands for, oldest first, with their directory."""
     background.wait_for_all()
     folder = as_directory(path)
     view = DirectoryView(*folder) if folder else DirectoryView.around(path)
@@ -250,7 +258,7 @@ def all_of(path: str) -> tuple[DirectoryView, list[str]]:
 
 
 def resolve(path: str, view: DirectoryView) -> str:
-    """The prefix for a prefix, any file of a checkpoint, a state file or a directory."""
+    """Returns the prefix for a prefix, any file of a checkpoint, a state file or a directory."""
     if view.source(path) != path:
         return path
     if folder := as_directory(path):
@@ -270,8 +278,12 @@ def resolve(path: str, view: DirectoryView) -> str:
         sharded = [view.path(name) for name in view.checkpoint_names if shards.fullmatch(name)]
         if path.endswith(".meta") and (view.paths(stem) or len(sharded) != 1):
             return stem
-        return sharded[0] if len(sharded) == 1 else path
+        if len(sharded) == 1:
+            return sharded[0]
+        return path
     prefix = layout.v2_prefix(path)
     if prefix is None:
         diagnosis.refuse_foreign(path)
-    return path if prefix is None else prefix
+    if prefix is None:
+        return path
+    return prefix

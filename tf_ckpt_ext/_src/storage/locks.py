@@ -46,7 +46,10 @@ def directory_lock(directory: str, *, shared: bool = False) -> Iterator[bool]:
 @contextlib.contextmanager
 def file_lock(path: str, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
     """Locks a file or a directory against other descriptors, and yields whether that worked."""
-    local, descriptor, owner, is_locked = files.on_disk(path), None, os.getpid(), False
+    local = files.on_disk(path)
+    descriptor = None
+    owner = os.getpid()
+    is_locked = False
     try:
         if fcntl is not None and local is not None:
             with contextlib.suppress(OSError):

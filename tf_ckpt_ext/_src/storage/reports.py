@@ -58,12 +58,12 @@ class Reports:
         staging.prune([f.path for f in earlier if (_read(f.path) or {}).keys() <= metrics.keys()])
 
     def _files(self, prefix: str, digest: str) -> list[_File]:
-        found = []
+        reports = []
         for name in self._names_by_owner.get(_owner(prefix), ()):
             match = _NAME.fullmatch(name)
             if match and match[1] == digest:
-                found.append(_File(int(match[2] or 0), self._view.path(name)))
-        return sorted(found)
+                reports.append(_File(int(match[2] or 0), self._view.path(name)))
+        return sorted(reports)
 
 
 def _names_by_owner(view: DirectoryView) -> dict[str, list[str]]:
@@ -89,11 +89,10 @@ def _read(path: str) -> dict[str, float] | None:
 def orphans(view: DirectoryView, gone: Collection[str] = ()) -> list[str]:
     """The files of reports whose checkpoints are not there, or are among the prefixes `gone`."""
     gone_names = {files.split(path)[1] for path in gone}
-    suspects = {
-        owner: names
-        for owner, names in _names_by_owner(view).items()
-        if owner in gone_names or f"{owner}.index" not in view.names
-    }
+    suspects = {}
+    for owner, names in _names_by_owner(view).items():
+        if owner in gone_names or f"{owner}.index" not in view.names:
+            suspects[owner] = names
     if not suspects:
         return []
     for name in {*view.v2_files, *view.checkpoint_names} - gone_names:

@@ -29,7 +29,8 @@ def writing_in(directory: str) -> Iterator[str]:
         # All are read first: one from a later release is an error that must touch nothing.
         view = DirectoryView(directory)
         for folder in view.staging_folders:
-            record, is_abandoned = view.journals.get(folder), _is_abandoned(folder, is_locked)
+            record = view.journals.get(folder)
+            is_abandoned = _is_abandoned(folder, is_locked)
             if record and _passes_checksums(directory, record):
                 carry_out(folder, record)
             if is_abandoned:

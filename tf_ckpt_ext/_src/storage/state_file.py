@@ -46,7 +46,9 @@ class StateFile:
 def _stored(prefix: str, directory: str, relative: bool) -> str:
     if not files.is_local(prefix):
         inside = directory.removesuffix("/") + "/"
-        return prefix.removeprefix(inside) if relative else prefix
+        if not relative:
+            return prefix
+        return prefix.removeprefix(inside)
     if not files.split(prefix)[1] or (os.path.isabs(prefix) and not relative):
         return os.path.join(os.getcwd(), prefix)
     if files.split(prefix)[0] == directory:
@@ -62,7 +64,7 @@ def is_state_file(path: str) -> bool:
 
 
 def read(directory: str, name: str, names: Iterable[str], pending: str | None) -> StateFile | None:
-    """What can be read of a state file. None if it is missing or names no checkpoint.
+    """Returns what can be read of a state file. None if it is missing or names no checkpoint.
 
     Args:
         directory: Where the file is.
@@ -93,7 +95,9 @@ def _from_proto(
     listed = list(filter(None, proto.all_model_checkpoint_paths))
     prefixes = _locate(directory, names, [*listed, proto.model_checkpoint_path])
     stamps = proto.all_model_checkpoint_timestamps
-    times = dict(zip(prefixes, stamps, strict=False)) if len(stamps) == len(listed) else {}
+    times = {}
+    if len(stamps) == len(listed):
+        times = dict(zip(prefixes, stamps, strict=False))
     prefixes = list(dict.fromkeys(reversed(prefixes)))[::-1]
     is_complete = (
         is_parsed and proto.model_checkpoint_path in listed and len(stamps) in (0, len(listed))
@@ -113,12 +117,15 @@ def _warn(path: str, cause: str) -> None:
 
 def _decode(data: bytes) -> str:
     """The file is UTF-8 unless a byte order mark says otherwise. NULs are padding in any case."""
-    encoding = "utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+    if data[:2] in (codecs.BOM_LE, codecs.BOM_BE):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-8-sig"
     return data.decode(encoding, "ignore").replace("\0", "")
 
 
 def _parse(text: str, directory: str) -> tuple[compat.CheckpointState, str | None]:
-    """The state, and the parser's complaint if only some lines could be read."""
+    """Returns the state, and the parser's complaint if only some lines could be read."""
     try:
         return _merge(text, directory), None
     except text_format.ParseError as error:

@@ -31,7 +31,8 @@ class DirectoryView:
     """
 
     def __init__(self, directory: str, state_name: str = state_file.DEFAULT_NAME) -> None:
-        self.directory, self.state_name = directory, state_name
+        self.directory = directory
+        self.state_name = state_name
         # macOS puts a "._NAME" beside each file that it copies to a foreign file system.
         self.names = frozenset(n for n in files.listing(directory) if not n.startswith("._"))
         self._elsewhere: dict[str, DirectoryView] = {}
@@ -50,7 +51,9 @@ class DirectoryView:
         return self._elsewhere[directory]
 
     def with_state_file(self, name: str) -> DirectoryView:
-        return self if name == self.state_name else DirectoryView(self.directory, name)
+        if name == self.state_name:
+            return self
+        return DirectoryView(self.directory, name)
 
     def path(self, name: str) -> str:
         return files.join(self.directory, name)
@@ -64,22 +67,21 @@ class DirectoryView:
     @functools.cached_property
     def journals(self) -> dict[str, journal.Journal]:
         """The commits that count but are not finished, by staging folder."""
-        found = {staging: journal.read(staging) for staging in self.staging_folders}
-        return {staging: commit for staging, commit in found.items() if commit}
+        by_folder = {staging: journal.read(staging) for staging in self.staging_folders}
+        return {staging: commit for staging, commit in by_folder.items() if commit}
 
     @functools.cached_property
     def state(self) -> state_file.StateFile | None:
         """The state file, as it will be once the unfinished commits are."""
-        texts = [
-            commit.state_after
-            for staging, commit in self.journals.items()
-            if commit.state_file == self.state_name and commit.owns_state(staging)
-        ]
+        texts = []
+        for staging, commit in self.journals.items():
+            if commit.state_file == self.state_name and commit.owns_state(staging):
+                texts.append(commit.state_after)
         pending = texts[-1] if texts else None
         return state_file.read(self.directory, self.state_name, self.names, pending)
 
     def source(self, prefix: str) -> str:
-        """Where a checkpoint's index is: at its prefix, or still in staging."""
+        """Returns where a checkpoint's index is: at its prefix, or still in staging."""
         directory, name = files.split(prefix)
         for staging, commit in self.parent_view(prefix).journals.items():
             is_staged = commit.name == name and not commit.is_placed(directory)
@@ -90,26 +92,30 @@ class DirectoryView:
     @functools.cached_property
     def v2_files(self) -> dict[str, list[str]]:
         """The names of the index and data files, by the name of their checkpoint."""
-        found = collections.defaultdict(list)
+        by_checkpoint = collections.defaultdict(list)
         for name in sorted(self.names):
             if (prefix := layout.v2_prefix(name)) is not None:
-                found[prefix].append(name)
-        return dict(found)
+                by_checkpoint[prefix].append(name)
+        return dict(by_checkpoint)
 
     def paths(self, prefix: str) -> list[str]:
-        """The files that hold a checkpoint's tensors."""
-        view, name = self.parent_view(prefix), files.split(prefix)[1]
+        """Returns the files that hold a checkpoint's tensors."""
+        view = self.parent_view(prefix)
+        name = files.split(prefix)[1]
         names = view.v2_files.get(name) or [n for n in layout.v1_files(name) if n in view.names]
         return [path for path in map(view.path, names) if not files.is_directory(path)]
 
     def checkpoint_files(self, prefix: str) -> list[str]:
         """As `paths`, but none if they are another program's, such as a script or its index."""
-        found = self.paths(prefix)
+        candidates = self.paths(prefix)
         has_data = any(
-            layout.v2_prefix(path) is not None and not path.endswith(".index") for path in found
+            layout.v2_prefix(path) is not None and not path.endswith(".index")
+            for path in candidates
         )
-        is_ours = has_data or any(layout.is_table(p) and not files.is_link(p) for p in found)
-        return found if is_ours else []
+        is_ours = has_data or any(layout.is_table(p) and not files.is_link(p) for p in candidates)
+        if not is_ours:
+            return []
+        return candidates
 
     def rename(self, name: str, new_name: str) -> None:
         """Renames a checkpoint's files. The view goes on showing the old names."""
@@ -134,12 +140,12 @@ class DirectoryView:
 
     @functools.cached_property
     def _all_names(self) -> list[str]:
-        found = {name for name in self.v2_files if self._is_evidently_v2(name)}
+        checkpoints = {name for name in self.v2_files if self._is_evidently_v2(name)}
         suspects = [name for name in self.names if self._could_be_a_table(name)]
-        found.update(self._evidently_v1(suspects))
-        if not found and not self.state:
-            found = self._found_by_content(suspects)
-        return sorted(found)
+        checkpoints.update(self._evidently_v1(suspects))
+        if not checkpoints and not self.state:
+            checkpoints = self._found_by_content(suspects)
+        return sorted(checkpoints)
 
     def _is_evidently_v2(self, name: str) -> bool:
         """Other programs write ".index" files too."""
@@ -149,7 +155,7 @@ class DirectoryView:
         return not name.endswith(".meta") and layout.v2_prefix(name) is None
 
     def _evidently_v1(self, names: Sequence[str]) -> Iterator[str]:
-        """Those that have a meta graph, or are named like one that the state file lists."""
+        """Yields those that have a meta graph, or are named like one that the state file lists."""
         listed = map(layout.parse, self.state.prefixes if self.state else ())
         series = {name.series for name in listed if name.step is not None}
         for name in names:
@@ -160,17 +166,18 @@ class DirectoryView:
 
     def _found_by_content(self, names: Sequence[str]) -> set[str]:
         """The last resort, since it opens files that may be anybody's."""
-        found = set()
+        checkpoints = set()
         for name in [*names, *(f"{name}.index" for name in self.v2_files)]:
             with contextlib.suppress(tf.errors.PermissionDeniedError):
                 if layout.is_table(self.path(name)):
-                    found.add(layout.v2_prefix(name) or layout.v1_prefix(name)[0])
-        return found
+                    checkpoints.add(layout.v2_prefix(name) or layout.v1_prefix(name)[0])
+        return checkpoints
 
     @functools.cached_property
     def catalog(self) -> Catalog:
         listed = list(self.state.prefixes) if self.state else []
-        names, doomed = set(self.checkpoint_names), set()
+        names = set(self.checkpoint_names)
+        doomed = set()
         for commit in self.journals.values():
             doomed |= {layout.v2_prefix(name) or name for name in commit.prune} - {commit.name}
             names = (names | {commit.name}) - commit.set_aside.keys()

@@ -55,7 +55,8 @@ def write_values(prefix: str, values: Sequence[Value], io_device: str | None = N
 
 def write_one_file(prefix: str, values: Sequence[Value], io_device: str | None = None) -> None:
     """A large file is synced while it grows, so that the disk does not wait for its end."""
-    folder, is_written = files.split(prefix)[0], threading.Event()
+    folder = files.split(prefix)[0]
+    is_written = threading.Event()
 
     def write_all() -> None:
         try:

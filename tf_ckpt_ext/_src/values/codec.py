@@ -46,7 +46,7 @@ _FACTORIES: dict[str | None, Any] = {
 
 
 def encode(value: object) -> Json:
-    """One value, with its arrays written into the result."""
+    """Returns one value, with its arrays written into the result."""
     return Encoder(None).encode(value, "")
 
 
@@ -66,7 +66,9 @@ class Encoder:
         if value is None or kind in (bool, str, float):
             return value
         if kind is int:  # Python refuses to write a very long integer in decimal.
-            return value if value.bit_length() < 64 else {"int": hex(value)}
+            if value.bit_length() < 64:
+                return value
+            return {"int": hex(value)}
         if id(value) in self.numbers:
             return self._in_version_2("same", self.numbers[id(value)])
         self.require_shallow(path, depth)
@@ -80,7 +82,8 @@ class Encoder:
 
     def undo_from_here(self) -> Callable[[], None]:
         arrays = self._arrays if self._arrays is not None else []
-        numbered, stored = len(self.numbers), len(arrays)
+        numbered = len(self.numbers)
+        stored = len(arrays)
 
         def undo() -> None:
             del arrays[stored:]
@@ -153,12 +156,12 @@ class Encoder:
 
     def _keys(self, keys: Iterable[object], path: str, depth: int) -> list[Json]:
         """Each is encoded on its own, so that their order has no bearing on the numbers."""
-        found = []
+        encoded = []
         for number, key in enumerate(keys):
             encoder = Encoder(None)
-            found.append(encoder.encode(key, f"{path}[{number}]", depth))
+            encoded.append(encoder.encode(key, f"{path}[{number}]", depth))
             self.version = max(self.version, encoder.version)
-        return found
+        return encoded
 
     def _in_version_2(self, kind: str, content: Json) -> Json:
         self.version = 2
@@ -168,7 +171,10 @@ class Encoder:
         if value.dtype.hasobject:
             raise _refusal(path, "is an array of Python objects")
         is_extension = value.dtype.type.__module__ != "numpy"  # Such as bfloat16.
-        dtype = value.dtype.name if is_extension else np.lib.format.dtype_to_descr(value.dtype)
+        if is_extension:
+            dtype = value.dtype.name
+        else:
+            dtype = np.lib.format.dtype_to_descr(value.dtype)
         header = [dtype if isinstance(dtype, str) else encode(dtype), list(value.shape)]
         if type(value) is not np.ndarray or self._arrays is None:
             kind = "array" if type(value) is np.ndarray else "scalar"
@@ -218,7 +224,9 @@ class Decoder:
             return collections.deque(map(self.decode, content[0]), content[1])
         if kind == "columns":
             items = columns.decode(self, content[0])
-            return items if len(content) == 1 else collections.deque(items, content[1])
+            if len(content) == 1:
+                return items
+            return collections.deque(items, content[1])
         if kind in _MAPPINGS:
             return self._decode_mapping(kind, content)
         if kind == "namedtuple":
@@ -252,7 +260,8 @@ class Decoder:
         return generators.from_state(decode(content), _NUMPY_GENERATORS[kind])
 
     def _decode_key(self, data: Json) -> Any:
-        numbered, self.mutable = self.mutable, []
+        numbered = self.mutable
+        self.mutable = []
         key = self.decode(data)
         self.mutable = numbered
         return key
@@ -264,9 +273,10 @@ class Decoder:
                 "eagerly."
             )
         dtype = np.lib.format.descr_to_dtype(self._decode_key(description))
-        raw = (
-            base64.b64decode(stored) if isinstance(stored, str) else self._arrays[stored].tobytes()
-        )
+        if isinstance(stored, str):
+            raw = base64.b64decode(stored)
+        else:
+            raw = self._arrays[stored].tobytes()
         if not raw or not dtype.itemsize:  # An empty NumPy string has no size, and yet has bytes.
             return np.zeros(shape, dtype)
         return np.frombuffer(raw, dtype).reshape(shape).copy()

@@ -36,12 +36,20 @@ def _form(value: Any) -> _Form:
     kind = type(value)
     if kind is np.ndarray:
         is_row = value.ndim and 0 < value.nbytes <= _LARGEST_ROW and value.dtype.kind in "biufc"
-        return (kind, value.dtype, value.shape) if is_row else None
+        if not is_row:
+            return None
+        return (kind, value.dtype, value.shape)
     if kind is dict:
-        return (kind, *value) if value and {str}.issuperset(map(type, value)) else None
+        if value and {str}.issuperset(map(type, value)):
+            return (kind, *value)
+        return None
     if kind is tuple or named_classes.is_namedtuple(value):
-        return (kind, len(value)) if value else None
-    return (kind,) if isinstance(value, np.generic) and value.dtype.kind in "biufc" else None
+        if not value:
+            return None
+        return (kind, len(value))
+    if isinstance(value, np.generic) and value.dtype.kind in "biufc":
+        return (kind,)
+    return None
 
 
 def encode(encoder: Encoder, values: Sequence[Any], path: str, depth: int) -> Json:

@@ -22,7 +22,9 @@ _NOT_SAVED = np.random.SeedSequence(0)
 def state_of(generator: Any) -> Any:
     if not isinstance(generator, np.random.Generator):
         is_pythons = hasattr(generator, "getstate")
-        return generator.getstate() if is_pythons else generator.get_state(False)
+        if is_pythons:
+            return generator.getstate()
+        return generator.get_state(False)
     state = dict(generator.bit_generator.state)
     if sequence := _sequence_of(generator):
         fields = ("entropy", "spawn_key", "pool_size", "n_children_spawned")
@@ -47,13 +49,13 @@ def _sequence_of(generator: np.random.Generator) -> np.random.SeedSequence | Non
 
 
 def algorithm_of(generator: Any) -> str:
-    return (
-        "Python" if isinstance(generator, random.Random) else state_of(generator)["bit_generator"]
-    )
+    if isinstance(generator, random.Random):
+        return "Python"
+    return state_of(generator)["bit_generator"]
 
 
 def from_state(state: GeneratorState, numpy_class: type = np.random.RandomState) -> Any:
-    """A new generator. It raises for a state that none can have."""
+    """Returns a new generator. It raises for a state that none can have."""
     if isinstance(state, dict):
         classes = {name: getattr(np.random, name) for name in BIT_GENERATORS}
         seed = 0 if _SPAWNING in state else _NOT_SAVED

@@ -15,7 +15,7 @@ from tf_ckpt_ext._src.runtime import walk
 
 
 def is_namedtuple(value: object) -> bool:
-    """False for one with attributes beside its fields, since those would be lost."""
+    """Returns False for one with attributes beside its fields, since those would be lost."""
     has_fields = isinstance(value, tuple) and isinstance(
         getattr(type(value), "_fields", None), tuple
     )
@@ -37,7 +37,9 @@ class Finder:
         """A flag is known by its value, since it may be a union, and any other by its name."""
         cls = self._class(enum.Enum, module, name, None)
         try:
-            return cls[member] if isinstance(member, str) else cls(member)
+            if isinstance(member, str):
+                return cls[member]
+            return cls(member)
         except (KeyError, ValueError):
             raise _mismatch(f"{name}.{member}, which the program's {name} lacks") from None
 

@@ -101,7 +101,8 @@ def assign(saved: records.Record) -> None:
 
 def _assign_eager_states(saved: records.Record) -> None:
     if saved.get("tensorflow"):
-        (new, state), live = saved["tensorflow"], compat.existing_global_generator()
+        (new, state) = saved["tensorflow"]
+        live = compat.existing_global_generator()
         if live and int(live.algorithm) == int(new.algorithm):
             live.reset(state)  # In place: traced functions hold on to it.
         else:
@@ -140,7 +141,7 @@ def _plain(value: object) -> object:
 
 
 def states_of(sources: Sequence[object]) -> list[codec.Json]:
-    """The states of some generators, comparable with `==` and fit for a State."""
+    """Returns the states of some generators, comparable with `==` and fit for a State."""
     return [codec.encode(generators.state_of(source)) for source in sources]
 
 

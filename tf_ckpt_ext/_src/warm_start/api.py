@@ -182,7 +182,10 @@ def _add_slots(
 
 
 def _layers_of(target: object) -> list[layer_state.RestoredLayer]:
-    roots = walk.members(target) if isinstance(target, walk.CONTAINERS) else [target]
+    if isinstance(target, walk.CONTAINERS):
+        roots = walk.members(target)
+    else:
+        roots = [target]
     layers = []
     for root in roots:
         layers += layer_state.layers_among(object_graph.walk(root))
@@ -190,7 +193,8 @@ def _layers_of(target: object) -> list[layer_state.RestoredLayer]:
 
 
 def _checked(planner: Planner) -> plan_lib.Plan:
-    bundle, plan = planner.bundle, plan_lib.Plan(planner.items)
+    bundle = planner.bundle
+    plan = plan_lib.Plan(planner.items)
     if planner.problems:
         opening = f"{bundle.prefix} does not match the target. Nothing was loaded."
         raise conversions.mismatch(opening, planner.problems)

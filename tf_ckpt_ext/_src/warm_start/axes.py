@@ -30,9 +30,10 @@ def describe_resized(
             continue
         cell = getattr(layer, "cell", layer)
         recurrent: Any = getattr(cell, "recurrent_kernel", None)
-        gates = (
-            recurrent.shape[-1] // recurrent.shape[-2] if variables.is_variable(recurrent) else 1
-        )
+        if variables.is_variable(recurrent):
+            gates = recurrent.shape[-1] // recurrent.shape[-2]
+        else:
+            gates = 1
         if compat.inbound_nodes(layer):
             joiner = _joiner_before(layer, resized)
         else:
@@ -42,7 +43,7 @@ def describe_resized(
                 reads_input = weight is not recurrent and (
                     len(weight.shape) > 1 or not _mixes_features(layer)
                 )
-                yield id(weight), Axes(None, gates, joiner * reads_input)
+                yield id(weight), Axes(None, gates, joiner if reads_input else "")
 
 
 def _has_any(layer: tf.keras.layers.Layer, weights: Collection[int]) -> bool:
@@ -75,13 +76,14 @@ def _possible_flatten(layer: Any, objects: Sequence[Any], resized: Collection[in
     flattens = [obj for obj in objects if isinstance(obj, compat.keras_class("layers.Flatten"))]
     if not flattens or not isinstance(layer, compat.keras_class("layers.Dense")):
         return ""
-    others = [
-        obj
-        for obj in objects
-        if isinstance(obj, compat.keras_class("layers.Dense")) and obj is not layer
-    ]
+    others = []
+    for obj in objects:
+        if isinstance(obj, compat.keras_class("layers.Dense")) and obj is not layer:
+            others.append(obj)
     widths = {other.units for other in others if _has_any(other, resized)}
-    return "" if layer.weights[0].shape[0] in widths else flattens[0].name
+    if layer.weights[0].shape[0] in widths:
+        return ""
+    return flattens[0].name
 
 
 def feeders(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:

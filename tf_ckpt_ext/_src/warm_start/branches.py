@@ -36,12 +36,12 @@ def signatures(model: Unit) -> dict[str, Hashable]:
         for port, operand in zip(ports, operands, strict=True):
             uses[operand].append((port, number))
     around: dict[int, int] = {}
-    found: dict[str, list[int]] = collections.defaultdict(list)
+    by_name: dict[str, list[int]] = collections.defaultdict(list)
     for number in reversed(above):
         below = sorted((port, around[user]) for port, user in uses[number])
         around[number] = hash((above[number], *below))
-        found[model.wiring[number].name].append(around[number])
-    return {name: tuple(sorted(found[name])) for name in weighted & found.keys()}
+        by_name[model.wiring[number].name].append(around[number])
+    return {name: tuple(sorted(by_name[name])) for name in weighted & by_name.keys()}
 
 
 def _label(call: wiring.LayerCall, number: int, weighted: Collection[str]) -> Hashable:
@@ -76,7 +76,7 @@ def doubtful(saved: Unit, live: Unit, pairs: Sequence[Pair], is_edited: bool) ->
     # Keras 2 counts ops among the layers.
     most = max(live.layer_count, len({call.name for call in live.wiring}) - 1)
     has_same_count = not live.wiring or live.layer_count <= saved.layer_count <= most
-    found = []
+    guesses = []
     for group in _like_layers(pairs, is_edited):
         serials = {new: _serials(old, new) for old, new in group}
         for first, second in itertools.combinations(serials, 2):
@@ -84,9 +84,9 @@ def doubtful(saved: Unit, live: Unit, pairs: Sequence[Pair], is_edited: bool) ->
                 continue
             agree = _were_made_in_one_order(serials[first], serials[second])
             if agree is False or not (saved.wiring or has_same_count or (agree and is_edited)):
-                found.append(_in_made_order(group))
+                guesses.append(_in_made_order(group))
                 break
-    return found
+    return guesses
 
 
 def _like_layers(pairs: Sequence[Pair], is_edited: bool) -> list[list[Pair]]:

@@ -37,7 +37,9 @@ class LayerConfig(NamedTuple):
     def innermost(self) -> LayerConfig:
         """Returns the layer that a wrapper holds, or the cell of an RNN."""
         inner = parse(self.settings.get("layer")) or parse(self.settings.get("cell"))
-        return inner.innermost() if inner else self
+        if not inner:
+            return self
+        return inner.innermost()
 
 
 def parse(entry: object) -> LayerConfig | None:
@@ -75,4 +77,6 @@ class Configs:
         holder = self.holder_of(key)
         settings = holder.innermost().settings if holder else {}
         rank = settings.get("lora_rank")
-        return (settings.get("lora_alpha") or rank) / rank if rank else None
+        if not rank:
+            return None
+        return (settings.get("lora_alpha") or rank) / rank

@@ -48,7 +48,9 @@ def mismatch(opening: str, problems: Sequence[str]) -> errors.MismatchError:
 
 def stored_shape(item: Item, bundle: Bundle) -> tuple[int, ...]:
     steps = item.conversions
-    return steps[-1].shape if steps else bundle.entries[item.requests[0].key].shape
+    if steps:
+        return steps[-1].shape
+    return bundle.entries[item.requests[0].key].shape
 
 
 def merging(shape: tuple[int, ...], scale: float) -> Conversion:
@@ -125,7 +127,8 @@ def _resize_problems(
 def _cast(name: str, prefix: str, dtype: tf.DType, stored: tf.Tensor) -> tf.Tensor:
     value = tf.cast(stored, dtype)
     if dtype.is_floating:
-        before, after = tf.cast(stored, tf.float64), tf.cast(value, tf.float64)
+        before = tf.cast(stored, tf.float64)
+        after = tf.cast(value, tf.float64)
         if tf.reduce_any(tf.math.is_finite(before) & tf.math.is_inf(after)):
             problem = f"{name} has values that overflow {dtype.name}."
             raise mismatch(f"{prefix} cannot be cast. Nothing was loaded.", [problem])

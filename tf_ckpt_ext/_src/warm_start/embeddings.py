@@ -90,13 +90,14 @@ class Follower:
         layer = self._target.objects[lookup.node]
         other = "other bin boundaries" if lookup.is_bins else "another vocabulary"
         opening = f"{layer.name if '/' in lookup.label else lookup.label} was saved with {other}"
-        readers = [
-            reader
-            for reader in self._target.objects
-            if isinstance(reader, compat.AnyLayer)
-            and reader.weights
-            and _holds(axes.feeders(reader), layer)
-        ]
+        readers = []
+        for reader in self._target.objects:
+            if (
+                isinstance(reader, compat.AnyLayer)
+                and reader.weights
+                and _holds(axes.feeders(reader), layer)
+            ):
+                readers.append(reader)
         tables = [id(reader.weights[0]) for reader in readers]
         if names := [
             self._items[t].target.name for t in tables if t in self._items and t not in self.rows
@@ -153,7 +154,10 @@ def _holds(outers: Sequence[tf.keras.layers.Layer], layer: tf.keras.layers.Layer
 
 
 def _layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
-    """The layers that a layer's input comes through in a functional model. Empty outside one."""
+    """Returns the layers that a layer's input comes through in a functional model.
+
+    Empty outside one.
+    """
     calls = compat.inbound_nodes(layer)
     parents = [parent for call in calls for parent in call.parent_nodes]
     earlier = walk.reachable(parents, lambda call: call.parent_nodes, without=calls)

@@ -26,11 +26,10 @@ def resolve_run(newest: Bundle) -> Bundle:
 def _what_is_lacking(newest: Bundle) -> str | None:
     view = newest.view
     series, number, _ = layout.parse(newest.prefix)
-    later = [
-        prefix
-        for prefix in view.catalog.listed[-1:] or view.catalog.scanned
-        if layout.parse(prefix).series == series and layout.step_or_zero(prefix) > (number or 0)
-    ]
+    later = []
+    for prefix in view.catalog.listed[-1:] or view.catalog.scanned:
+        if layout.parse(prefix).series == series and layout.step_or_zero(prefix) > (number or 0):
+            later.append(prefix)
     if later:
         return f"its latest checkpoint, {later[-1]}, is missing or damaged"
     if final_model.is_noted(view):

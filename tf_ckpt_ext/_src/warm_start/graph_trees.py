@@ -24,7 +24,7 @@ _WEIGHTLESS = (compat.keras_class("metrics.Metric"), compat.SeedGenerator)
 
 
 def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
-    """The graph that a save would write, without reading a value, and its objects by node.
+    """Returns the graph that a save would write, without reading a value, and its objects by node.
 
     The roots are the children "0", "1" and so on of node 0.
     """
@@ -53,7 +53,7 @@ def is_variable(graph: SavedGraph, node_id: int) -> bool:
 
 
 def is_weightless(obj: object) -> bool:
-    """Whether a live object's variables are other state than weights."""
+    """Returns whether a live object's variables are other state than weights."""
     is_generator = isinstance(obj, tf.random.Generator)
     is_tool = isinstance(obj, _WEIGHTLESS) or is_generator or vocabularies.can_have(obj)
     return is_tool or identity.is_optimizer(obj)
@@ -65,13 +65,16 @@ class _Builder:
         self._seen: set[int] = set()
 
     def unit(self, node_id: int, parent: Unit | None = None, edge: str | None = None) -> Unit:
-        graph, layer = self._graph, self._graph.identity.layers.get(node_id)
+        graph = self._graph
+        layer = self._graph.identity.layers.get(node_id)
         self._seen.add(node_id)
         is_position = edge is None or edge.isdigit() or edge.startswith(compat.LEGACY_LAYER_EDGE)
         unit = Unit(node_id, parent, [], None if is_position else edge)
-        unit.obj, unit.wiring = self._object(node_id), graph.identity.wirings.get(node_id, ())
+        unit.obj = self._object(node_id)
+        unit.wiring = graph.identity.wirings.get(node_id, ())
         if layer:
-            (unit.class_name, unit.name, unit.is_named_by_user), unit.is_layer = layer, True
+            (unit.class_name, unit.name, unit.is_named_by_user) = layer
+            unit.is_layer = True
         edges = [pair for pair in self._edges(node_id, unit) if not self._is_left_out(unit, *pair)]
         plain = _without_underscores(edges)
         self._add_weights(unit, edges, plain, is_recorded_layer=bool(layer))
@@ -114,7 +117,7 @@ class _Builder:
         _prefer_unique_labels(unit.weights)
 
     def _edges(self, node_id: int, unit: Unit) -> Iterator[tuple[str, int]]:
-        """A model's layers in their order, and then its attributes."""
+        """Yields a model's layers in their order, and then its attributes."""
         edges = self._graph.edges(node_id)
         layers = [name for name in edges if name.startswith(compat.LEGACY_LAYER_EDGE)]
         layers.sort(key=lambda name: int(name.removeprefix(compat.LEGACY_LAYER_EDGE)))
@@ -188,10 +191,13 @@ class SavedBuilder(_Builder):
         self, graph: SavedGraph, entries: Mapping[str, index.Entry], wanted: Collection[str]
     ) -> None:
         super().__init__(graph)
-        self._entries, self._wanted = entries, wanted
+        self._entries = entries
+        self._wanted = wanted
 
     def _shape(self, node_id: int, key: str) -> tuple[int, ...]:
-        return self._entries[key].shape if key in self._entries else ()
+        if key not in self._entries:
+            return ()
+        return self._entries[key].shape
 
     def _is_left_out(self, unit: Unit, edge: str, child: int) -> bool:
         graph = self._graph
@@ -237,7 +243,8 @@ def _absorb_cell(unit: Unit) -> None:
     """An RNN layer or a wrapper stands for its cell, so adding a wrapper changes nothing."""
     if not unit.weights and [part.attribute for part in unit.parts] == ["cell"]:
         (cell,) = unit.parts
-        unit.weights, unit.parts = cell.weights, cell.parts
+        unit.weights = cell.weights
+        unit.parts = cell.parts
         for member in (*unit.weights, *unit.parts):
             member.parent = unit
             member.labels += [

@@ -68,7 +68,8 @@ class KerasFile(Bundle):
     """Stands in for a checkpoint where only whole tensors are read. Their keys are their paths."""
 
     def __init__(self, path: str, open_files: contextlib.ExitStack) -> None:
-        self.prefix, self.entries = path, {}
+        self.prefix = path
+        self.entries = {}
         self.groups: dict[str, str] = {}  # By path: its layer's name, if Keras has recorded that.
         self.lists: dict[str, list[str]] = {}  # In the older format: names in order, by group.
         self.config: object = None  # The model's, as JSON, if the file has it.
@@ -178,7 +179,10 @@ class KerasFile(Bundle):
             raise ValueError(f"{key} was never written")
         is_bfloat16 = array.dtype.kind == "V" and array.dtype.itemsize == 2  # HDF5 lacks the type.
         if is_bfloat16 or array.dtype.kind in "biufc":
-            dtype = tf.bfloat16 if is_bfloat16 else tf.as_dtype(array.dtype.newbyteorder("="))
+            if is_bfloat16:
+                dtype = tf.bfloat16
+            else:
+                dtype = tf.as_dtype(array.dtype.newbyteorder("="))
             self.entries[key] = index.Entry(dtype, tuple(array.shape), int(array.nbytes))
             self._arrays[key] = array
 

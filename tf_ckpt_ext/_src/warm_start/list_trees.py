@@ -20,11 +20,12 @@ _WEIGHTLESS_GROUPS = {"optimizer", "metrics", *compat.TRACKING_ATTRIBUTES}
 
 def build_export_tree(graph: SavedGraph, entries: _Entries) -> Unit:
     numbers = graph.edges(graph.edges(0)["variables"]).values()
-    listed = [
-        (node_id, graph.keys(node_id)[0], graph.nodes[node_id].attributes[0].full_name)
-        for node_id in numbers
-        if not graph.is_incidental(node_id)
-    ]
+    listed = []
+    for node_id in numbers:
+        if not graph.is_incidental(node_id):
+            listed.append(
+                (node_id, graph.keys(node_id)[0], graph.nodes[node_id].attributes[0].full_name)
+            )
     root = Unit(0, None, [], is_layer=True, layout=Layout.EXPORTED)
     _add_by_scope(root, listed, entries)
     return root
@@ -38,7 +39,8 @@ def _add_by_scope(unit: Unit, listed: Iterable[_Listed], entries: _Entries) -> N
         layer = by_scope.get(scope)
         if layer is None or any(own in weight.labels for weight in layer.weights):
             labels = unique([scope or str(len(unit.parts)), *scope.split("/")[1:]])
-            layer = by_scope[scope] = Unit(node_id, unit, labels, is_layer=True, layout=unit.layout)
+            layer = Unit(node_id, unit, labels, is_layer=True, layout=unit.layout)
+            by_scope[scope] = layer
             layer.name = scope.rpartition("/")[2]
             unit.parts.append(layer)
         shape = entries[key].shape if key in entries else ()
@@ -85,7 +87,9 @@ def _build_h5_tree(file: KerasFile, top: str) -> Unit:
         return unit
 
     root = unit_for("top_level_model_weights", None)
-    root.name, root.layout, root.layer_count = "", Layout.LAYERS, len(file.lists[top])
+    root.name = ""
+    root.layout = Layout.LAYERS
+    root.layer_count = len(file.lists[top])
     layers = [unit_for(name, root) for name in file.lists[top]]
     root.parts += [layer for layer in layers if layer.weights or layer.parts]
     return root
@@ -95,7 +99,8 @@ class _ByClass:
     """The format of .weights.h5 and .keras files: a group for each object, with its `vars`."""
 
     def __init__(self, file: KerasFile) -> None:
-        self._file, self._numbers = file, itertools.count()
+        self._file = file
+        self._numbers = itertools.count()
         self._members: dict[str, list[str]] = collections.defaultdict(list)
         for path in sorted({*file.groups, *file.entries}, key=text.in_order):
             while path:  # A name with backslashes has no groups above it.
@@ -112,7 +117,8 @@ class _ByClass:
         unit.group = path
         members = {name: f"{path}/{name}".lstrip("/") for name in self._members[path]}
         if own := members.pop("vars", None):
-            unit.is_layer, unit.name = True, self._file.groups.get(own, "")
+            unit.is_layer = True
+            unit.name = self._file.groups.get(own, "")
             for name in self._members[own]:
                 if entry := self._file.entries.get(key := f"{own}/{name}"):
                     weight = Weight(next(self._numbers), unit, [name], key, "", [], entry.shape)

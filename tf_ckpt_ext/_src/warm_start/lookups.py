@@ -37,7 +37,7 @@ def find_in_graph(
     graph: SavedGraph, root: int, read: Callable[[str], bytes | None]
 ) -> list[Lookup]:
     """Returns those under a node, depth first. `read` gives the stored words for a key."""
-    found = []
+    lookups = []
     seen = set()
     stack = [(root, "")]
     while stack:
@@ -52,11 +52,11 @@ def find_in_graph(
             values = vocabularies.values(read(graph.vocabulary_key(node_id)) or b"")
             is_bins = vocabulary.kind != "vocabulary"
             label = path.removesuffix(f"/{compat.LOOKUP_EDGE}")
-            found.append(
+            lookups.append(
                 Lookup(label, vocabulary.first_index, _as_words(values), is_bins, node=node_id)
             )
         stack += [(child, f"{path}/{name}") for name, child in graph.edges(node_id).items()][::-1]
-    return found
+    return lookups
 
 
 def find_in_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Lookup]:
@@ -65,18 +65,18 @@ def find_in_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Look
     assets = {
         p: text for p, text in file.vocabularies.items() if not p.endswith(compat.LOOKUP_EDGE)
     }
-    found: list[Lookup] = []
+    lookups: list[Lookup] = []
     for path in dict.fromkeys([*layers, *assets]):
         if not f"{path}/".startswith(f"{group}/".lstrip("/")):
             continue
         if path in layers:
-            found += _find_in_layer(layers[path], assets.get(path))
+            lookups += _find_in_layer(layers[path], assets.get(path))
         else:  # In a subclass, whose config lists no layers.
             words = assets[path].split("\n")
             count = _count_special(
                 words, _SPECIAL_WORDS | ({"0"} if words[1:2] == ["-1"] else set())
             )
-            found.append(
+            lookups.append(
                 Lookup(
                     "/" + path.removeprefix(group).lstrip("/"),
                     count,
@@ -84,14 +84,17 @@ def find_in_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Look
                     is_in_order=False,
                 )
             )
-    return found
+    return lookups
 
 
 def _find_in_layer(layer: LayerConfig, asset: str | None) -> Iterator[Lookup]:
     settings = layer.settings
     if bins := _as_list(settings.get("bin_boundaries")):
         yield Lookup(layer.name, 0, _as_words(np.asarray(bins, np.float64)), is_bins=True)
-    words = asset.split("\n") if asset else list(map(str, _as_list(settings.get("vocabulary"))))
+    if asset:
+        words = asset.split("\n")
+    else:
+        words = list(map(str, _as_list(settings.get("vocabulary"))))
     if words and layer.class_name.endswith(("Lookup", "TextVectorization")):
         mask = settings.get("mask_token", "")
         specials = [str(settings.get("oov_token", "[UNK]"))] * settings.get("num_oov_indices", 1)
@@ -106,7 +109,9 @@ def _as_list(value: object) -> list[object]:
         value = inner.get("value")
     elif isinstance(value, dict):
         value = value.get("items", value.get("config"))
-    return value if isinstance(value, list) else []
+    if not isinstance(value, list):
+        return []
+    return value
 
 
 def _count_special(words: Sequence[str], specials: set[str]) -> int:

@@ -25,13 +25,12 @@ def remarks(keys: Set[str], entries: Container[str], graph: SavedGraph | None) -
 def _first_average(keys: Set[str], graph: SavedGraph) -> str | None:
     loaded = {node_id for node_id in range(len(graph.nodes)) if keys & set(graph.keys(node_id))}
     for node_id, node in enumerate(graph.nodes):
-        found = [
-            slot.slot_variable_node_id
-            for slot in node.slot_variables
-            if slot.slot_name == "average" and slot.original_variable_node_id in loaded
-        ]
+        averages = []
+        for slot in node.slot_variables:
+            if slot.slot_name == "average" and slot.original_variable_node_id in loaded:
+                averages.append(slot.slot_variable_node_id)
         if (edge := graph.edges(node_id).get(compat.EMA_EDGE)) is not None:
-            found += graph.below([edge])
-        if found:
-            return graph.path(found[0])
+            averages += graph.below([edge])
+        if averages:
+            return graph.path(averages[0])
     return None

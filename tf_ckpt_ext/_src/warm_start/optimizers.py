@@ -45,9 +45,10 @@ class _Wanted(NamedTuple):
 def items(
     planner: Planner, target: object, optimizer: tf.keras.optimizers.Optimizer, *, dry_run: bool
 ) -> list[Item]:
-    """The step and the slots. It builds the optimizer, unless that would be for nothing."""
+    """Returns the step and the slots. It builds the optimizer, unless that would be for nothing."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    bundle, graph = planner.bundle, planner.graph
+    bundle = planner.bundle
+    graph = planner.graph
     weights = [weight.node_id for weight in planner.saved_weights]
     if isinstance(bundle, KerasFile):
         listed = list_trees.optimizer_variables(bundle)
@@ -68,18 +69,23 @@ def items(
     if planner.problems:
         return []
     if not compat.slot_count(optimizer):
-        optimizer = type(optimizer).from_config(optimizer.get_config()) if dry_run else optimizer
+        if dry_run:
+            optimizer = type(optimizer).from_config(optimizer.get_config())
         compat.build_optimizer(optimizer, _trainable_variables(target))
     wanted = _wanted(planner, target, optimizer)
     if graph is None:
         keys = _in_list(planner, listed, getattr(optimizer, "inner_optimizer", optimizer), wanted)
     else:
         keys = _in_graph(graph, node_id, weights, wanted)
-    return [
-        conversions.item_for(f"optimizer/{each.name}", each.variable, naming.path_of(key), [key])
-        for each, key in zip(wanted, keys, strict=True)
-        if key
-    ]
+    slot_items = []
+    for each, key in zip(wanted, keys, strict=True):
+        if key:
+            slot_items.append(
+                conversions.item_for(
+                    f"optimizer/{each.name}", each.variable, naming.path_of(key), [key]
+                )
+            )
+    return slot_items
 
 
 def _trainable_variables(target: compat.Trackable) -> list[tf.Variable]:
@@ -95,30 +101,33 @@ def _wanted(planner: Planner, target: object, optimizer: compat.Trackable) -> li
     node_id = _inner(live, live.edges(0)["1"])
     nodes = {id(obj): node for node, obj in enumerate(objects)}
     slots = _slots(live, node_id, [nodes[id(item.owner)] for _, item in planner.sources])
-    found = []
+    wanted = []
     for source, item in planner.sources:
         for kind, node in slots.get(nodes[id(item.owner)], {}).items():
-            found.append(_Wanted(objects[node], kind, source, f"{item.target.name}/{kind}"))
+            wanted.append(_Wanted(objects[node], kind, source, f"{item.target.name}/{kind}"))
             if id(item.owner) in planner.axes and objects[node].shape == item.target.op.shape:
                 planner.axes[id(objects[node])] = planner.axes[id(item.owner)]._replace(
                     joined_by=""
                 )
     scalars = _scalars(live, node_id).items()
-    return found + [_Wanted(objects[node], kind, None, kind) for kind, node in scalars]
+    return wanted + [_Wanted(objects[node], kind, None, kind) for kind, node in scalars]
 
 
 def _scalars(graph: SavedGraph, node_id: int) -> dict[str, int]:
-    return {
-        _SCALARS[edge.strip("_")]: node
-        for edge, node in graph.edges(node_id).items()
-        if edge.strip("_") in _SCALARS and graph_trees.is_variable(graph, node)
-    }
+    scalars = {}
+    for edge, node in graph.edges(node_id).items():
+        if edge.strip("_") in _SCALARS and graph_trees.is_variable(graph, node):
+            scalars[_SCALARS[edge.strip("_")]] = node
+    return scalars
 
 
 def _by_kind(
     slots: Mapping[int, Mapping[str, str]], scalars: Mapping[str, str], wanted: Sequence[_Wanted]
 ) -> list[str | None]:
-    """The key for each of `wanted`. A weight that was frozen has no slots, and starts without."""
+    """Returns the key for each of `wanted`.
+
+    A weight that was frozen has no slots, and starts without.
+    """
     if not slots and any(each.weight for each in wanted):
         logging.warning("The file does not say which slots are whose, so only the step is loaded.")
     keys = []
@@ -163,7 +172,10 @@ def _by_order(
     planner: Planner, keys: list[str], optimizer: compat.Trackable, wanted: Sequence[_Wanted]
 ) -> list[str | None]:
     entries = planner.bundle.entries
-    variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    if callable(optimizer.variables):
+        variables = optimizer.variables()
+    else:
+        variables = optimizer.variables
     live = [variable for variable in variables if variable is not optimizer.learning_rate]
     if len(keys) == len(live) + 1 and not entries[keys[1]].shape:
         del keys[1]  # Keras 3 stores the learning rate here.
@@ -185,15 +197,19 @@ def _by_order(
 
 
 def _choose(graph: SavedGraph, weights: Sequence[int]) -> int:
-    """The node of the saved optimizer that trained `weights`."""
+    """Returns the node of the saved optimizer that trained `weights`."""
     node_ids = range(len(graph.nodes))
-    found = [n for n in node_ids if graph_trees.is_optimizer(graph, n) and _inner(graph, n) == n]
-    if len(found) > 1:
-        found = [n for n in found if _slots(graph, n, weights).keys() & set(weights)] or found
-    if len(found) != 1:
-        count = "several optimizers for these weights" if found else "no optimizer"
+    candidates = [
+        n for n in node_ids if graph_trees.is_optimizer(graph, n) and _inner(graph, n) == n
+    ]
+    if len(candidates) > 1:
+        candidates = [
+            n for n in candidates if _slots(graph, n, weights).keys() & set(weights)
+        ] or candidates
+    if len(candidates) != 1:
+        count = "several optimizers for these weights" if candidates else "no optimizer"
         raise CannotBring(f"The file has {count}. Leave out optimizer=.")
-    return found[0]
+    return candidates[0]
 
 
 def _inner(graph: SavedGraph, node_id: int) -> int:
@@ -205,27 +221,36 @@ def _class_from_names(names: Iterable[str]) -> identity.Optimizer | None:
     """A file without our record has the class in its variables' names, such as Adam/m/kernel."""
     classes = {name.lower(): name for name in dir(tf.keras.optimizers) if name[0].isupper()}
     scopes = (trees.stem(scope) for name in names for scope in name.split("/")[:-1])
-    found = next(filter(None, map(classes.get, scopes)), None)
-    return identity.Optimizer(found, [found], []) if found else None
+    class_name = next(filter(None, map(classes.get, scopes)), None)
+    if not class_name:
+        return None
+    return identity.Optimizer(class_name, [class_name], [])
 
 
 def _slots(graph: SavedGraph, node_id: int, weights: Sequence[int]) -> Slots:
-    found: Slots = {}
+    by_weight: Slots = {}
     for slot in graph.nodes[node_id].slot_variables:
-        kinds = found.setdefault(slot.original_variable_node_id, {})
+        kinds = by_weight.setdefault(slot.original_variable_node_id, {})
         kinds[_KINDS.get(slot.slot_name, slot.slot_name)] = slot.slot_variable_node_id
     edges = graph.edges(node_id)
-    owners = graph.edges(edges[object_graph.BORROWED]) if object_graph.BORROWED in edges else None
-    appended = graph.edges(edges[children.APPENDED]) if children.APPENDED in edges else {}
+    owners = None
+    if object_graph.BORROWED in edges:
+        owners = graph.edges(edges[object_graph.BORROWED])
+    appended = {}
+    if children.APPENDED in edges:
+        appended = graph.edges(edges[children.APPENDED])
     for name, child in [*edges.items(), *appended.items()]:
         if name in (object_graph.BORROWED, compat.OPTIMIZER_VARIABLES):
             continue
         members = graph.edges(child).items()
         slots = {edge: node for edge, node in members if graph_trees.is_variable(graph, node)}
-        by_edge = _owners_by_name(graph, slots, weights) if owners is None else owners
+        if owners is None:
+            by_edge = _owners_by_name(graph, slots, weights)
+        else:
+            by_edge = owners
         for edge in slots.keys() & by_edge.keys():
-            found.setdefault(by_edge[edge], {})[name.strip("_")] = slots[edge]
-    return found
+            by_weight.setdefault(by_edge[edge], {})[name.strip("_")] = slots[edge]
+    return by_weight
 
 
 def _owners_by_name(

@@ -26,20 +26,21 @@ def name_of(named: Unit | Weight, root: Unit) -> str:
 def find(root: Unit, name: str, where: str) -> Unit | Weight:
     """What `name` stands for: a path as it is shown, any whole path, or the end of just one."""
     name = name.strip("/")
-    found = root.called(name)
-    if len(found) == 1:
-        return found[0]
+    candidates = root.called(name)
+    if len(candidates) == 1:
+        return candidates[0]
     choices = text.some(
-        (name_of(named, root) for named in found or [*root.parts, *root.weights]), 12
+        (name_of(named, root) for named in candidates or [*root.parts, *root.weights]), 12
     )
     raise NoSuchName(
-        f"{name!r} is {'ambiguous' if found else 'not'} in {where}, which has {choices}."
+        f"{name!r} is {'ambiguous' if candidates else 'not'} in {where}, which has {choices}."
     )
 
 
 class Pairing:
     def __init__(self, saved: Unit, target: Target, rename: Rename) -> None:
-        self._saved, self._target = saved, target
+        self._saved = saved
+        self._target = target
         self.sources: dict[Weight, Weight] = {}  # By live weight.
         self.problems: list[str] = []
         self.undecided: set[Weight] = set()  # Live weights that `problems` has covered.
@@ -65,15 +66,17 @@ class Pairing:
     @property
     def score(self) -> int:
         """How well the two trees go together."""
-        return sum(1 + (live.shape == saved.shape) for live, saved in self.sources.items())
+        fitting = [live for live, saved in self.sources.items() if live.shape == saved.shape]
+        return len(self.sources) + len(fitting)
 
     def _resolve(self, rename: Rename) -> dict[Unit | Weight, Unit | Weight]:
-        """The sources that the user has chosen, by live layer or weight."""
+        """Returns the sources that the user has chosen, by live layer or weight."""
         sources: dict[Unit | Weight, Unit | Weight] = {}
         given: dict[Unit | Weight, str] = {}
         for old, new in rename.items():
             try:
-                source, live = find(self._saved, old, "the file"), self._find_live(new)
+                source = find(self._saved, old, "the file")
+                live = self._find_live(new)
             except NoSuchName as error:
                 self.problems.append(f"rename: {error}")
                 continue
@@ -82,7 +85,8 @@ class Pairing:
             elif type(source) is not type(live):
                 self.problems.append(f"rename: of {old!r} and {new!r}, only one is a layer.")
             else:
-                sources[live], given[live] = source, old
+                sources[live] = source
+                given[live] = old
                 self._renamed |= {id(source), id(live.obj)}
         return sources
 
@@ -122,12 +126,14 @@ class Pairing:
 
     def _pair_weights(self, saved: Unit, live: Unit) -> None:
         """By name. In a list, those without names pair by position, if there are as many."""
-        found = {weight: source for weight in live.weights if (source := saved.weight_like(weight))}
+        sources = {
+            weight: source for weight in live.weights if (source := saved.weight_like(weight))
+        }
         if saved.layout is not Layout.OBJECTS:
-            if len(set(found.values())) < len(found):  # The list is of several layers.
-                found = {}
-            found.update(_nameless_pairs(saved, live, found))
-        for weight, source in found.items():
+            if len(set(sources.values())) < len(sources):  # The list is of several layers.
+                sources = {}
+            sources.update(_nameless_pairs(saved, live, sources))
+        for weight, source in sources.items():
             if not {id(source), id(weight.obj)} & self._renamed:
                 self.sources[weight] = source
 
@@ -170,7 +176,8 @@ class Pairing:
         if len(sources) == len(targets) or all(unit.attribute for unit in sources + targets):
             return list(zip(sources, targets, strict=False))
         few, many = sorted([sources, targets], key=len)
-        earliest, latest = _embed(few, many), _embed(few[::-1], many[::-1])[::-1]
+        earliest = _embed(few, many)
+        latest = _embed(few[::-1], many[::-1])[::-1]
         if earliest != latest:
             self.undecided.update(weight for target in targets for weight in target.all_weights)
             self.problems.append(
@@ -202,9 +209,9 @@ def _take_matches(
 
     pairs = []
     for key, (target, *_) in targets_by_key.items():
-        found = sources_by_key[key]
-        if len(found) == 1 and matches[found[0]] == 1:
-            pairs.append((found[0], target))
+        candidates = sources_by_key[key]
+        if len(candidates) == 1 and matches[candidates[0]] == 1:
+            pairs.append((candidates[0], target))
     taken = set(itertools.chain(*pairs))
     for units in (sources, targets):
         units[:] = [unit for unit in units if unit not in taken]
@@ -234,14 +241,18 @@ def _is_in_order(saved: Unit, live: Unit, pairs: Sequence[Pair]) -> bool:
 
 
 def _embed(few: Sequence[Unit], many: Sequence[Unit]) -> list[Unit]:
-    """The first run through `many` that has the shapes of `few`. Empty if there is none."""
+    """Returns the first run through `many` that has the shapes of `few`. Empty if there is none."""
     remaining = iter(many)
-    found = [next((other for other in remaining if other.shapes == u.shapes), None) for u in few]
-    return [] if None in found else list(filter(None, found))
+    run = [next((other for other in remaining if other.shapes == u.shapes), None) for u in few]
+    if None in run:
+        return []
+    return list(filter(None, run))
 
 
 def _given_name(target: Unit) -> str | None:
-    return target.name if target.is_named_by_user else None
+    if not target.is_named_by_user:
+        return None
+    return target.name
 
 
 def _possible_names(source: Unit) -> list[str]:

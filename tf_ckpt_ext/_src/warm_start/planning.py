@@ -34,7 +34,8 @@ from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf
 
 class Planner:
     def __init__(self, bundle: Bundle, skip: Sequence[Skip], *, cast: bool, resize: bool) -> None:
-        self.bundle, self._skip = bundle, skip
+        self.bundle = bundle
+        self._skip = skip
         self._allowed = {"cast": cast, "resize": resize}
         self.graph = SavedGraph.read(bundle)
         self.items: list[Item] = []
@@ -86,31 +87,31 @@ class Planner:
             return self.problems.append("A Keras file holds one model, so pass the model itself.")
         root = self._file_tree(target, [source or "", *rename])
         try:
-            found = pairing.find(root, source, "the file") if source else root
+            model = pairing.find(root, source, "the file") if source else root
             if source is None and not is_checkpoint:
-                found = pairing.choose_source(root, lambda unit: Pairing(unit, target, rename))
+                model = pairing.choose_source(root, lambda unit: Pairing(unit, target, rename))
         except NoSuchName as error:
             return self.problems.append(str(error))
-        if isinstance(found, Weight):
-            self.saved_weights[found] = name_of(found, root)
-            return self._add_key(target, found.key, name_of(found, root))
-        self.saved_weights.update({weight: name_of(weight, root) for weight in found.all_weights})
-        pairs = Pairing(found, target, rename)
-        self._add_pairs(target, pairs, found)
-        self._compare_configs(target, pairs, found, obj if found is root else None)
+        if isinstance(model, Weight):
+            self.saved_weights[model] = name_of(model, root)
+            return self._add_key(target, model.key, name_of(model, root))
+        self.saved_weights.update({weight: name_of(weight, root) for weight in model.all_weights})
+        pairs = Pairing(model, target, rename)
+        self._add_pairs(target, pairs, model)
+        self._compare_configs(target, pairs, model, obj if model is root else None)
 
-    def _compare_configs(self, target: Target, pairs: Pairing, found: Unit, whole: object) -> None:
+    def _compare_configs(self, target: Target, pairs: Pairing, model: Unit, whole: object) -> None:
         """Follows the file's vocabularies, and notes other activations.
 
         `whole` is the live model if it gets all of the file's, and else None.
         """
         saved: list[lookups.Lookup] = []
         if self.graph:
-            saved = lookups.find_in_graph(self.graph, found.node_id, self.bundle.text)
+            saved = lookups.find_in_graph(self.graph, model.node_id, self.bundle.text)
         elif isinstance(self.bundle, KerasFile):
             loaded = {w: source for w, source in pairs.sources.items() if w not in target.skipped}
             with self.bundle.explaining():
-                saved = lookups.find_in_keras_file(self.bundle, self._configs, found.group)
+                saved = lookups.find_in_keras_file(self.bundle, self._configs, model.group)
                 self.other_activations += activations.differences(
                     self._configs, self.bundle.keras_version, whole, loaded
                 )
@@ -174,27 +175,28 @@ class Planner:
         target = self._target(obj, is_entry=True)
         if key := tf1.stored_key(name, entries):
             return self._add_key(target, key, key)
-        found = tf1.members(name, entries)
-        if not found:
+        members = tf1.members(name, entries)
+        if not members:
             self.problems.append(f"The file has no {name}. It has {text.some(entries, 8)}.")
             return
         try:
-            converted = tf1.conversions(obj, name, found, entries)
+            converted = tf1.conversions(obj, name, members, entries)
         except tf1.NoEquivalent as error:
             self.problems.append(str(error))
             return
         for weight in (weight for weight in target.weights if weight not in target.skipped):
-            variable, weight_name = weight.obj, target.names[weight]
+            variable = weight.obj
+            weight_name = target.names[weight]
             if id(variable) in converted:
                 keys, conversion = converted[id(variable)]
                 self.items.append(
                     item_for(weight_name, variable, ", ".join(keys), keys, conversion)
                 )
-            elif key := tf1.key_for(weight.names_under(target.root), found):
+            elif key := tf1.key_for(weight.names_under(target.root), members):
                 self.items.append(item_for(weight_name, variable, key, [key]))
             else:
                 self.problems.append(
-                    f"{weight_name} has no value under {name}, which has {text.some(found, 6)}. "
+                    f"{weight_name} has no value under {name}, which has {text.some(members, 6)}. "
                     f"{tf1.advice(weight_name)}, or pass {skipping(weight_name)}."
                 )
 
@@ -229,21 +231,24 @@ class Planner:
             if conversions.stored_shape(item, self.bundle) != tuple(item.target.op.shape)
         }
         for target in self._targets:
-            for variable, found in axes.describe_resized(target.objects, resized):
-                known = self.axes.get(variable, found)
-                self.axes[variable] = known._replace(gates=max(known.gates, found.gates))
+            for variable, weight_axes in axes.describe_resized(target.objects, resized):
+                known = self.axes.get(variable, weight_axes)
+                self.axes[variable] = known._replace(gates=max(known.gates, weight_axes.gates))
         self.items = list(map(self.adapted, self.items))
 
     def adapted(self, item: Item) -> Item:
-        found = self.axes.get(id(item.owner), axes.Axes())
-        item, problems = conversions.adapted(item, self.bundle, found, **self._allowed)
+        weight_axes = self.axes.get(id(item.owner), axes.Axes())
+        item, problems = conversions.adapted(item, self.bundle, weight_axes, **self._allowed)
         self.problems += problems
         return item
 
     def skipped(self) -> list[str]:
-        return [
-            t.names[weight] for t in self._targets for weight in t.weights if weight in t.skipped
-        ]
+        names = []
+        for t in self._targets:
+            for weight in t.weights:
+                if weight in t.skipped:
+                    names.append(t.names[weight])
+        return names
 
     def unused(self) -> list[str]:
         used = {request.key for item in self.items for request in item.requests}

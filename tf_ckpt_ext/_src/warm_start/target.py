@@ -48,13 +48,15 @@ class Target:
         if not self.weights:
             raise _not_built(getattr(obj, "name", "The target"))
         self._named = {id(named.obj): named for named in (self.root, *self.root.below())}
-        stem = f"{obj.name}/" if is_entry and isinstance(obj, compat.AnyLayer) else ""
+        stem = ""
+        if is_entry and isinstance(obj, compat.AnyLayer):
+            stem = f"{obj.name}/"
         self.names = {w: _take(stem + w.name_under(self.root), taken) for w in self.weights}
         self.skipped: set[Weight] = set()
         self.matched: set[int] = set()  # The places in `skip` of what has matched.
         for position, pattern in enumerate(skip):
-            if found := self._matching(pattern):
-                self.skipped.update(found)
+            if weights := self._matching(pattern):
+                self.skipped.update(weights)
                 self.matched.add(position)
 
     def _add_missed_weights(self, obj: compat.Trackable, left_out: list[int]) -> None:
@@ -66,7 +68,8 @@ class Target:
                 self._add_weight(variable)
 
     def _add_weight(self, variable: compat.Trackable) -> None:
-        name, shape = variables.name_of(variable), tuple(variable.shape)
+        name = variables.name_of(variable)
+        shape = tuple(variable.shape)
         self.root.weights.append(Weight(0, self.root, [name], "", "", [], shape, obj=variable))
 
     def _require_built(self) -> None:
@@ -95,12 +98,12 @@ class Target:
     @functools.cached_property
     def _by_scope(self) -> dict[str, list[Weight]]:
         """The weights under each spelling of their names, and of the scopes that hold them."""
-        found = collections.defaultdict(list)
+        by_scope = collections.defaultdict(list)
         for weight in self.weights:
             for name in self._spellings(weight):
                 for scope in itertools.accumulate(name.split("/"), "{}/{}".format):
-                    found[scope].append(weight)
-        return found
+                    by_scope[scope].append(weight)
+        return by_scope
 
     def _spellings(self, weight: Weight) -> list[str]:
         paths = weight.names_under(self.root)
@@ -121,8 +124,8 @@ class Target:
         )
 
     def _as_weights(self, objects: Iterable[object]) -> list[Weight]:
-        found = dict.fromkeys(map(self.named, objects))
-        return [named for named in found if isinstance(named, Weight)]
+        known = dict.fromkeys(map(self.named, objects))
+        return [named for named in known if isinstance(named, Weight)]
 
     def as_in(self, saved: Unit, live: Unit) -> Unit:
         """`live` with the weights and the parts, in their order, that `saved` would list for it."""
@@ -158,13 +161,15 @@ class Target:
         attributes = {
             name.strip("_"): value for name, value in getattr(obj, "__dict__", {}).items()
         }
-        parts = [
-            self._part(attributes.get(part.attribute), live, part.attribute)
-            for part in saved.parts
-            if part.attribute
-        ]
+        parts = []
+        for part in saved.parts:
+            if part.attribute:
+                parts.append(self._part(attributes.get(part.attribute), live, part.attribute))
         taken = {weight for part in parts for weight in part.weights}
-        members = obj if isinstance(obj, walk.CONTAINERS) else getattr(obj, "layers", ())
+        if isinstance(obj, walk.CONTAINERS):
+            members = obj
+        else:
+            members = getattr(obj, "layers", ())
         listed = [self._part(member, live, None) for member in walk.members(members)]
         parts += [part for part in listed if not taken.issuperset(part.weights)]
         return [part for part in parts if part.weights]
@@ -194,9 +199,14 @@ def _parts_of(obj: compat.Trackable) -> list[compat.Trackable]:
 
 
 def _declared_weights(obj: compat.Trackable) -> list[compat.Trackable]:
-    """Those that a layer or a module says it has. Legacy Keras counts its metrics' among them."""
+    """Returns those that a layer or a module says it has.
+
+    Legacy Keras counts its metrics' among them.
+    """
     if not isinstance(obj, compat.AnyLayer):
-        return list(tf.Module.variables.fget(obj)) if isinstance(obj, tf.Module) else []
+        if not isinstance(obj, tf.Module):
+            return []
+        return list(tf.Module.variables.fget(obj))
     of_metrics = {id(variable) for metric in obj.metrics for variable in metric.variables}
     return [w for w in obj.weights if variables.is_variable(w) and id(w) not in of_metrics]
 

@@ -40,13 +40,17 @@ class NoEquivalent(Exception):
 
 
 def members(scope: str, entries: Mapping[str, index.Entry]) -> dict[str, str]:
-    """What lies under `scope`, in today's names. An optimizer's slots lie under their variables."""
-    stem, found = scope.rstrip("/") + "/", {}
+    """Returns what lies under `scope`, in today's names.
+
+    An optimizer's slots lie under their variables.
+    """
+    stem = scope.rstrip("/") + "/"
+    stored = {}
     for key in entries:
         if key.startswith(stem) and not stored_key(key.rpartition("/")[0], entries):
             *scopes, leaf = key.removeprefix(stem).removesuffix(_PORT).lower().split("/")
-            found["/".join([*scopes, _OLD_NAMES.get(leaf, leaf)])] = key
-    return found
+            stored["/".join([*scopes, _OLD_NAMES.get(leaf, leaf)])] = key
+    return stored
 
 
 def stored_key(name: str, entries: Container[str]) -> str | None:
@@ -68,12 +72,12 @@ def why_not_directly(key: str, variable: Any, entries: Mapping[str, index.Entry]
     )
 
 
-def key_for(names: Sequence[str], found: Members) -> str | None:
+def key_for(names: Sequence[str], stored: Members) -> str | None:
     """For a weight with these names. Keras 3 calls a depthwise layer's only kernel just that."""
     names = [name.lower() for name in names]
-    if "kernel" in names and "pointwise_kernel" not in found:
+    if "kernel" in names and "pointwise_kernel" not in stored:
         names.append("depthwise_kernel")
-    return next(filter(None, map(found.get, names)), None)
+    return next(filter(None, map(stored.get, names)), None)
 
 
 def advice(weight_name: str) -> str:
@@ -83,56 +87,56 @@ def advice(weight_name: str) -> str:
     return "Give the variable an entry of its own"
 
 
-def _under(found: Members, scope: str) -> dict[str, str]:
+def _under(stored: Members, scope: str) -> dict[str, str]:
     return {
-        name.partition(scope)[2]: key for name, key in found.items() if f"/{scope}" in f"/{name}"
+        name.partition(scope)[2]: key for name, key in stored.items() if f"/{scope}" in f"/{name}"
     }
 
 
 def conversions(
-    layer: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
+    layer: tf.keras.layers.Layer, scope: str, stored: Members, entries: Mapping[str, index.Entry]
 ) -> Converted:
-    """Empty unless `layer` is recurrent, and the scope holds TF1 cells."""
-    if any(name.endswith("recurrent_kernel") for name in found):
+    """Returns nothing unless `layer` is recurrent, and the scope holds TF1 cells."""
+    if any(name.endswith("recurrent_kernel") for name in stored):
         return {}
     if isinstance(layer, _Bidirectional):
         parts = {"fw/": layer.forward_layer, "bw/": layer.backward_layer}
     elif isinstance(layer, _Rnn) or children.wrapped_cell(layer) is not None:
-        return conversions(layer.cell, scope, found, entries)
+        return conversions(layer.cell, scope, stored, entries)
     elif cells := getattr(layer, "cells", None):
         parts = {f"cell_{number}/": cell for number, cell in enumerate(cells)}
     elif isinstance(layer, (_LstmCell, _GruCell, _SimpleCell)):
-        return _convert_cell(layer, scope, found, entries)
+        return _convert_cell(layer, scope, stored, entries)
     else:
         return {}
-    return {
-        variable: conversion
-        for inner, part in parts.items()
+    converted = {}
+    for inner, part in parts.items():
         for variable, conversion in conversions(
-            part, f"{scope}/{inner[:-1]}", _under(found, inner), entries
-        ).items()
-    }
+            part, f"{scope}/{inner[:-1]}", _under(stored, inner), entries
+        ).items():
+            converted[variable] = conversion
+    return converted
 
 
 def _convert_cell(
-    cell: tf.keras.layers.Layer, scope: str, found: Members, entries: Mapping[str, index.Entry]
+    cell: tf.keras.layers.Layer, scope: str, stored: Members, entries: Mapping[str, index.Entry]
 ) -> Converted:
-    _refuse_other_kinds(cell, scope, found)
+    _refuse_other_kinds(cell, scope, stored)
     is_lstm = isinstance(cell, _LstmCell)
-    blocks = [found]
+    blocks = [stored]
     order = [0]
     if is_lstm:  # TF1's has the gates i, j, f, o and Keras's has i, f, j, o.
         order = [0, 2, 1, 3]
     elif isinstance(cell, _GruCell):  # TF1's has r, u and Keras's has u, r.
-        blocks = [_under(found, "gates/"), _under(found, "candidate/")]
+        blocks = [_under(stored, "gates/"), _under(stored, "candidate/")]
         order = [1, 0, 2]
     kernels = _keys_named("kernel", blocks)
     biases = _keys_named("bias", blocks)
     shapes = [entries[key].shape for key in kernels]
     columns = sum(shape[-1] for shape in shapes)
-    is_one_cell = len(kernels) == len(biases) == len(blocks) and len(found) == 2 * len(blocks)
+    is_one_cell = len(kernels) == len(biases) == len(blocks) and len(stored) == 2 * len(blocks)
     if not is_one_cell or columns != len(order) * cell.units or not cell.use_bias:
-        has = text.some((f"{key} {entries[key].shape}" for key in found.values()), 6) or "nothing"
+        has = text.some((f"{key} {entries[key].shape}" for key in stored.values()), 6) or "nothing"
         raise NoEquivalent(
             f"{scope} is not one TF1 cell like {type(cell).__name__}({cell.units}) with a bias: it "
             f"has {has}."
@@ -159,15 +163,18 @@ def _convert_cell(
     }
 
 
-def _refuse_other_kinds(cell: tf.keras.layers.Layer, scope: str, found: Members) -> None:
+def _refuse_other_kinds(cell: tf.keras.layers.Layer, scope: str, stored: Members) -> None:
     for marker, what in _UNSUPPORTED.items():
-        if keys := [key for name, key in found.items() if marker in name]:
+        if keys := [key for name, key in stored.items() if marker in name]:
             raise NoEquivalent(f"{scope} has {what} ({keys[0]}), which no Keras cell has.")
     if isinstance(cell, _GruCell) and cell.reset_after:
         raise NoEquivalent(f"A TF1 GRU such as {scope} needs a Keras GRU with reset_after=False.")
 
 
 def _keys_named(leaf: str, blocks: Sequence[Members]) -> list[str]:
-    return [
-        key for block in blocks for name, key in block.items() if name.rpartition("/")[2] == leaf
-    ]
+    keys = []
+    for block in blocks:
+        for name, key in block.items():
+            if name.rpartition("/")[2] == leaf:
+                keys.append(key)
+    return keys

@@ -66,8 +66,8 @@ class Weight(Named):
     @property
     def adapters(self) -> list[Weight]:
         candidates = self.parent.adapters if self.parent else []
-        found = [other for other in candidates if other.adapts in self.attributes]
-        return sorted(found, key=lambda adapter: adapter.attributes)
+        own = [other for other in candidates if other.adapts in self.attributes]
+        return sorted(own, key=lambda adapter: adapter.attributes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -143,26 +143,33 @@ class Unit(Named):
                 return self._by_attribute[attribute]
         name = leaf(other.variable_name)
         namesakes = self._by_leaf.get(name, [])
-        return namesakes[0] if len(namesakes) == 1 and name else None
+        if len(namesakes) == 1 and name:
+            return namesakes[0]
+        return None
 
     def kind(self, partner: Unit) -> str | None:
-        """Its class, if that is one of Keras's own layers. Any other may have been renamed."""
+        """Returns its class, if that is one of Keras's own layers.
+
+        Any other may have been renamed.
+        """
         if self.class_name:
             return _kinds().get(stem(self.class_name))
         if any("moving_mean" in weight.attributes for weight in self.weights):
             return "BatchNormalization"
         # A name that the program has too may be the user's, and then says nothing of the class.
         name = self.scopes[-1] if self.weights and self.scopes else partner.name
-        return None if name == partner.name else _kinds().get(stem(name))
+        if name == partner.name:
+            return None
+        return _kinds().get(stem(name))
 
 
 def leaf(variable_name: str) -> str:
-    """A variable's own name. Empty if it was given none."""
+    """Returns a variable's own name. Empty if it was given none."""
     return re.sub(r"^[Vv]ariable(_\d+)?$", "", variable_name.rpartition("/")[2])
 
 
 def stem(name: str) -> str:
-    """What a class's name and the names that Keras makes of it have in common."""
+    """Returns what a class's name and the names that Keras makes of it have in common."""
     return re.sub(r"_\d+$|_", "", name).lower()
 
 

@@ -22,7 +22,8 @@ class Rows:
     """Nested arrays, converted as `model.fit` converts them."""
 
     def __init__(self, arrays: object, count: int) -> None:
-        self.count, self._structure = count, compat.lists_to_tuples(arrays)
+        self.count = count
+        self._structure = compat.lists_to_tuples(arrays)
         self._gathers = list(map(compat.row_gatherer, tf.nest.flatten(self._structure)))
 
     def gather(self, rows: np.ndarray) -> Batch:
@@ -55,7 +56,8 @@ class ArraySource(IndexedSource):
             x, y, sample_weight, reading.batch_size, reading.steps_per_epoch, reading.class_weight
         )
         self._rows = Rows(arrays, count)
-        self.length, self._shuffle = -(-count // self._batch_size), reading.shuffle
+        self.length = -(-count // self._batch_size)
+        self._shuffle = reading.shuffle
         self._order: np.ndarray | None = None
         identity = {
             "the number of rows": count,
@@ -79,7 +81,9 @@ class ArraySource(IndexedSource):
 
     def next(self) -> Batch:
         if self._position >= self.length:
-            self._pass, self._position, self._order = self._pass + 1, 0, None
+            self._pass = self._pass + 1
+            self._position = 0
+            self._order = None
             return END
         return self._rows.gather(self._take(1))
 

@@ -74,7 +74,7 @@ class Source:
         return lambda: None
 
     def next(self) -> Batch:
-        """The next batch, or END once at the end of each pass."""
+        """Returns the next batch, or END once at the end of each pass."""
         raise NotImplementedError
 
     def next_stacked(self, count: int) -> Batch | None:
@@ -97,11 +97,11 @@ class Source:
         """Stops any workers."""
 
     def save(self) -> dict[str, Any]:
-        """Its position, in values that a State can hold."""
+        """Returns its position, in values that a State can hold."""
         return {}
 
     def prepare(self, saved: Mapping[str, Any]) -> SeekPlan:
-        """The way to a position that `save` gave. Nothing has been read yet."""
+        """Returns the way to a position that `save` gave. Nothing has been read yet."""
         return SeekPlan(lambda: None)
 
     def replica_rows(self, rows: int, replicas: int) -> int:
@@ -121,17 +121,19 @@ class IndexedSource(Source):
         self._seed = compat.global_seed(compat.context())
         if self._seed is None:  # Not from a global generator, whose stream must stay as it is.
             self._seed = cluster.Decision("seed").make(lambda: secrets.randbits(32))
-        self._pass, self._position = reading.initial_epoch, 0
+        self._pass = reading.initial_epoch
+        self._position = 0
 
     def _permutation(self, count: int) -> np.ndarray:
-        """This pass's order. NumPy promises that RandomState's stream never changes."""
+        """Returns this pass's order. NumPy promises that RandomState's stream never changes."""
         return np.random.RandomState([self._seed % 2**32, self._pass]).permutation(count)
 
     def save(self) -> dict[str, Any]:
         return {"identity": self._identity, "place": (self._seed, self._pass, self._position)}
 
     def prepare(self, saved: Mapping[str, Any]) -> SeekPlan:
-        was, (seed, number, _) = saved["identity"], saved["place"]
+        was = saved["identity"]
+        (seed, number, _) = saved["place"]
         now = self._comparable_identity(was)
         names = [name for name in now if name in was and was[name] != now[name]]
         reasons = [f"{name} was {was[name]}, is {now[name]}" for name in names]
@@ -158,7 +160,7 @@ class IndexedSource(Source):
 
 
 def to_tensors(batch: object) -> Batch:
-    """What a generator or a PyDataset has made, as `model.fit` would convert it."""
+    """Returns what a generator or a PyDataset has made, as `model.fit` would convert it."""
     if isinstance(batch, list):
         batch = tuple(batch)
     return tf.nest.map_structure(compat.to_tensor, compat.lists_to_tuples(batch))

@@ -71,9 +71,11 @@ class PyDatasetSource(IndexedSource):
     }
 
     def __init__(self, dataset: compat.PyDataset, reading: Reading) -> None:
-        self._dataset, self._shuffle = dataset, reading.shuffle
+        self._dataset = dataset
+        self._shuffle = reading.shuffle
         settings = dataset if isinstance(dataset, compat.PyDataset) else reading
-        self._workers, self._uses_processes = settings.workers, settings.use_multiprocessing
+        self._workers = settings.workers
+        self._uses_processes = settings.use_multiprocessing
         self._queue_size = max(1, settings.max_queue_size)
         self._has_pool = self._workers > 1 or (self._workers > 0 and self._uses_processes)
         self._pool: Loaders | _Threads | None = None
@@ -107,9 +109,11 @@ class PyDatasetSource(IndexedSource):
         }
 
     def _count(self) -> int | None:
-        """None for an endless one."""
+        """Returns None for an endless one."""
         dataset = self._dataset
-        return dataset.num_batches if isinstance(dataset, compat.PyDataset) else len(dataset)
+        if isinstance(dataset, compat.PyDataset):
+            return dataset.num_batches
+        return len(dataset)
 
     def _index(self, position: int) -> int:
         if not self._shuffle or self.length is None:
@@ -120,7 +124,9 @@ class PyDatasetSource(IndexedSource):
 
     def next(self) -> Batch:
         if self.length is not None and self._position >= self.length:
-            self._pass, self._position, self._order = self._pass + 1, 0, None
+            self._pass = self._pass + 1
+            self._position = 0
+            self._order = None
             return END
         if len(self._hook_calls) < len(self.past.hook_results):
             warn.once(
@@ -128,7 +134,10 @@ class PyDatasetSource(IndexedSource):
                 "An earlier call took this PyDataset past the end of the epoch that is now done "
                 "again, so its batches may differ. Make the PyDataset anew for an exact resume.",
             )
-        batch = self._from_pool() if self._has_pool else self._ahead.take(self._load)
+        if self._has_pool:
+            batch = self._from_pool()
+        else:
+            batch = self._ahead.take(self._load)
         self._position += 1
         return batches.to_tensors(batch)
 
@@ -176,14 +185,16 @@ class PyDatasetSource(IndexedSource):
         if has_hooks(self._dataset) and hasattr(self._dataset, name):
             self.close()  # What the workers have loaded ahead, and their copies, go out of date.
             before = random_state.states_of(self._generators)
-            number, results = len(self._hook_calls), self.past.hook_results
+            number = len(self._hook_calls)
+            results = self.past.hook_results
             if number == len(results):
                 getattr(self._dataset, name)()
                 after = random_state.states_of(self._generators)
                 results.append(after if after != before else [])
             random_state.set_states(self._generators, results[number])
             self._hook_calls.append((name, before if results[number] else []))
-            self.length, self._order = self._count(), None
+            self.length = self._count()
+            self._order = None
 
     def save(self) -> dict[str, Any]:
         own = random_state.states_of(self._own_generators)

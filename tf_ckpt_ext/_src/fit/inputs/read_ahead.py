@@ -29,24 +29,30 @@ class ReadAhead:
         self._loading: concurrent.futures.Future[object] | None = None
         self._before: list[Any] | None = None  # The generators' states before the watched load.
         self._after: list[Any] = []  # What a load ahead has left, if it has drawn after all.
-        self._is_slow = self._is_step_pure = False
+        self._is_slow = False
+        self._is_step_pure = False
         self._doubts = 0
 
     def take(self, load: Callable[[], object]) -> object:
-        loading, self._loading = self._loading, None
+        loading = self._loading
+        self._loading = None
         if loading:
             self._set_states(self._after)
             self._after = []
             return loading.result()
         self._before = None
         if not self._is_slow or self._doubts >= _MOST_DOUBTS:
-            start, batch = time.perf_counter(), load()
+            start = time.perf_counter()
+            batch = load()
             self._is_slow = time.perf_counter() - start > _WORTH_A_THREAD
             return batch
-        before, count, batch = self._states(), _tensor_count(), load()
+        before = self._states()
+        count = _tensor_count()
+        batch = load()
         if _tensor_count() == count + 1 and all(map(_are_equal, self._states(), before)):
             self._before = before
-        self._doubts += self._before is None
+        else:
+            self._doubts += 1
         return batch
 
     def start(self, load: Callable[[], object]) -> None:
@@ -65,11 +71,13 @@ class ReadAhead:
             if self._loading:
                 self._set_states(self._before)
                 self._after = states
-            self._before, self._doubts = None, self._doubts + 1
+            self._before = None
+            self._doubts = self._doubts + 1
 
     def close(self) -> None:
         concurrent.futures.wait([self._loading] if self._loading else [])
-        self._loading = self._before = None
+        self._loading = None
+        self._before = None
 
     def _states(self) -> list[Any]:
         return list(map(generators.state_of, self._generators))
@@ -87,4 +95,6 @@ def _tensor_count() -> int:
 def _are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, dict):
         return all(_are_equal(first[key], second[key]) for key in first)
-    return np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    return first == second

@@ -47,11 +47,14 @@ def make_source(x: Any, y: object, sample_weight: object, reading: Reading) -> S
         return py_dataset.PyDatasetSource(x, reading)
     if is_dataset or not is_iterable:
         return _Dataset(x, reading)
-    return _Generator(x, reading) if isinstance(x, Iterator) else _Iterable(x, reading)
+    if isinstance(x, Iterator):
+        return _Generator(x, reading)
+    return _Iterable(x, reading)
 
 
 class _Dataset(Source):
-    kind, is_in_checkpoint = "a dataset", True
+    kind = "a dataset"
+    is_in_checkpoint = True
 
     def __init__(self, data: Any, reading: Reading) -> None:
         super().__init__(reading.class_weight)
@@ -92,7 +95,8 @@ class _Dataset(Source):
             self._looking = self._thread.submit(self._reader.look_ahead, count)
 
     def settle(self) -> None:
-        looking, self._looking = self._looking, None
+        looking = self._looking
+        self._looking = None
         if looking:
             looking.result()
 
@@ -109,17 +113,21 @@ class _Dataset(Source):
 
     @functools.cached_property
     def _batch_size(self) -> int:
-        return -1 if self._dataset is None else int(compat.batch_size_of(self._dataset))
+        if self._dataset is None:
+            return -1
+        return int(compat.batch_size_of(self._dataset))
 
     def replica_rows(self, rows: int, replicas: int) -> int:
-        return (
-            self._batch_size if self._batch_size >= rows else super().replica_rows(rows, replicas)
-        )
+        if self._batch_size >= rows:
+            return self._batch_size
+        return super().replica_rows(rows, replicas)
 
 
 def _none_if_optional(part: object) -> object:
     """That is how a dataset gives Keras an input that is left out."""
-    return None if isinstance(part, tf.experimental.Optional) else part
+    if isinstance(part, tf.experimental.Optional):
+        return None
+    return part
 
 
 class _Generator(Source):
@@ -136,7 +144,8 @@ class _Generator(Source):
         self.past = reading.past  # True once it has been read.
         self._last: Batch = None
         self._first_states: list[Any] = []  # Of the global generators, which it may draw from.
-        self._ahead, self._has_ended = ReadAhead(generators.GLOBAL), False
+        self._ahead = ReadAhead(generators.GLOBAL)
+        self._has_ended = False
 
     def _load(self) -> object:
         return next(self._generator, None)
@@ -156,7 +165,8 @@ class _Generator(Source):
             return END
         self._count += 1
         if batch is not END:
-            batch = self._last = batches.to_tensors(batch)
+            batch = batches.to_tensors(batch)
+            self._last = batch
         return batch
 
     def begin_run(self) -> None:
@@ -181,19 +191,24 @@ class _Generator(Source):
         return SeekPlan(lambda: self._replay(saved), restart=self._restart)
 
     def _replay(self, saved: Mapping[str, Any]) -> PipelineDiff | None:
-        self._count, self._first_states = saved["count"], saved["states"]
+        self._count = saved["count"]
+        self._first_states = saved["states"]
         last = None
         with random_state.preserving(generators.GLOBAL):
             random_state.set_states(generators.GLOBAL, self._first_states)
             for batch in itertools.islice(self._generator, self._count):
-                last, self._has_ended = last if batch is END else batch, batch is END
+                if batch is not END:
+                    last = batch
+                self._has_ended = batch is END
         self._last = None if last is None else batches.to_tensors(last)
         reason = (
             f"its batch {self._count:,} is another one. A generator must be new, and it or an "
             "iterable must give the same batches in each run"
         )
         is_same = digests.digest_tensors(self._last) == saved["digest"]
-        return None if is_same else PipelineDiff([reason], can_ignore=True)
+        if is_same:
+            return None
+        return PipelineDiff([reason], can_ignore=True)
 
     def _restart(self) -> None:
         raise errors.PipelineChangedError(
@@ -225,5 +240,7 @@ class _Iterable(_Generator):
         return super().next()
 
     def _restart(self) -> None:
-        self._generator, self._count, self._has_ended = self._passes(), 0, False
+        self._generator = self._passes()
+        self._count = 0
+        self._has_ended = False
         self.has_restarted = True
