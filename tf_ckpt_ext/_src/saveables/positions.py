@@ -99,4 +99,7 @@ def refusal(change: PipelineDiff, name: str, advice: str = "") -> errors.Pipelin
 
 def reason_for(error: Exception) -> str:
     """Returns the cause of an error. For a changed pipeline, it comes without the advice."""
-    return getattr(error, _REASON, str(error))
+    for candidate in (error, error.__context__):  # tf.train.Checkpoint raises a new error.
+        if hasattr(candidate, _REASON):
+            return getattr(candidate, _REASON)
+    return str(error)
