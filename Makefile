@@ -28,9 +28,11 @@ $(VENV)/installed: setup.cfg
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(if $(TEXT),--text "$(TEXT)")
 
+# oneDNN's passes over each graph are a third of the time of the tests that do little arithmetic.
 # Keras is chosen once for each process, so the legacy tests get their own.
 test: $(VENV)/installed
-	$(PYTEST) --ignore tests/legacy_keras_test.py
+	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) tests/data tests/storage
+	$(PYTEST) --ignore tests/data --ignore tests/storage --ignore tests/legacy_keras_test.py
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/legacy_keras_test.py tests/fit tests/restore/sweep_test.py \
 		-k "legacy_keras or Kill or tensorboard or mirrored or groups or built_in or sweep or final_model"
 
