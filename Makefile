@@ -31,6 +31,7 @@ demo: .venv-demo/installed
 # oneDNN's passes over each graph are a third of the time of the tests that do little arithmetic.
 # Keras is chosen once for each process, so the legacy tests get their own.
 test: $(VENV)/installed
+	$(BIN)/python -m compileall -q tf_ckpt_ext
 	TF_ENABLE_ONEDNN_OPTS=0 $(PYTEST) tests/data tests/storage
 	$(PYTEST) --ignore tests/data --ignore tests/storage --ignore tests/legacy_keras_test.py
 	TF_USE_LEGACY_KERAS=1 $(PYTEST) tests/legacy_keras_test.py tests/fit tests/restore/sweep_test.py \

@@ -117,7 +117,6 @@ root_reference = reader("_root_ref")
 coordinator_of = reader("_checkpoint")
 existing_save_counter = reader("_save_counter")
 _update_uid = reader("_update_uid")
-_set_update_uid = writer("_update_uid")
 DEPENDENCY_REGISTER = "_self_unconditional_dependency_names"
 # The attributes in which a trackable keeps its own books.
 TRACKING_ATTRIBUTES = frozenset(
@@ -154,18 +153,18 @@ _datasets = reader("_datasets")
 _original_dataset = reader("_original_dataset")
 
 
-def last_restore(trackable: object) -> float:
-    """Returns the number of the last restore that set `trackable`, or -1.
+def last_restore(trackable: Any) -> float:
+    """Returns the number of the last restore that set `trackable`, or -1. Later ones are higher."""
+    try:
+        return trackable._update_uid
+    except AttributeError:  # Asking first would be a tenth of a restore of many small variables.
+        initialize_tracking(trackable)
+        return _update_uid(trackable)
 
-    Later restores have higher.
-    """
-    initialize_tracking(trackable)
-    return _update_uid(trackable)
 
-
-def set_last_restore(trackable: object, number: float) -> None:
+def set_last_restore(trackable: Any, number: float) -> None:
     if last_restore(trackable) != number:
-        _set_update_uid(trackable, number)
+        trackable._update_uid = number
 
 
 def read_variables(handles: list[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]:

@@ -71,7 +71,7 @@ class MachineCheck:
     def _setup_changes(self) -> list[str]:
         if self._saved is None:
             return []
-        return _changes(self._saved["setup"], _setup(self._view.nodes()))
+        return _changes(self._saved["setup"], _setup(self._view.composites()))
 
 
 def _changes(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -31,7 +31,7 @@ _setups: weakref.WeakKeyDictionary[compat.Trackable, _Setup] = weakref.WeakKeyDi
 def note_setups(view: object_graph.View) -> None:
     """Looks at the optimizers that have neither stepped nor been restored."""
     with contextlib.suppress(errors.CheckpointError):  # A save or a restore will say why.
-        for optimizer in _optimizers(view.nodes()).values():
+        for optimizer in _optimizers(view.composites()).values():
             is_saved = optimizer in _setups and _setups[optimizer].is_compared
             if not is_saved and compat.is_unused_optimizer(optimizer):
                 _setups[optimizer] = _Setup(settings.describe_optimizer(optimizer))

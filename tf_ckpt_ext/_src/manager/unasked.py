@@ -43,7 +43,7 @@ class UnaskedState:
             values = PendingValues(bundle, RestoreOptions())
             self.machine.after_restore(values)
             if not self._machine_only:
-                composites = object_graph.composites(self._view.nodes())
+                composites = self._view.composites()
                 edits = optimizer_edits.take_up(values, composites, is_rollback=is_rollback)
                 global_generators.restore(values, composites)
         except (errors.CheckpointError, tf.errors.OpError, ValueError) as error:

@@ -47,6 +47,14 @@ class View(compat.ObjectGraphView):
     def nodes(self) -> list[Node]:
         return walk(self.root, self.children_of)
 
+    def composites(self) -> list[Node]:
+        """Returns the nodes that are not plain variables, without the cost of the others."""
+        return walk(self.root, self._composite_children)
+
+    def _composite_children(self, obj: compat.Trackable) -> children_lib.Children:
+        edges = self.children_of(obj).items()
+        return {name: child for name, child in edges if type(child) not in LEAVES}
+
     def list_children(
         self, obj: compat.Trackable, *args: object, **kwargs: object
     ) -> list[compat.TrackableReference]:
