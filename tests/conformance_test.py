@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import itertools
+import json
 import re
 import shutil
 from unittest import mock
@@ -276,6 +277,11 @@ class ApiTest(util.TestCase):
         self.assertIn("ResidualWrapper", util.python(script, self.dir / "m.keras").stdout)
         util.python("-c", "import tf_ckpt_ext.errors, tf_ckpt_ext; tf_ckpt_ext.fit")
 
+    def test_a_cell_in_a_keras_file_does_not_depend_on_its_module(self):
+        config = tf.keras.layers.serialize(tce.rnn.ResidualWrapper(tf.keras.layers.GRUCell(2)))
+        config["module"] = "tf_ckpt_ext._src.cells.wrappers"  # As release 0.3 wrote it.
+        self.assertIsInstance(tf.keras.layers.deserialize(config), tce.rnn.ResidualWrapper)
+
     def test_an_old_keras_is_refused(self):
         with mock.patch("keras.__version__", "3.5.0"):
             self.assertRaisesRegex(
@@ -425,6 +431,36 @@ class GoldenSinceTheThirdReleaseTest(util.TestCase):
         model = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])
         tce.warm_start(model, folder / "final")
         self.assertAllEqual(model.weights[0], [[0.5]])
+
+
+@util.parameterized.named_parameters((path.name, path) for path in RELEASES[3:])
+class GoldenSinceTheFourthReleaseTest(util.TestCase):
+    def test_an_unseeded_loop_draws_what_it_would_have(self, folder):
+        manager, draw = goldens.unseeded_loop(folder / "unseeded")
+        self.assertEndsWith(manager.restore_or_initialize(), "ckpt-1")
+        expected = json.loads((folder / "unseeded.json").read_text())
+        self.assertEqual([draw() for _ in expected], expected)
+
+    def test_an_edited_rate(self, folder):
+        manager, _ = goldens.unseeded_loop(folder / "unseeded", rate=0.25)
+        manager.restore_or_initialize()
+        self.assertEqual(float(manager.checkpoint.optimizer.learning_rate), 0.25)
+
+    def test_what_is_spared(self, folder):
+        manager = goldens.diverging(shutil.copytree(folder / "spared", self.dir / "spared"))
+        with self.assertWarnsOnce("ckpt-3 holds NaN.*last finite one is .*ckpt-1"):
+            manager.restore_or_initialize()
+        manager.save()
+        self.assertIn("ckpt-1.index", self.names(manager.directory))
+
+    def test_a_savers_whole_objects(self, folder):
+        with self.assertRaisesRegex(tce.errors.MismatchError, "Adam.*SGD"):
+            tce.Saver({"optimizer": tf.keras.optimizers.SGD()}).restore(None, folder / "wholes")
+
+    def test_a_callbacks_attributes(self, folder):
+        directory = shutil.copytree(folder / "attributes", self.dir / "attributes")
+        goldens.fit(directory, 1.0, [counting := goldens.Counting()])
+        self.assertEqual(counting.steps, 9)
 
 
 if __name__ == "__main__":

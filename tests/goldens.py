@@ -7,6 +7,7 @@ must never change one.
 
 import collections
 import contextlib
+import json
 import pathlib
 import sys
 
@@ -124,6 +125,55 @@ def write_since_the_third_release(folder):
     fit(folder / "final", 0.0, [halving()])
 
 
+def noisy_rows():
+    rows = tf.data.Dataset.range(12).shuffle(12)
+    return rows.map(lambda x: 1000 * x + tf.random.uniform([], 0, 1000, tf.int64), 2).batch(2)
+
+
+def unseeded_loop(directory, rate=0.5):
+    """Returns a manager, and a function that draws from all that it saves."""
+    module = tf.Module()
+    module.rng = np.random.default_rng()
+    data = tce.ResumableDataset(noisy_rows())
+    iterator = iter(tce.reproducible(noisy_rows().repeat()))
+    optimizer = tf.keras.optimizers.SGD(rate)
+    checkpoint = tce.Checkpoint(module=module, data=data, it=iterator, optimizer=optimizer)
+
+    @tce.function
+    def noise():
+        return tf.random.uniform([3], 0, 1000, tf.int64)
+
+    def draw():
+        tensors = [next(iter(data)), next(iterator), noise()]
+        numbers = [int(module.rng.integers(1000)), np.random.randint(1000)]
+        return numbers + [tensor.numpy().tolist() for tensor in tensors]
+
+    return tce.CheckpointManager(checkpoint, directory, 1), draw
+
+
+def diverging(directory):
+    return tce.CheckpointManager(tce.Checkpoint(weight=tf.Variable(1.0)), directory, 1)
+
+
+class Counting(tf.keras.callbacks.Callback):
+    steps = 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.steps += 1
+
+
+def write_since_the_fourth_release(folder):
+    tf.random.set_seed(None)
+    manager, draw = unseeded_loop(folder / "unseeded")
+    draw(), manager.save()
+    (folder / "unseeded.json").write_text(json.dumps([draw() for _ in range(8)]))
+    manager = diverging(folder / "spared")
+    manager.save(), manager.checkpoint.weight.assign(np.nan), manager.save(), manager.save()
+    optimizer = tf.keras.optimizers.Adam()
+    tce.Saver({"optimizer": optimizer}).save(None, folder / "wholes/m")
+    fit(folder / "attributes", 0.0, [Counting()])
+
+
 def write(folder):
     tce.Saver({"v": tf.Variable([1.0, 2.0])}).save(None, folder / "saver/m", 3)
     for make in (model, cells):
@@ -152,3 +202,4 @@ if __name__ == "__main__":
     write(pathlib.Path(sys.argv[1]))
     write_since_the_second_release(pathlib.Path(sys.argv[1]))
     write_since_the_third_release(pathlib.Path(sys.argv[1]))
+    write_since_the_fourth_release(pathlib.Path(sys.argv[1]))

@@ -5,7 +5,7 @@ import typing as _typing
 
 from tf_ckpt_ext import _loading
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Checkpoint",
