@@ -49,6 +49,15 @@ class ManualTest(util.TestCase):
         runner = "import sys\nfor program in sys.argv[1:]: exec(program, {})"
         util.python("-c", runner, *programs, cwd=self.dir)
 
+    def test_links(self):
+        for page in PAGES:
+            for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+                path = page.parent / target if target else page
+                if path.suffix == ".md" and path.name != "CHANGELOG.md":
+                    titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+                    anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                    self.assertIn(anchor, ["", *anchors], page)
+
     def test_the_readme_resumes(self):
         program = code_in(PAGES[0])
         shorter, count = re.subn(r"(epochs=|data\.epoch, )10", r"\g<1>4", program)
@@ -57,6 +66,8 @@ class ManualTest(util.TestCase):
         output = util.python("-c", program, cwd=self.dir).stdout
         self.assertEqual(re.findall(r"Epoch (\d+)/10", output), list(map(str, range(5, 11))))
         self.assertEqual(re.findall(r"epoch (\d+): loss", output), list(map(str, range(4, 10))))
+        self.assertIn("ckpt-2.index", self.names(self.dir / "runs/iterator"))
+        self.assertEqual(tf.train.load_variable(f"{self.dir}/runs/session", "total"), 3)
 
     def test_docstrings(self):
         self.addCleanup(os.chdir, os.getcwd())

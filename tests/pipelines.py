@@ -1,6 +1,6 @@
 """Pipelines of all kinds, and Grain's test of resumption: save everywhere, compare the rest.
 
-`python -m tests.pipelines` prints the table in docs/data.md.
+`python -m tests.pipelines` compares them with `tf.train`, as docs/data.md reports.
 """
 
 import functools
