@@ -233,12 +233,12 @@ class Reader:
             return warn.once(Reader, "A restore will replay the data: %s", error)
         if state is None:
             return
-        evidence = current.source.traits
+        pipeline_traits = current.source.traits
         data = state.data.numpy()
-        needs_shuffles = self._is_as_given(current.source) and evidence.reshuffles
-        if needs_shuffles and not evidence.dropped_state.has_all_shuffles(data):
+        needs_shuffles = self._is_as_given(current.source) and pipeline_traits.reshuffles
+        if needs_shuffles and not pipeline_traits.dropped_state.has_all_shuffles(data):
             return
-        if not evidence.dropped_state.would_hang(data):
+        if not pipeline_traits.dropped_state.would_hang(data):
             self._last_state = state
 
     def _needs_earlier_epochs(self) -> bool:

@@ -191,6 +191,5 @@ def _all_but_memory(cell: base.Cell, states: base.Tensors) -> list[bool]:
         return _all_but_memory(cells[0], states)
     flags = []
     for inner, part in itertools.zip_longest(cells, parts):
-        for flag in _all_but_memory(inner, part):
-            flags.append(flag)
+        flags += _all_but_memory(inner, part)
     return flags

@@ -34,8 +34,7 @@ def to_saveables(var_list: VarList) -> Saveables:
         pairs = _with_names(var_list)
     collected = []
     for name, value in sorted(pairs, key=lambda p: p[0]):
-        for s in _entry_saveables(value, name):
-            collected.append(s)
+        collected += _entry_saveables(value, name)
     ops = set()
     keys = set()
     for saveable in collected:

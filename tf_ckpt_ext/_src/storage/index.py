@@ -84,7 +84,7 @@ def parse(data: bytes) -> Index:
         shape = tuple(dim.size for dim in proto.shape.dim)
         is_slice = key.startswith(b"\0")  # Then: the tensor's name, \0\1, and the slice's bounds.
         name = (key[1:].split(b"\0\1")[0] if is_slice else key).decode(errors="replace")
-        (dtype, width) = _dtype(proto.dtype)
+        dtype, width = _dtype(proto.dtype)
         size = proto.size
         count = math.prod(shape)
         if shape and min(shape) < 0:
@@ -132,7 +132,7 @@ def parse_v1(data: bytes) -> dict[str, Entry]:
         raise Malformed("has no valid header")
     entries = {}
     for meta in _message(compat.SavedTensorSlices, rows[0][1]).meta.tensor:
-        (dtype, width) = _dtype(meta.type)
+        dtype, width = _dtype(meta.type)
         shape = tuple(dim.size for dim in meta.shape.dim)
         specs = tuple(_slice_spec(shape, part) for part in meta.slice)
         count = sum(map(elements, specs))
@@ -245,7 +245,7 @@ def _unsnappy(data: bytes) -> bytes:
             count = count % 8 + 4
         else:
             back = operand
-            count = count + 1
+            count += 1
         if not 0 < back <= len(out):
             raise IndexError
         for _ in range(count):  # The source may overlap what is being written.

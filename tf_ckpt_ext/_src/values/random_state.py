@@ -101,7 +101,7 @@ def assign(saved: records.Record) -> None:
 
 def _assign_eager_states(saved: records.Record) -> None:
     if saved.get("tensorflow"):
-        (new, state) = saved["tensorflow"]
+        new, state = saved["tensorflow"]
         live = compat.existing_global_generator()
         if live and int(live.algorithm) == int(new.algorithm):
             live.reset(state)  # In place: traced functions hold on to it.

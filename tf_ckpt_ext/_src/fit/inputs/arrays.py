@@ -81,7 +81,7 @@ class ArraySource(IndexedSource):
 
     def next(self) -> Batch:
         if self._position >= self.length:
-            self._pass = self._pass + 1
+            self._pass += 1
             self._position = 0
             self._order = None
             return END

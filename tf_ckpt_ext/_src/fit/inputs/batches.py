@@ -133,7 +133,7 @@ class IndexedSource(Source):
 
     def prepare(self, saved: Mapping[str, Any]) -> SeekPlan:
         was = saved["identity"]
-        (seed, number, _) = saved["place"]
+        seed, number, _ = saved["place"]
         now = self._comparable_identity(was)
         names = [name for name in now if name in was and was[name] != now[name]]
         reasons = [f"{name} was {was[name]}, is {now[name]}" for name in names]

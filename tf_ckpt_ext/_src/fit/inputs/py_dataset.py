@@ -124,7 +124,7 @@ class PyDatasetSource(IndexedSource):
 
     def next(self) -> Batch:
         if self.length is not None and self._position >= self.length:
-            self._pass = self._pass + 1
+            self._pass += 1
             self._position = 0
             self._order = None
             return END

@@ -72,7 +72,7 @@ class ReadAhead:
                 self._set_states(self._before)
                 self._after = states
             self._before = None
-            self._doubts = self._doubts + 1
+            self._doubts += 1
 
     def close(self) -> None:
         concurrent.futures.wait([self._loading] if self._loading else [])
