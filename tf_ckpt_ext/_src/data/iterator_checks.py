@@ -134,9 +134,8 @@ class IteratorChecks:
             )
         if pipeline_traits.has_csv_header and _OPEN_CSV_FILE in read_state():
             return PipelineDiff([f"it was saved inside {_CSV_FAULT}"])
-        if pipeline_traits.dropped_state.sampler_sizes and pipeline_traits.dropped_state.would_hang(
-            read_state()
-        ):
+        dropped = pipeline_traits.dropped_state
+        if dropped.sampler_sizes and dropped.would_hang(read_state()):
             return PipelineDiff([f"it was saved {_SAMPLER_FAULT}"])
         if not saved:
             return None

@@ -52,9 +52,8 @@ class Source:
     def has_new_shuffles(self) -> bool:
         """Whether a function has made a shuffle for this epoch."""
         for stage in graphs.python_stages(self.wrapping.described):
-            if isinstance(stage, compat.SHUFFLE_DATASETS) and not self._is_from_earlier_epoch(
-                stage
-            ):
+            is_shuffle = isinstance(stage, compat.SHUFFLE_DATASETS)
+            if is_shuffle and not self._is_from_earlier_epoch(stage):
                 return True
         return False
 

@@ -140,12 +140,10 @@ def _loss(loss: Any) -> str | None:
     defaults = {name: p.default for name, p in _parameters(type(loss)).items()}
     defaults["reduction"] = defaults.get("reduction") or "sum_over_batch_size"
     given = []
-    for name, value in settings.without_left_out(
-        {**_arguments(loss), **settings.config_of(loss)}
-    ).items():
-        if name not in ("fn", "dtype") and settings.as_scalar(value) != settings.as_scalar(
-            defaults.get(name)
-        ):
+    options = settings.without_left_out({**_arguments(loss), **settings.config_of(loss)})
+    for name, value in options.items():
+        is_default = settings.as_scalar(value) == settings.as_scalar(defaults.get(name))
+        if name not in ("fn", "dtype") and not is_default:
             given.append((name, value))
     return settings.as_call(
         getattr(getattr(loss, "fn", None), "__name__", type(loss).__name__), given

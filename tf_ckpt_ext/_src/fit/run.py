@@ -39,13 +39,10 @@ class Run:
         call = self._call
         noise.follow_new_seed()
         with contextlib.ExitStack() as stack:
-            for action in (
-                self._start.remember_call,
-                call.source.close,
-                call.logs.flush,
-                self._feed.close,
-            ):
-                stack.callback(action)
+            stack.callback(self._start.remember_call)
+            stack.callback(call.source.close)
+            stack.callback(call.logs.flush)
+            stack.callback(self._feed.close)
             stack.enter_context(compat.around_training(self._model))
             if self._start.resume:
                 self._start.from_checkpoint(self._start.resume)

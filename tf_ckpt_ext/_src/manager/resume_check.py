@@ -126,11 +126,8 @@ class ResumeCheck:
     def pause_if_restored(self) -> None:
         """A restore of other variables, such as a teacher's, says nothing about this run."""
         nodes = self._view.nodes() if self._histories else []
-        if any(
-            compat.last_restore(n.obj) > self._last_uid
-            for n in nodes
-            if variables.is_trainable(n.obj)
-        ):
+        weights = [node.obj for node in nodes if variables.is_trainable(node.obj)]
+        if any(compat.last_restore(weight) > self._last_uid for weight in weights):
             self._pause()
 
     def _pause(self) -> None:

@@ -126,11 +126,8 @@ def _complete(
     kinds: tuple[type, ...],
 ) -> None:
     for name, value in items:
-        if (
-            isinstance(value, kinds)
-            and str(name) not in by_name
-            and not compat.is_bookkeeping(owner, str(name))
-        ):
+        is_overlooked = isinstance(value, kinds) and str(name) not in by_name
+        if is_overlooked and not compat.is_bookkeeping(owner, str(name)):
             node = node_for(value)
             if node is not None:
                 by_name[str(name)] = node

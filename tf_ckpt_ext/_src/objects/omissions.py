@@ -59,9 +59,9 @@ def _report_unreached_variables(nodes: _Nodes, composites: _Nodes) -> None:
     reached: set[int] = set()
     for node in composites:
         owner = node.obj
-        if not (
-            isinstance(owner, _LISTS_VARIABLES) and warn.is_new(owner, ("structure", len(nodes)))
-        ):
+        if not isinstance(owner, _LISTS_VARIABLES):
+            continue
+        if not warn.is_new(owner, ("structure", len(nodes))):
             continue
         reached = reached or {id(variables.unwrapped(node.obj)) for node in nodes}
         unreached = []

@@ -52,8 +52,7 @@ class SeedlessView(object_graph.View):
             return by_name
         seedless = {}
         for name, child in by_name.items():
-            if not (is_seed(child) and hasattr(child, "assign")) and not isinstance(
-                child, untracked.Node
-            ):
+            is_seed_variable = is_seed(child) and hasattr(child, "assign")
+            if not (is_seed_variable or isinstance(child, untracked.Node)):
                 seedless[name] = child
         return seedless

@@ -108,9 +108,8 @@ def contenders(unreadable: Iterable[str], on_disk: Sequence[Saved]) -> list[str]
     last = max(witnesses, key=lambda saved: saved.written, default=Saved(""))
     unbeaten = []
     for prefix in unreadable:
-        if layout.step_or_zero(prefix) >= (last.number or 0) or files.split(prefix)[1] in (
-            last.rules.contenders or ()
-        ):
+        is_later = layout.step_or_zero(prefix) >= (last.number or 0)
+        if is_later or files.split(prefix)[1] in (last.rules.contenders or ()):
             unbeaten.append(prefix)
     return unbeaten
 

@@ -178,15 +178,12 @@ def deserialize(config: object, custom_objects: dict[str, object] | None) -> Any
     """Accepts a lambda or an unregistered function unless in safe mode, as in `load_model`."""
     if not isinstance(config, dict | str):
         return config
-    if (
-        isinstance(config, dict)
-        and config.get("class_name") == "function"
-        and not compat.in_safe_mode()
-    ):
+    is_safe = bool(compat.in_safe_mode())
+    if isinstance(config, dict) and config.get("class_name") == "function" and not is_safe:
         name = config["config"]
         function = getattr(sys.modules.get(config.get("module") or ""), "__dict__", {}).get(name)
         if inspect.isfunction(function) and name not in (custom_objects or ()):
             return function
     return keras.utils.deserialize_keras_object(
-        config, custom_objects=custom_objects, safe_mode=bool(compat.in_safe_mode())
+        config, custom_objects=custom_objects, safe_mode=is_safe
     )

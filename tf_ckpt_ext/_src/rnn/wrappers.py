@@ -75,11 +75,8 @@ class Wrapper(base.Container):
         is_structure = compat.TrackableDataStructure
         own = {}
         for name, child in edges:
-            if (
-                name != "cell"
-                and (not isinstance(child, is_structure) or compat.tracked_children(child))
-                and name not in compat.TRACKING_ATTRIBUTES
-            ):
+            is_empty = isinstance(child, is_structure) and not compat.tracked_children(child)
+            if name not in ("cell", *compat.TRACKING_ATTRIBUTES) and not is_empty:
                 own[name.strip("_")] = child
         return own
 
@@ -96,10 +93,8 @@ class Wrapper(base.Container):
             innermost = self.cell
             while isinstance(innermost, Wrapper):
                 innermost = innermost.cell
-            if (
-                not isinstance(innermost, compat.Trackable)
-                or compat.lookup_dependency(innermost, "cell") is None
-            ):
+            is_trackable = isinstance(innermost, compat.Trackable)
+            if not is_trackable or compat.lookup_dependency(innermost, "cell") is None:
                 by_name["cell"] = self.cell
         return by_name
 

@@ -36,12 +36,8 @@ def _keys_of_values(entries: Mapping[str, index.Entry]) -> list[str]:
     """Without those that come and go in an unchanged program, or that nobody would miss."""
     keys = []
     for key, entry in entries.items():
-        if (
-            entry.dtype not in (tf.string, tf.variant)
-            and not key.startswith(records.PREFIX)
-            and "_array_" not in key
-            and not seeds.is_seed_key(key)
-        ):
+        is_ours = key.startswith(records.PREFIX) or "_array_" in key
+        if entry.dtype not in (tf.string, tf.variant) and not (is_ours or seeds.is_seed_key(key)):
             keys.append(key)
     return keys
 

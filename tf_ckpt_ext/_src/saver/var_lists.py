@@ -123,11 +123,8 @@ def is_composite(obj: compat.Trackable) -> bool:
     """A module, an optimizer or the like: its state is in children, which a Saver would miss."""
     if type(obj) in object_graph.LEAVES:
         return False
-    if (
-        not isinstance(obj, compat.Trackable)
-        or variables.is_variable(obj)
-        or isinstance(obj, list | tuple)
-    ):
+    is_taken_as_it_is = variables.is_variable(obj) or isinstance(obj, list | tuple)
+    if is_taken_as_it_is or not isinstance(obj, compat.Trackable):
         return isinstance(obj, children.HOLDERS + children.DISTRIBUTED)
     if isinstance(obj, tf.saved_model.experimental.TrackableResource):  # A table, static or not.
         return False

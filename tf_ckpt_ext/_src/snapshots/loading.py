@@ -49,11 +49,8 @@ def load_dataset(
     """
     snapshot = inspect(files.user_path(path), wait, timeout)
     spec = _agreed_spec(snapshot, element_spec)
-    if (
-        compression not in (None, "AUTO")
-        and compression_name(compression) != snapshot.compression
-        and snapshot.parts
-    ):
+    is_given = compression not in (None, "AUTO")
+    if is_given and compression_name(compression) != snapshot.compression and snapshot.parts:
         raise contents.failure(
             snapshot.path,
             f"User specified compression {compression}, but the actual compression is "

@@ -317,12 +317,9 @@ def _scratch(staging: str) -> str:
 def replace(path: str, data: bytes, staging: str, *, keep_mode: bool = False) -> None:
     """Replaces a file at one stroke and durably, by way of the folder `staging`."""
     scratch = _scratch(staging)
-    if (
-        keep_mode
-        and (old := on_disk(path))
-        and (new := on_disk(scratch))
-        and size(path) is not None
-    ):
+    old = on_disk(path)
+    new = on_disk(scratch)
+    if keep_mode and old and new and size(path) is not None:
         write(scratch, b"")  # Empty for as long as others may read it.
         shutil.copymode(old, new)
     write(scratch, data)

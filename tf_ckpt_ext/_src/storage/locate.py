@@ -239,9 +239,8 @@ def as_directory(path: str) -> tuple[str, str] | None:
         return _saved_model_variables(path), state_file.DEFAULT_NAME
     if name in _SAVED_MODEL:
         return _saved_model_variables(directory), state_file.DEFAULT_NAME
-    if state_file.is_state_file(path) or (
-        name == state_file.DEFAULT_NAME and files.size(path) == 0
-    ):
+    is_emptied = name == state_file.DEFAULT_NAME and files.size(path) == 0
+    if is_emptied or state_file.is_state_file(path):
         return directory, name
     return None
 

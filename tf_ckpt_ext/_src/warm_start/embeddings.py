@@ -92,16 +92,12 @@ class Follower:
         opening = f"{layer.name if '/' in lookup.label else lookup.label} was saved with {other}"
         readers = []
         for reader in self._target.objects:
-            if (
-                isinstance(reader, compat.AnyLayer)
-                and reader.weights
-                and _holds(axes.feeders(reader), layer)
-            ):
+            has_weights = isinstance(reader, compat.AnyLayer) and reader.weights
+            if has_weights and _holds(axes.feeders(reader), layer):
                 readers.append(reader)
         tables = [id(reader.weights[0]) for reader in readers]
-        if names := [
-            self._items[t].target.name for t in tables if t in self._items and t not in self.rows
-        ]:
+        unmoved = [table for table in tables if table in self._items and table not in self.rows]
+        if names := [self._items[table].target.name for table in unmoved]:
             self.problems.append(
                 f"{opening}, so the rows of {text.some(names)} change their meaning. Give it the "
                 f"saved one, or pass skip={text.literal(names)}."
@@ -118,9 +114,8 @@ def _pair(saved: Sequence[Lookup], live: Sequence[Lookup]) -> dict[Lookup, Looku
     sources = {lookup: by_label.get(lookup.label) for lookup in live}
     spare = [lookup for lookup in saved if lookup not in sources.values()]
     for source in [source for source in spare if not source.is_in_order]:
-        if twin := next(
-            (each for each in live if not sources[each] and each.is_same(source)), None
-        ):
+        twins = (each for each in live if not sources[each] and each.is_same(source))
+        if twin := next(twins, None):
             sources[twin] = source
             spare.remove(source)
     unpaired = [lookup for lookup in live if sources[lookup] is None]

@@ -209,10 +209,10 @@ class Planner:
             )
         elif weights:
             (weight,) = weights
-            if not self._has_tree and (
-                why := tf1.why_not_directly(key, weight.obj, self.bundle.entries)
-            ):
-                return self.problems.append(why)
+            if not self._has_tree:
+                why = tf1.why_not_directly(key, weight.obj, self.bundle.entries)
+                if why is not None:
+                    return self.problems.append(why)
             self.items.append(item_for(target.names[weight], weight.obj, source, [key]))
 
     def finish(self) -> None:

@@ -78,11 +78,9 @@ class Target:
         built = [node_id for node_id, layer in layers.items() if layer.built]
         for node_id in walk.reachable([1], lambda n: self.graph.edges(n).values(), without=built):
             layer = layers.get(node_id)
-            if (
-                layer is not None
-                and not layer.weights
-                and not compat.is_default_method(layer.build)
-            ):
+            if layer is None or layer.weights:
+                continue
+            if not compat.is_default_method(layer.build):
                 raise _not_built(layer.name)
 
     def _matching(self, pattern: Skip) -> list[Weight]:

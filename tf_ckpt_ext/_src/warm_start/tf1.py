@@ -111,10 +111,7 @@ def conversions(
         return {}
     converted = {}
     for inner, part in parts.items():
-        for variable, conversion in conversions(
-            part, f"{scope}/{inner[:-1]}", _under(stored, inner), entries
-        ).items():
-            converted[variable] = conversion
+        converted.update(conversions(part, f"{scope}/{inner[:-1]}", _under(stored, inner), entries))
     return converted
 
 

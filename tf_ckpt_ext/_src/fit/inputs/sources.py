@@ -105,9 +105,9 @@ class _Dataset(Source):
 
     def next(self) -> Batch:
         batch = self._reader.next()
-        if not self._is_dense and any(
-            isinstance(part, tf.experimental.Optional) for part in tf.nest.flatten(batch)
-        ):
+        if self._is_dense:
+            return batch
+        if any(isinstance(part, tf.experimental.Optional) for part in tf.nest.flatten(batch)):
             return tf.nest.map_structure(_none_if_optional, batch)
         return batch
 
