@@ -90,11 +90,7 @@ class Follower:
         layer = self._target.objects[lookup.node]
         other = "other bin boundaries" if lookup.is_bins else "another vocabulary"
         opening = f"{layer.name if '/' in lookup.label else lookup.label} was saved with {other}"
-        readers = []
-        for reader in self._target.objects:
-            has_weights = isinstance(reader, compat.AnyLayer) and reader.weights
-            if has_weights and _holds(axes.feeders(reader), layer):
-                readers.append(reader)
+        readers = _weighted_readers(layer, self._target.objects)
         tables = [id(reader.weights[0]) for reader in readers]
         unmoved = [table for table in tables if table in self._items and table not in self.rows]
         if names := [self._items[table].target.name for table in unmoved]:
@@ -106,6 +102,18 @@ class Follower:
             self.problems.append(
                 f"{opening}. Give it the saved one, or pass the weights that depend on it in skip=."
             )
+
+
+def _weighted_readers(
+    layer: tf.keras.layers.Layer, objects: Sequence[compat.Trackable]
+) -> list[tf.keras.layers.Layer]:
+    """Returns the layers with weights that take the features of `layer` unmixed."""
+    readers = []
+    for reader in objects:
+        has_weights = isinstance(reader, compat.AnyLayer) and reader.weights
+        if has_weights and _holds(axes.feeders(reader), layer):
+            readers.append(reader)
+    return readers
 
 
 def _pair(saved: Sequence[Lookup], live: Sequence[Lookup]) -> dict[Lookup, Lookup | None]:
