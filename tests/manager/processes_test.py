@@ -162,6 +162,17 @@ class EvaluatorTest(ManagerCase):
         self.assertEqual(reported[0], 1)
         self.assertBetween(value_of(tce.best_checkpoint(self.dir)), 32, 34)
 
+    def test_pruning_what_has_its_report_does_not_put_an_evaluator_behind(self):
+        manager, steps = self.manager(1, keep_unevaluated=9, best_metric="acc"), []
+        for _ in range(4):
+            advance(manager)
+        for path in tce.unevaluated(self.dir, timeout=0):
+            steps.append(value_of(path))
+            tce.report_metrics(path, {"acc": -steps[-1]})
+            if self.step < 8:
+                advance(manager)
+        self.assertEqual(steps, list(range(1, 9)))
+
     def test_two_reports_at_one_time_are_both_kept(self):
         path, write = advance(self.manager()), files.write
 

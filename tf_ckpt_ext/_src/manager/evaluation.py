@@ -75,6 +75,8 @@ def _unevaluated(directory: str, timeout: float) -> Iterator[str]:
                 if digest := _digest_if_intact(prefix, view, statuses[prefix]):
                     with last_read.evaluating(prefix, digest):
                         yield prefix
+                        if last_read.has_report(prefix):  # Its pruning is no loss.
+                            waiting.remove(prefix)
                     deadline = time.monotonic() + timeout
         elif (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, _POLL_SECONDS))
@@ -167,6 +169,7 @@ def report_metrics(path: files.Path, metrics: Mapping[str, SupportsFloat]) -> No
                 reports.Reports(bundle.view).add(prefix, bundle.digest, numbers)
         if not layout.exists(prefix):
             locate.read(prefix, lambda bundle: None)  # Raises, unless it is still in staging.
+        last_read.note_report(prefix)
     except errors.CheckpointNotFoundError as error:
         raise type(error)(
             f"The metrics were not recorded. {error} If the trainer has pruned it, raise its "
