@@ -2,7 +2,7 @@
 
     python -m benchmarks.run [--directory DIR] [--chart FILE] [--rounds N] [SECTION ...]
 
-It needs Linux, about 20 GiB of memory, 25 GiB of disk and a little over an hour.
+It needs Linux, about 20 GiB of memory, 25 GiB of disk and about an hour.
 """
 
 from __future__ import annotations
