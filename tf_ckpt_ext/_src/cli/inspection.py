@@ -31,7 +31,7 @@ def snapshot(path: str) -> Row:
         "element_spec": str(stored.element_spec),
         "compression": stored.compression or None,
         "files": len(stored.data_files),
-        "size": sum(files.size(file) or 0 for file in stored.data_files),
+        "size": sum(files.size_or_zero(file) for file in stored.data_files),
     }
 
 

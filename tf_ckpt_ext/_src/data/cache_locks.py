@@ -25,16 +25,16 @@ class CacheLocks:
         """Deletes the locks of processes that have died on this machine."""
         self.release()
         for path in self._paths:
-            signer = (files.read(path) or b"").decode(errors="replace").partition(_SIGNATURE)[2]
+            signer = files.read_or_empty(path).decode(errors="replace").partition(_SIGNATURE)[2]
             if set(signer.split()) & set(_machine().split()):
                 with locks.file_lock(path, wait=False) as is_free:
                     if is_free:
                         deletion.delete(path)
-        self._unclaimed = [path for path in self._paths if files.size(path) is None]
+        self._unclaimed = [path for path in self._paths if not files.is_file(path)]
 
     def claim(self) -> None:
         """Signs the locks that have appeared since the iterator was opened."""
-        for path in [path for path in self._unclaimed if files.size(path) is not None]:
+        for path in [path for path in self._unclaimed if files.is_file(path)]:
             self._unclaimed.remove(path)
             if self._held.enter_context(locks.file_lock(path, wait=False)):
                 with contextlib.suppress(OSError), open(files.on_disk(path) or "", "r+b") as file:

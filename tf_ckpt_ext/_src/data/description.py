@@ -116,7 +116,7 @@ def _table_digests(graph: graphs.Graph) -> list[str]:
     for node in graph.nodes.values():
         if node.op == "InitializeTableFromTextFileV2":
             path = graph.constant(node, "filename").item().decode()
-            table_digests.append(digests.short(files.read(path) or b""))
+            table_digests.append(digests.short(files.read_or_empty(path)))
         elif node.op == "LookupTableImportV2" and graph.source(node.input[0]).op == "HashTableV2":
             keys = graph.constant(node, "keys")
             values = graph.constant(node, "values")
@@ -217,7 +217,7 @@ def compare(
 
 def _stale_cache(saved: Description, live: Description, cache_files: Sequence[str]) -> str:
     """Returns advice if a file cache may hold the rows of the old pipeline."""
-    filled = [name for name in cache_files if files.size(f"{name}.index") is not None]
+    filled = [name for name in cache_files if files.is_file(f"{name}.index")]
     if not filled:
         return ""
     count = 1 + max(n for n, (stage, _) in enumerate(live["stages"]) if stage == "cache")

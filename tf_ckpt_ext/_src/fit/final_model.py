@@ -99,4 +99,4 @@ def _note_in_state_file(staged: commit.Staged) -> commit.Update:
 
 def _state_text(view: DirectoryView) -> bytes:
     path = view.path(state_file.DEFAULT_NAME)
-    return files.read(path, 0, min(files.size(path) or 0, state_file.MAX_BYTES)) or b""
+    return files.read_or_empty(path, 0, min(files.size_or_zero(path), state_file.MAX_BYTES))

@@ -69,7 +69,7 @@ class Logs:
         if not self._is_needed:
             return
         with contextlib.suppress(errors.CheckpointError):
-            self._notes = _NOTES.decode(files.read(self._path) or b"", self._path)
+            self._notes = _NOTES.decode(files.read_or_empty(self._path), self._path)
         if not progress.step and self._notes.get("first_marks") is None:
             self._notes = {}  # They are of a run whose checkpoints have been deleted.
         tables = {name: self._cut_table(name, progress) for name in self._tables}
@@ -103,13 +103,13 @@ class Logs:
     def _cut_events(self, board: tf.keras.callbacks.TensorBoard, sizes: Mapping[str, int]) -> None:
         for path in self._event_files(board):
             size = sizes.get(files.split(path)[1], 0)
-            if (files.size(path) or 0) > size:
-                _put(path, files.read(path, 0, size) or b"")
+            if files.size_or_zero(path) > size:
+                _put(path, files.read_or_empty(path, 0, size))
 
     def _cut_table(self, name: str, progress: Progress) -> list[Row]:
         """Returns the notes on the rows that stay."""
         path = self._tables[name].filename
-        content = files.read(path) or b""
+        content = files.read_or_empty(path)
         found = content
         saved = progress.callbacks.get(name, {}).get("file")
         self._own_rows[name] = {csv_rows.epoch_of(row): row for row in csv_rows.split(saved or b"")}
@@ -151,14 +151,16 @@ class Logs:
         return {name: b"".join(own.values()) for name, own in self._own_rows.items()}
 
     def _lines(self, name: str) -> list[bytes]:
-        return csv_rows.split(files.read(self._tables[name].filename) or b"")
+        return csv_rows.split(files.read_or_empty(self._tables[name].filename))
 
     def marks(self) -> Marks:
         """Waits until all that the callbacks have written is in their files."""
         self.flush()
         marks: Marks = {}
         for name, board in self._boards.items():
-            marks[name] = {files.split(p)[1]: files.size(p) or 0 for p in self._event_files(board)}
+            marks[name] = {
+                files.split(p)[1]: files.size_or_zero(p) for p in self._event_files(board)
+            }
         for name, orbax in self._orbaxes.items():
             orbax.wait_until_finished()
             marks[name] = {

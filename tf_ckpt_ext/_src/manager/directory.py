@@ -237,7 +237,7 @@ class CheckpointDirectory:
         self._seen = seen
 
     def _note_files(self, new: Saved, names: list[str]) -> None:
-        digest = digest_of(files.read(new.prefix + ".index") or b"")
+        digest = digest_of(files.read_or_empty(new.prefix + ".index"))
         self._seen[new.prefix] = digest
         statuses = [files.status(self._own(name)) for name in names]
         self._survey.add(new._replace(digest=digest), statuses)

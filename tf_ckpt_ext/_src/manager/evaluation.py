@@ -50,7 +50,7 @@ def unevaluated(directory: files.Path, *, timeout: float | None = None) -> Itera
     directory = files.user_path(directory)
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be None or at least 0, not {timeout}.")
-    if files.size(directory) is not None or layout.exists(directory):
+    if files.is_file(directory) or layout.exists(directory):
         raise ValueError(f"{directory} is not a directory.")
     return _unevaluated(directory, math.inf if timeout is None else timeout)
 

@@ -207,7 +207,7 @@ def last_result(directory: str) -> str | None:
 
 
 def _read_notes(path: str) -> records.Record:
-    return _RECORD.decode(files.read(path, 0, _MOST_BYTES) or b"", path)
+    return _RECORD.decode(files.read_or_empty(path, 0, _MOST_BYTES), path)
 
 
 def _choose(nodes: Sequence[object_graph.Node]) -> dict[str, tf.Variable]:

@@ -73,7 +73,7 @@ def read(view: DirectoryView) -> Ledger:
         return Ledger()
     path = view.path(FILE)
     try:
-        record = _RECORD.decode(files.read(path, 0, journal.MAX_BYTES) or b"", path)
+        record = _RECORD.decode(files.read_or_empty(path, 0, journal.MAX_BYTES), path)
     except records.FromLaterRelease:
         raise
     except errors.CheckpointError as error:

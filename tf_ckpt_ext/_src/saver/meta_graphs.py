@@ -33,8 +33,8 @@ def _find(path: str) -> str:
     """Returns the meta graph of whatever stands for a checkpoint, or `path` if it is one itself."""
     meta = path
     view = DirectoryView.around(path)
-    is_file = files.size(path) is not None
-    is_v1 = is_file and files.size(compat.meta_graph_filename(path)) is not None
+    is_file = files.is_file(path)
+    is_v1 = is_file and files.is_file(compat.meta_graph_filename(path))
     if not is_file or is_v1 or layout.v2_prefix(path) or locate.as_directory(path):
         try:
             if path.endswith(".meta"):
@@ -45,7 +45,7 @@ def _find(path: str) -> str:
             raise error._with_tf_types(OSError, phrase="File does not exist") from None
     if meta.endswith(".meta"):
         meta = view.source(meta.removesuffix(".meta")) + ".meta"
-    if files.size(meta) is None:
+    if not files.is_file(meta):
         absent = errors.CheckpointNotFoundError(f"There is no meta graph at {meta}.")
         raise absent._with_tf_types(OSError, phrase="File does not exist")
     return meta

@@ -63,7 +63,7 @@ def failure(path: str, cause: str) -> errors.SnapshotError:
 def inspect(path: str) -> Snapshot:
     names = files.listing(path)
     if layout.SNAPSHOT_ERROR in names:
-        raw = (files.read(files.join(path, layout.SNAPSHOT_ERROR)) or b"").decode(errors="replace")
+        raw = files.read_or_empty(files.join(path, layout.SNAPSHOT_ERROR)).decode(errors="replace")
         raise failure(
             path, f"The save job failed to write it. Status: {text.printable(raw.strip())}"
         )
@@ -144,7 +144,7 @@ def _check_manifest(path: str, run: str) -> tuple[bytes | None, str | None]:
 
 def _compression(path: str) -> str:
     """TensorFlow does not record it. A plain record file starts with a length and its checksum."""
-    head = files.read(path, 0, 12) or b""
+    head = files.read_or_empty(path, 0, 12)
     if index.checksum(head[:8]) == head[8:]:
         return ""
     if head[:2] == b"\x1f\x8b":
@@ -189,7 +189,7 @@ def _chunks(path: str) -> dict[tuple[int, ...], str]:
 
 def _source_size(path: str) -> int | None:
     """The service records no total, but for a simple pipeline its graph shows one, unrun."""
-    data = files.read(files.join(path, "dataset_def.proto")) or b""
+    data = files.read_or_empty(files.join(path, "dataset_def.proto"))
     try:
         length, start = index.varint(data, 1)  # The graph is the message's first field.
         graph = graphs.parse(data[start : start + length])

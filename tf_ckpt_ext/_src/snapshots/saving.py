@@ -134,7 +134,7 @@ def _install(source: str, directory: str) -> None:
     """Each save has a folder of its own, so replacing the metadata switches to it at once."""
     staged = loading.inspect(source)
     loading.read_through(staged, staged.element_spec)  # The writer does not report every failure.
-    recorded, spec = (files.read(files.join(source, name)) or b"" for name in (METADATA, SPEC))
+    recorded, spec = (files.read_or_empty(files.join(source, name)) for name in (METADATA, SPEC))
     run = _metadata(source).run_id
     previous = _metadata(directory).run_id
     folder = files.join(directory, run)
@@ -157,21 +157,21 @@ def _install(source: str, directory: str) -> None:
     files.replace(files.join(directory, METADATA), recorded, source)
     deletion.delete(files.join(directory, layout.SNAPSHOT_ERROR))
     for name in files.listing(directory):  # The run before, and any of ours that a kill left.
-        is_ours = files.size(files.join(directory, name, MANIFEST)) is not None
+        is_ours = files.is_file(files.join(directory, name, MANIFEST))
         if name != run and name.isdigit() and (name == previous or is_ours):
             deletion.delete(files.join(directory, name))
 
 
 def _digest(path: str) -> bytes:
     digest = hashlib.sha256()
-    for offset in range(0, files.size(path) or 0, _BYTES_PER_READ):
-        digest.update(files.read(path, offset, _BYTES_PER_READ) or b"")
+    for offset in range(0, files.size_or_zero(path), _BYTES_PER_READ):
+        digest.update(files.read_or_empty(path, offset, _BYTES_PER_READ))
     return digest.digest()
 
 
 def _metadata(path: str) -> compat.SnapshotMetadataRecord:
     """Returns a snapshot's metadata, which is blank if it cannot be read."""
-    recorded = files.read(files.join(path, METADATA)) or b""
+    recorded = files.read_or_empty(files.join(path, METADATA))
     try:
         return compat.SnapshotMetadataRecord.FromString(recorded)
     except DecodeError:

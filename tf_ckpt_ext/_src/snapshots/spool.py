@@ -80,7 +80,7 @@ class _Spool(tf.train.experimental.PythonState):
         return files.join(self._folder, f"{self._token}-{number}")
 
     def has_files(self) -> bool:
-        return files.size(self._path(self._file_count - 1)) is not None
+        return files.is_file(self._path(self._file_count - 1))
 
     def append(self, tensors: list[tf.Tensor]) -> None:
         if self._writer is None:  # It replaces what a stopped save wrote after its checkpoint.

@@ -74,7 +74,7 @@ class Bundle:
 
     def _read_index(self) -> bytes | None:
         path = self._source + ".index"
-        if (size := files.size(path) or 0) > index.MAX_BYTES:
+        if (size := files.size_or_zero(path)) > index.MAX_BYTES:
             cause = (
                 f"is too large for an index: {size:,} bytes, against at most {index.MAX_BYTES:,}"
             )
@@ -124,7 +124,7 @@ class Bundle:
 
     def _data_file(self, shard: int) -> str:
         path = layout.data_file(self._source, shard, self._index.shards)
-        if self._source != self.prefix and files.size(path) is None:  # It has been moved already.
+        if self._source != self.prefix and not files.is_file(path):  # It has been moved already.
             return layout.data_file(self.prefix, shard, self._index.shards)
         return path
 
@@ -217,8 +217,8 @@ class Bundle:
             return None
         directly = directly or not tf.executing_eagerly()
         if directly and entry.checksum is not None and not self._pinned_prefix:
-            stored = files.read(self._data_file(entry.shard), entry.offset, entry.size)
-            if (value := index.scalar_string(stored or b"", entry)) is not None:
+            stored = files.read_or_empty(self._data_file(entry.shard), entry.offset, entry.size)
+            if (value := index.scalar_string(stored, entry)) is not None:
                 return value
         with compat.eager_mode():
             return self.read([TensorRequest(key)])[0].numpy()

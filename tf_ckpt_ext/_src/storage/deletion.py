@@ -45,7 +45,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _is_snapshot(directory: str) -> bool:
-    return files.size(files.join(directory, layout.SNAPSHOT_METADATA)) is not None
+    return files.is_file(files.join(directory, layout.SNAPSHOT_METADATA))
 
 
 def _is_checkpoint_file(path: str) -> bool:
@@ -62,7 +62,7 @@ def _is_checkpoint_file(path: str) -> bool:
 def _is_meta_graph(path: str) -> bool:
     """A Saver may give its meta graphs any suffix."""
     try:
-        return tf.compat.v1.MetaGraphDef.FromString(files.read(path) or b"").HasField("saver_def")
+        return tf.compat.v1.MetaGraphDef.FromString(files.read_or_empty(path)).HasField("saver_def")
     except DecodeError:
         return False
 

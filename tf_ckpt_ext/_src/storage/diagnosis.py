@@ -60,7 +60,7 @@ def other_kind(
     path: str, kinds: Sequence[tuple[bytes, str]] = (*_FAILED_COPIES, *_OTHER_FORMATS)
 ) -> str | None:
     """If the file is empty or of another kind, says so."""
-    head = None if files.size(path) is None else files.read(path, 0, 1024)
+    head = files.read(path, 0, 1024)
     matching = (kind for start, kind in kinds if head is not None and re.match(start, head))
     return next(matching, None)
 
@@ -120,7 +120,7 @@ def explain_data_file(path: str, needed: int, *, all_failed: bool = False) -> st
 
 
 def _line_ends(path: str, *, grown: bool) -> str:
-    sample = files.read(path, 0, _SAMPLE) or b""
+    sample = files.read_or_empty(path, 0, _SAMPLE)
     pairs = sample.count(b"\r\n")
     converted = 0 < pairs == sample.count(b"\n") if grown else not pairs
     if not converted:

@@ -248,6 +248,14 @@ def size(path: str) -> int | None:
     return entry.size
 
 
+def size_or_zero(path: str) -> int:
+    return size(path) or 0
+
+
+def is_file(path: str) -> bool:
+    return size(path) is not None
+
+
 def modified(path: str) -> float:
     entry = status(path)
     if entry is None:
@@ -257,7 +265,7 @@ def modified(path: str) -> float:
 
 def read(path: str, start: int = 0, length: int = -1) -> bytes | None:
     """Returns the bytes of a file, or None if there is no such file."""
-    if size(path) is None:
+    if not is_file(path):
         return None
 
     def read_on_disk(local: str) -> bytes:
@@ -271,6 +279,11 @@ def read(path: str, start: int = 0, length: int = -1) -> bytes | None:
         return _read_remote(path, start, length)
     except tf.errors.NotFoundError:
         return None
+
+
+def read_or_empty(path: str, start: int = 0, length: int = -1) -> bytes:
+    """As `read`, for a caller to whom a missing file is an empty one."""
+    return read(path, start, length) or b""
 
 
 def _read_remote(path: str, start: int, length: int) -> bytes:
@@ -319,7 +332,7 @@ def replace(path: str, data: bytes, staging: str, *, keep_mode: bool = False) ->
     scratch = _scratch(staging)
     old = on_disk(path)
     new = on_disk(scratch)
-    if keep_mode and old and new and size(path) is not None:
+    if keep_mode and old and new and is_file(path):
         write(scratch, b"")  # Empty for as long as others may read it.
         shutil.copymode(old, new)
     write(scratch, data)

@@ -59,7 +59,7 @@ class Writer:
         for shard, part_prefix in zip(lasting, parts[len(linked) :], strict=False):
             status = files.status(layout.data_file(part_prefix, 0, 1))
             held = {value[:2]: contents[value[:2]] for value in shard}
-            linked.append(_Part(held, "", status, files.read(part_prefix + ".index") or b""))
+            linked.append(_Part(held, "", status, files.read_or_empty(part_prefix + ".index")))
         writing.merge(parts, prefix, io_device)
         staging, name = files.split(prefix)
         final = files.join(files.split(staging)[0], name)

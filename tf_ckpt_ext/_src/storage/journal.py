@@ -93,7 +93,7 @@ class Journal:
         paths = {}
         for name in self.moves:
             options = (files.join(folder, name) for folder in folders)
-            path = next((option for option in options if files.size(option) is not None), None)
+            path = next((option for option in options if files.is_file(option)), None)
             if path is None:
                 return False
             paths[name] = path
@@ -103,7 +103,7 @@ class Journal:
         if not last.endswith(".index"):
             return True
         try:
-            parsed = index.parse(files.read(last) or b"")
+            parsed = index.parse(files.read_or_empty(last))
         except index.Malformed:
             return False
         return all(
@@ -120,7 +120,7 @@ class Journal:
 
 def fingerprint(path: str) -> str | None:
     if path.endswith(".index") or not layout.is_table(path):  # A V1 file may have any size.
-        size = files.size(path) or 0
+        size = files.size_or_zero(path)
         if size > (index.MAX_BYTES if path.endswith(".index") else MAX_BYTES):
             return f"{size} bytes"
     data = files.read(path)
@@ -136,11 +136,11 @@ def _digest(data: bytes) -> str:
 def read(staging: str) -> Journal | None:
     """Returns the folder's journal, if it counts."""
     path = files.join(staging, FILE)
-    if (files.size(path) or 0) > MAX_BYTES:
+    if files.size_or_zero(path) > MAX_BYTES:
         logging.warning("Ignoring %s, which is damaged: it has over %d bytes.", path, MAX_BYTES)
         return None
     try:
-        fields = _RECORD.decode(files.read(path) or b"", path)
+        fields = _RECORD.decode(files.read_or_empty(path), path)
         set_aside = fields.pop("set_aside", None)
         journal = Journal(**fields, set_aside=set_aside or {})
     except records.FromLaterRelease:

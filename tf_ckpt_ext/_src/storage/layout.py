@@ -140,9 +140,9 @@ def is_same(first: str, second: str) -> bool:
 
 
 def exists(prefix: str) -> bool:
-    return any(files.size(path) is not None for path in (prefix + ".index", v1_files(prefix)[0]))
+    return any(files.is_file(path) for path in (prefix + ".index", v1_files(prefix)[0]))
 
 
 def is_table(path: str) -> bool:
-    start = (files.size(path) or 0) - len(index.MAGIC)
+    start = files.size_or_zero(path) - len(index.MAGIC)
     return start > 0 and files.read(path, start) == index.MAGIC

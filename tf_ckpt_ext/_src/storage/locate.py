@@ -233,7 +233,7 @@ def _saved_model_variables(directory: str) -> str:
 def as_directory(path: str) -> tuple[str, str] | None:
     """If `path` stands for a directory's checkpoints: the directory, and its state file's name."""
     directory, name = files.split(path)
-    if files.size(path + ".index") is not None:
+    if files.is_file(path + ".index"):
         return None
     if files.is_directory(path):
         return _saved_model_variables(path), state_file.DEFAULT_NAME
@@ -269,7 +269,7 @@ def resolve(path: str, view: DirectoryView) -> str:
                 tf.errors.NotFoundError, ValueError
             )
         return prefix
-    if files.size(path + ".index") is not None:
+    if files.is_file(path + ".index"):
         return path
     stem = re.sub(r"\.meta$|-\?{5}-of-\?{5}$", "", path)
     if stem != path:  # It may stand for the shards of a V1 checkpoint.

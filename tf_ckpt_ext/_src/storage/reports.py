@@ -79,7 +79,7 @@ def _owner(prefix: str) -> str:
 
 def _read(path: str) -> dict[str, float] | None:
     try:
-        return _RECORD.decode(files.read(path, 0, _MOST_BYTES) or b"", path)["metrics"]
+        return _RECORD.decode(files.read_or_empty(path, 0, _MOST_BYTES), path)["metrics"]
     except records.FromLaterRelease:
         raise
     except errors.CheckpointError:

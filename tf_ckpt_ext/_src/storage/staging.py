@@ -96,7 +96,7 @@ def carry_out(folder: str, record: journal.Journal) -> None:
 
 def _place_files(folder: str, record: journal.Journal, owns_state: bool) -> None:
     directory = files.split(folder)[0]
-    staged = [name for name in record.moves if files.size(files.join(folder, name)) is not None]
+    staged = [name for name in record.moves if files.is_file(files.join(folder, name))]
     by_rename = record.moves_by_rename(directory)
     # TensorFlow's readers know no journal, and the prefix is about to be half old, half new.
     if owns_state and record.index_before is not None and staged == record.moves:
@@ -124,7 +124,7 @@ def _move_replaced(prefix: str, folder: str) -> None:
     for path in layout.paths(prefix):
         target = files.join(folder, journal.REPLACED, files.split(path)[1])
         if path.endswith(".index"):
-            files.write(target, files.read(path) or b"")
+            files.write(target, files.read_or_empty(path))
         else:
             files.rename(path, target)
 

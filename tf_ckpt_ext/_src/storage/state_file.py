@@ -60,7 +60,7 @@ def _stored(prefix: str, directory: str, relative: bool) -> str:
 
 
 def is_state_file(path: str) -> bool:
-    return "model_checkpoint_path" in _decode(files.read(path, 0, 1 << 16) or b"")
+    return "model_checkpoint_path" in _decode(files.read_or_empty(path, 0, 1 << 16))
 
 
 def read(directory: str, name: str, names: Iterable[str], pending: str | None) -> StateFile | None:
@@ -80,7 +80,7 @@ def read(directory: str, name: str, names: Iterable[str], pending: str | None) -
         if size > MAX_BYTES:
             _warn(path, f"It has {size:,} bytes, against at most {MAX_BYTES:,}.")
             return None
-    proto, cause = _parse(pending or _decode(files.read(path) or b""), directory)
+    proto, cause = _parse(pending or _decode(files.read_or_empty(path)), directory)
     if not proto.model_checkpoint_path:
         _warn(path, cause or "It names no checkpoint.")
         return None

@@ -85,7 +85,7 @@ class DirectoryView:
         directory, name = files.split(prefix)
         for staging, commit in self.parent_view(prefix).journals.items():
             is_staged = commit.name == name and not commit.is_placed(directory)
-            if is_staged and files.size(files.join(staging, commit.moves[-1])) is not None:
+            if is_staged and files.is_file(files.join(staging, commit.moves[-1])):
                 return files.join(staging, name)
         return prefix
 
@@ -161,7 +161,7 @@ class DirectoryView:
         for name in names:
             prefix, meta_graph = layout.v1_prefix(name)
             is_evident = meta_graph in self.names or layout.parse(prefix).series in series
-            if is_evident and files.size(self.path(name)) is not None:
+            if is_evident and files.is_file(self.path(name)):
                 yield prefix
 
     def _found_by_content(self, names: Sequence[str]) -> set[str]:

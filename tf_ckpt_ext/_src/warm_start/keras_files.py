@@ -53,7 +53,7 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
 
 def _is_keras_file(path: str) -> bool:
     """By its content, or by its name if the content is nothing that we know."""
-    if files.size(path) is None or files.size(path + ".index") or layout.is_table(path):
+    if not files.is_file(path) or files.size(path + ".index") or layout.is_table(path):
         return False
     if diagnosis.other_kind(path, diagnosis.KERAS_FILES):
         return True
@@ -83,7 +83,7 @@ class KerasFile(Bundle):
             if stream.read(2) == b"PK":
                 self._add_archive(stream)
             elif path.endswith(_SHARD_INDEX):
-                for name in _shard_names(files.read(path, 0, _MOST_TEXT_BYTES) or b""):
+                for name in _shard_names(files.read_or_empty(path, 0, _MOST_TEXT_BYTES)):
                     self._add_hdf5(self._open(files.join(files.split(path)[0], name)))
             else:
                 attributes = self._add_hdf5(stream).attrs
