@@ -162,6 +162,13 @@ def around_training(model: tf.keras.Model) -> Iterator[None]:
         yield
 
 
+def debugging_limits() -> tuple[int | None, int | None]:
+    """Returns the most epochs and the most steps per epoch that `keras.config` allows."""
+    if symbols.LEGACY_KERAS:
+        return None, None
+    return tf.keras.config.max_epochs(), tf.keras.config.max_steps_per_epoch()
+
+
 def builds_symbolically(model: tf.keras.Model) -> bool:
     """Whether Keras's `fit` builds it before any callback runs: Keras 3's, under a strategy."""
     return not symbols.LEGACY_KERAS and attributes.reader("_distribute_strategy")(model) is not None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import math
 import numbers
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from absl import logging
@@ -29,6 +30,8 @@ from tf_ckpt_ext._src.fit.validation import Validation
 from tf_ckpt_ext._src.manager import preemption
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.storage import files
+
+_Count = TypeVar("_Count", int, int | None)
 
 
 @own_fit.through_own_fit
@@ -108,10 +111,14 @@ def fit(
     deadline = time.monotonic() + preemption.seconds_of(time_limit)
     _require_support(model)
     options = RestoreOptions(True, on_pipeline_change)
-    save_steps = _steps_between_saves(save_freq)
+    save_steps, save_seconds = _parse_save_freq(save_freq)
     state = state or {}
     _refuse_names(state, {"model", "fit", "random", "root", "save_counter"})
-    epochs, steps_per_epoch = _capped(epochs, None if steps_per_epoch == -1 else steps_per_epoch)
+    if steps_per_epoch == -1:
+        steps_per_epoch = None
+    most_epochs, most_steps = compat.debugging_limits()
+    epochs = _capped(epochs, most_epochs, "epochs")
+    steps_per_epoch = _capped(steps_per_epoch, most_steps, "steps per epoch")
     data = (x, y, sample_weight)
     if validation_split and validation_data is None:
         data, validation_data = compat.split_arrays(data, validation_split=validation_split)
@@ -134,14 +141,15 @@ def fit(
         _refuse_names(state, {"data"})
     hooks = Callbacks(model, callbacks, verbosity, epochs, steps_per_epoch or source.length)
     say, say_in_epoch = _printers(verbosity)
-    store = Store({"model": model, **state}, path, save_freq, manager_options, say_in_epoch)
+    manager_arguments = _manager_arguments(manager_options or {}, save_seconds)
+    store = Store({"model": model, **state}, path, manager_arguments, say_in_epoch)
     store.tolerates_nan = bool(hooks.find_by_class(tf.keras.callbacks.TerminateOnNaN))
     call = Call(
         model=model,
         source=source,
         validation=validation,
         callbacks=hooks,
-        logs=Logs(hooks, path),
+        logs=Logs(hooks.named, path),
         store=store,
         directory=run_directory,
         state=Checkpoint(**state),
@@ -197,26 +205,32 @@ def _require_support(model: tf.keras.Model) -> None:
         )
 
 
-def _capped(epochs: int, steps: int | None) -> tuple[int, int | None]:
-    """Applies the limits that Keras 3 has for debugging."""
-    if compat.LEGACY_KERAS:
-        return epochs, steps
-    if (most := tf.keras.config.max_epochs()) and most < epochs:
-        warnings.warn(f"keras.config limits the epochs to {most}.", stacklevel=4)
-        epochs = most
-    if (most := tf.keras.config.max_steps_per_epoch()) and not (steps and steps <= most):
-        warnings.warn(f"keras.config limits the steps per epoch to {most}.", stacklevel=4)
-        steps = most
-    return epochs, steps
+def _capped(wanted: _Count, most: int | None, what: str) -> _Count | int:
+    if not most or (wanted is not None and wanted <= most):
+        return wanted
+    warnings.warn(f"keras.config limits the {what} to {most}.", stacklevel=4)
+    return most
 
 
-def _steps_between_saves(save_freq: object) -> int | None:
+def _parse_save_freq(save_freq: object) -> tuple[int | None, float | None]:
+    """Returns the steps and the seconds between two saves within an epoch."""
+    if save_freq == "epoch":
+        return None, None
+    if isinstance(save_freq, datetime.timedelta) and save_freq.total_seconds() > 0:
+        return None, save_freq.total_seconds()
     if isinstance(save_freq, numbers.Integral) and save_freq is not True and int(save_freq) > 0:
-        return int(save_freq)
-    is_timed = isinstance(save_freq, datetime.timedelta) and save_freq.total_seconds() > 0
-    if is_timed or save_freq == "epoch":
-        return None
+        return int(save_freq), None
     raise ValueError(
         'save_freq must be "epoch", a positive number of steps or a positive datetime.timedelta, '
         f"not {save_freq!r}."
     )
+
+
+def _manager_arguments(given: Mapping[str, Any], save_seconds: float | None) -> dict[str, Any]:
+    if counted := given.keys() & {"checkpoint_interval", "step_counter"}:
+        raise ValueError(
+            f"tce.fit counts the steps itself. Pass save_freq instead of {min(counted)}."
+        )
+    # A manager without any interval would find a save due after each step.
+    seconds = save_seconds or given.get("save_every_seconds") or math.inf
+    return {"max_to_keep": 3, "require_finite": True, **given, "save_every_seconds": seconds}

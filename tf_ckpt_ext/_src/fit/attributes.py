@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import json
 import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,29 +27,29 @@ _MOST_MEMBERS = 1 << 10
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 
-class _Attribute(NamedTuple):
-    owner: object
-    name: str
-    value: object
-
-
 class Attributes:
     """Watches an object from the moment at which this is made."""
 
-    def __init__(self, obj: object, ignored: Collection[str] = ()) -> None:
+    def __init__(self, obj: object) -> None:
         self._obj = obj
-        self._ignored = ignored
-        self._first = {path: attribute.value for path, attribute in self._find().items()}
-        self._first_digests = {path: digest_of(value) for path, value in self._first.items()}
+        self._first = self._values()
+        self._first_digests = _digests(self._first)
         self._changed: set[str] = set()  # For good, even if one gets its first value again.
 
-    def _find(self) -> dict[str, _Attribute]:
+    def _owners(self) -> dict[str, object]:
+        """Returns the object and its helpers, by what the paths of their attributes start with."""
         package = type(self._obj).__module__.partition(".")[0]
-        return dict(_under(self._obj, "", package, self._ignored, (id(self._obj),)))
+        return dict(_with_helpers(self._obj, "", package, (id(self._obj),)))
 
-    def changed(self) -> dict[str, object]:
-        """Returns the present values of those that have changed, by path."""
-        values = {path: attribute.value for path, attribute in self._find().items()}
+    def _values(self) -> dict[str, Any]:
+        values = {}
+        for stem, owner in self._owners().items():
+            for name, value in own_attributes(owner).items():
+                values[stem + name] = value
+        return values
+
+    def _changed_values(self) -> dict[str, object]:
+        values = self._values()
         for path in values.keys() - self._changed:
             value = values[path]
             is_other_object = not _is_plain(value) and value is not self._first.get(path)
@@ -58,10 +59,10 @@ class Attributes:
 
     def digests(self) -> dict[str, str]:
         """Returns those of the changed values. They are the same in every process."""
-        return {path: digest_of(value) for path, value in self.changed().items()}
+        return _digests(self._changed_values())
 
     def differing(self, saved_digests: Mapping[str, str]) -> list[str]:
-        values = {path: attribute.value for path, attribute in self._find().items()}
+        values = self._values()
         return [
             path for path, digest in saved_digests.items() if digest_of(values.get(path)) != digest
         ]
@@ -71,82 +72,85 @@ class Attributes:
 
         It is all or none: a flag without the file that was opened with it would do harm.
         """
-        values = self.changed()
         arrays: list[np.ndarray] = []
         encoder = codec.Encoder(arrays)
         encoded = {}
+        rebound = []
         refused = []
-        for path, value in values.items():
+        for path, value in self._changed_values().items():
+            if value is not self._first.get(path):
+                rebound.append(path)
             try:
                 encoded[path] = encoder.encode(value, path)
             except errors.CheckpointError:
                 refused.append(path)
-        if refused or not values:
+        if refused or not encoded:
             return None, refused
-        rebound = [path for path, value in values.items() if value is not self._first.get(path)]
         return {"json": json.dumps(encoded), "arrays": arrays, "rebound": rebound}, []
 
     def restore(self, record: records.Record, edited: Collection[str]) -> list[str]:
         """Sets all but the `edited` attributes. Returns the paths that have no place to go."""
         decoder = codec.Decoder(record["arrays"])
+        saved = {}
         with records.interpreting("The saved state of a callback"):
-            saved = {
-                path: decoder.decode(data) for path, data in json.loads(record["json"]).items()
-            }
-        saved = {path: value for path, value in saved.items() if path not in edited}
-        live = self._find()
-        owners = {"": self._obj, **{path: attribute.value for path, attribute in live.items()}}
-        owners.update(
-            {path.rpartition(".")[0]: attribute.owner for path, attribute in live.items()}
-        )
-        refill = in_place.Refill(
-            saved, {p: attribute.value for p, attribute in live.items()}, record["rebound"]
-        )
-        lost = [path for path in saved if path.rpartition(".")[0] not in owners]
+            for path, data in json.loads(record["json"]).items():
+                value = decoder.decode(data)  # Even an edited one: a later one may refer to it.
+                if path not in edited:
+                    saved[path] = value
+        owners = self._owners()
+        refill = in_place.Refill(saved, self._values(), record["rebound"])
+        lost = [path for path in saved if _split(path)[0] not in owners]
         lost += refill.without_factory
         if lost:
             return lost
         for path, value in refill.run().items():
-            parent, _, name = path.rpartition(".")
-            vars(owners[parent])[name] = value
+            stem, name = _split(path)
+            vars(owners[stem])[name] = value
         self._changed.update(saved)
         return []
 
     def undo_from_here(self) -> Action:
         """Returns a function that puts back the attributes, and the members of containers."""
-        before = self._find()
-        members = {
-            path: copy.copy(attribute.value)
-            for path, attribute in before.items()
-            if isinstance(attribute.value, list | dict | set | collections.deque)
-        }
-
-        def undo() -> None:
-            for path, (owner, name, _) in self._find().items():
-                if path not in before:
-                    del vars(owner)[name]
-            for path, (owner, name, value) in before.items():
-                vars(owner)[name] = value
-                if path in members:
-                    in_place.set_members(value, members[path])
-
-        return undo
+        undo = contextlib.ExitStack()
+        for owner in self._owners().values():
+            undo.callback(_set_own_attributes, owner, own_attributes(owner))
+        for value in self._values().values():
+            if isinstance(value, list | dict | set | collections.deque):
+                undo.callback(in_place.set_members, value, copy.copy(value))
+        return undo.close
 
 
-def _under(
-    obj: object, stem: str, package: str, ignored: Collection[str], parents: tuple[int, ...]
-) -> Iterator[tuple[str, _Attribute]]:
-    for name, value in list(vars(obj).items()):
-        if name in ignored:
-            continue
-        yield stem + name, _Attribute(obj, name, value)
+def own_attributes(obj: object) -> dict[str, Any]:
+    """Returns an object's attributes, without those that a callback has from Keras."""
+    of_keras = compat.callback_attributes(obj)
+    return {name: value for name, value in vars(obj).items() if name not in of_keras}
+
+
+def _set_own_attributes(obj: object, values: Mapping[str, object]) -> None:
+    for name in own_attributes(obj).keys() - values.keys():
+        del vars(obj)[name]
+    vars(obj).update(values)
+
+
+def _split(path: str) -> tuple[str, str]:
+    """Returns "helper." and "count" for "helper.count"."""
+    owner, dot, name = path.rpartition(".")
+    return owner + dot, name
+
+
+def _with_helpers(
+    obj: object, stem: str, package: str, parents: tuple[int, ...]
+) -> Iterator[tuple[str, object]]:
+    yield stem, obj
+    if len(parents) > _DEPTH:
+        return
+    for name, value in own_attributes(obj).items():
         candidates = [(stem + name, value)]
         if isinstance(value, list | tuple | dict) and len(value) <= _MOST_HELPERS:
             candidates = [(f"{stem}{name}[{key}]", item) for key, item in walk.items(value)]
         for path, helper in candidates:
-            if _is_helper(helper, package) and id(helper) not in parents and len(parents) <= _DEPTH:
-                known = compat.callback_attributes(helper)
-                yield from _under(helper, f"{path}.", package, known, (*parents, id(helper)))
+            if _is_helper(helper, package) and id(helper) not in parents:
+                yield from _with_helpers(helper, f"{path}.", package, (*parents, id(helper)))
 
 
 def _is_helper(value: object, package: str) -> bool:
@@ -166,6 +170,10 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, (*_SCALARS, np.ndarray, *walk.CONTAINERS, *generators.KINDS))
 
 
+def _digests(values: Mapping[str, object]) -> dict[str, str]:
+    return {path: digest_of(value) for path, value in values.items()}
+
+
 def digest_of(value: Any, depth: int = 0) -> str:
     """Changes when a plain value does. Any other object counts only with its class."""
     if isinstance(value, _SCALARS):
@@ -173,17 +181,15 @@ def digest_of(value: Any, depth: int = 0) -> str:
             return repr(value)
         return digests.short(repr(value))
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return digests.digest_array(value.flat[:: 1 + value.size // _MOST_ELEMENTS]) + str(
-            value.shape
-        )
+        stride = 1 + value.size // _MOST_ELEMENTS
+        return digests.digest_array(value.flat[::stride]) + str(value.shape)
     if isinstance(value, generators.KINDS):
         return digests.short(repr(random_state.states_of([value])))
     if isinstance(value, walk.CONTAINERS) and depth < _DEPTH:
         members = list(value.items() if isinstance(value, dict) else value)
-        parts = [
-            digest_of(each, depth + 1) for each in members[:: -1 - len(members) // _MOST_MEMBERS]
-        ]
-        if isinstance(value, set | frozenset):
-            parts = sorted(parts) if len(members) < _MOST_MEMBERS else []
+        stride = 1 + len(members) // _MOST_MEMBERS
+        parts = [digest_of(member, depth + 1) for member in members[::-stride]]
+        if isinstance(value, set | frozenset):  # A sample of a set differs between processes.
+            parts = sorted(parts) if stride == 1 else []
         return digests.short(f"{len(members)} {parts}")
     return type(value).__name__

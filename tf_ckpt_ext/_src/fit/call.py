@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 
 import tensorflow as tf
@@ -41,7 +42,12 @@ class Call:
     options: RestoreOptions
     say: Callable[[str], object]
 
-    def settings(self, keyer: model_settings.Keyer | None = None) -> Settings:
+    @property
+    def step_limit(self) -> float:
+        """The most steps in one epoch."""
+        return math.inf if self.steps_per_epoch is None else self.steps_per_epoch
+
+    def settings(self, keyer: model_settings.Keyer = settings.keyed) -> Settings:
         weights = sorted((int(k), float(v)) for k, v in (self.class_weight or {}).items())
         arguments = {"class_weight": weights or None, "steps_per_epoch": self.steps_per_epoch}
         return {

@@ -64,30 +64,21 @@ class _Queue(_Iterator, tf.distribute.DistributedIterator):
 class Feed:
     """Holds the batches of the next call of the train function."""
 
-    def __init__(self, model: tf.keras.Model, source: Source) -> None:
+    def __init__(self, model: tf.keras.Model, source: Source, group_size: int) -> None:
         self._model = model
         self._source = source
+        self._group_size = group_size
         self._group: collections.deque[Batch] = collections.deque()
-        self._spec: object = None  # What legacy Keras's train function has been traced for.
         self._iterator = _Iterator(self._next)
         self.count = 0
         self.last_batch: Batch = None  # As the source gave it.
-        steps = model.steps_per_execution  # Under legacy Keras, a variable.
-        self.group_size = int(compat.host_value(steps) if tf.is_tensor(steps) else steps or 1)
-        is_grouped = not compat.LEGACY_KERAS and self.group_size > 1
-        is_plain = not model.run_eagerly and model.distribute_strategy.num_replicas_in_sync == 1
-        if source.element_spec is not None and is_grouped and is_plain:
-            self._iterator = _Queue(self._next, source.element_spec)
+
+    def next_group_size(self, steps_left: float) -> int:
+        """Keras 3 fills its last group past `steps_per_epoch`."""
+        return self._group_size if steps_left > 0 else 0
 
     def fill(self, size: int) -> bool:
         """Reads until it holds `size` batches. Returns False if the source's pass ends first."""
-        if isinstance(self._iterator, _Queue) and size and not self.count:
-            stacked = self._source.next_stacked(size)
-            if stacked is not None:
-                self._iterator.put_stacked(tf.nest.flatten(stacked))
-                self.count = size
-                if self.last_batch is None:
-                    self.last_batch = tf.nest.map_structure(lambda part: part[0], stacked)
         while self.count < size:
             batch = self._source.next()
             if batch is END:
@@ -99,74 +90,119 @@ class Feed:
 
     def train(self) -> dict[str, Any]:
         """Takes a step on each batch that it holds, and returns the logs."""
-        if compat.LEGACY_KERAS:
-            self._fit_legacy_function(self._group)
-        elif isinstance(self._iterator, _Queue):
-            self._iterator.put(self._group)
-            self._group.clear()
         self.count = 0
         with swapping.stateless_draws("train_step"):  # Any call may trace.
             return self._model.train_function(self._iterator)
 
     def close(self) -> None:
-        if compat.LEGACY_KERAS and self.group_size > 1:
-            self._model.steps_per_execution = self.group_size
+        """Leaves the model as it was compiled."""
 
     def distributed(self, batch: Batch) -> Batch:
         return _distribute(batch, self._model.distribute_strategy, self._source)
 
-    def _fit_legacy_function(self, group: Sequence[Batch]) -> None:
-        if self._model.steps_per_execution.numpy() != len(group):
-            self._model.steps_per_execution = len(group)
-        traced = self._spec
-        for spec in map(spec_of, group):
-            if self._spec is None:
-                self._spec = spec
-            else:
-                self._spec = tf.nest.map_structure(_common, self._spec, spec)
-        if traced is not None and traced != self._spec:
-            self._model.make_train_function(force=True)
-
     def _next(self) -> Batch:
-        if not tf.executing_eagerly():  # Legacy Keras reads its input inside the train function.
-            return self._next_in_graph()
         if not self._group:
             raise StopIteration
         return self._group.popleft()
 
-    @tf.autograph.experimental.do_not_convert
-    def _next_in_graph(self) -> Batch:
-        def components(batch: Batch) -> list[tf.Tensor]:
-            return [part for part in tf.nest.flatten(batch, True) if part is not None]
 
-        specs = components(self._spec)
-        tensors = tf.py_function(
-            lambda: components(self._next()), [], [spec.dtype for spec in specs]
-        )
-        shaped = (tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, specs, strict=True))
-        flat = [
-            None if spec is None else next(shaped) for spec in tf.nest.flatten(self._spec, True)
-        ]
-        return tf.nest.pack_sequence_as(self._spec, flat, True)
+class _QueueFeed(Feed):
+    """For groups of steps that run in one graph."""
+
+    def __init__(self, model: tf.keras.Model, source: Source, group_size: int) -> None:
+        super().__init__(model, source, group_size)
+        self._queue = _Queue(self._next, source.element_spec)
+        self._iterator = self._queue
+
+    def fill(self, size: int) -> bool:
+        if size and not self.count and (stacked := self._source.next_stacked(size)) is not None:
+            self._queue.put_stacked(tf.nest.flatten(stacked))
+            self.count = size
+            if self.last_batch is None:
+                self.last_batch = tf.nest.map_structure(lambda part: part[0], stacked)
+        return super().fill(size)
+
+    def train(self) -> dict[str, Any]:
+        self._queue.put(self._group)
+        self._group.clear()
+        return super().train()
+
+
+class _LegacyFeed(Feed):
+    """Legacy Keras reads its input inside the train function, as often as a variable says."""
+
+    def __init__(self, model: tf.keras.Model, source: Source) -> None:
+        steps = model.steps_per_execution  # None until the model is compiled.
+        super().__init__(model, source, 1 if steps is None else int(compat.host_value(steps)))
+        self._spec: object = None  # What the train function has been traced for.
+
+    def next_group_size(self, steps_left: float) -> int:
+        return int(min(self._group_size, steps_left))
+
+    def train(self) -> dict[str, Any]:
+        if self._model.steps_per_execution.numpy() != len(self._group):
+            self._model.steps_per_execution = len(self._group)
+        traced = self._spec
+        for batch in self._group:
+            if self._spec is None:
+                self._spec = spec_of(batch)
+            else:
+                self._spec = tf.nest.map_structure(_common_spec, self._spec, spec_of(batch))
+        if traced is not None and traced != self._spec:
+            self._model.make_train_function(force=True)
+        return super().train()
+
+    def close(self) -> None:
+        if self._group_size > 1:
+            self._model.steps_per_execution = self._group_size
+
+    @tf.autograph.experimental.do_not_convert
+    def _next(self) -> Batch:
+        if tf.executing_eagerly():
+            return super()._next()
+        dtypes = [spec.dtype for spec in _components(self._spec)]
+        tensors = iter(tf.py_function(lambda: _components(self._next()), [], dtypes))
+
+        def next_tensor(spec: tf.TensorSpec | None) -> tf.Tensor | None:
+            return None if spec is None else tf.ensure_shape(next(tensors), spec.shape)
+
+        return tf.nest.map_structure(next_tensor, self._spec, expand_composites=True)
+
+
+def make_feed(model: tf.keras.Model, source: Source) -> Feed:
+    if compat.LEGACY_KERAS:
+        return _LegacyFeed(model, source)
+    group_size = int(model.steps_per_execution)
+    is_one_graph = not model.run_eagerly and model.distribute_strategy.num_replicas_in_sync == 1
+    if group_size > 1 and is_one_graph and source.element_spec is not None:
+        return _QueueFeed(model, source, group_size)
+    return Feed(model, source, group_size)
+
+
+def _components(batch: Batch) -> list[Any]:
+    """Returns the tensors of a batch, or their specs if it is a batch's spec."""
+    return [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
 
 
 def spec_of(batch: Batch) -> object:
     return tf.nest.map_structure(lambda x: None if x is None else tf.type_spec_from_value(x), batch)
 
 
-def _common(first: tf.TypeSpec | None, second: tf.TypeSpec | None) -> tf.TypeSpec | None:
-    return first if first == second else first.most_specific_common_supertype([second])  # type: ignore[union-attr]
+def _common_spec(first: Any, second: Any) -> tf.TypeSpec | None:
+    if first == second:
+        return first
+    return first.most_specific_common_supertype([second])
 
 
 def _distribute(batch: Batch, strategy: tf.distribute.Strategy, source: Source) -> Batch:
     """Shares a batch among the replicas, as `experimental_distribute_dataset` would."""
     replicas = strategy.num_replicas_in_sync
-    leaves = []
-    if replicas > 1:
-        leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
-    if not leaves or isinstance(leaves[0], tf.distribute.DistributedValues):
+    if replicas == 1:
         return batch
-    share, extra = divmod(source.replica_rows(leaves[0].shape[0], replicas), replicas)
+    first_part = next(part for part in tf.nest.flatten(batch) if part is not None)
+    if isinstance(first_part, tf.distribute.DistributedValues):
+        return batch
+    share, extra = divmod(source.replica_rows(first_part.shape[0], replicas), replicas)
     sizes = [share + 1] * extra + [share] * (replicas - extra)
     bounds = list(itertools.accumulate(sizes, initial=0))
 

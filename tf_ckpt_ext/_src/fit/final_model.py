@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.objects import object_graph
+from tf_ckpt_ext._src.fit import model_settings
 from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.save import objects
 from tf_ckpt_ext._src.save.saving import Extras
@@ -46,12 +46,10 @@ def is_noted(view: DirectoryView) -> bool:
 
 def save(checkpoint: tf.train.Checkpoint, last: str) -> None:
     """An EMA, `restore_best_weights` or any callback may have changed weights, so it compares."""
-    weights = set(map(id, checkpoint.model.weights))
     values = {}
-    for node in object_graph.walk(checkpoint):  # On every worker: a read may take all of them.
-        if id(node.obj) in weights and variables.is_variable(node.obj):
-            value = compat.host_value(variables.unwrapped(node.obj))
-            values[node.path + naming.VARIABLE_SUFFIX] = value
+    for path, weight in model_settings.weights_by_path(checkpoint.model, checkpoint).items():
+        if variables.is_variable(weight):  # On every worker: a read may take all of them.
+            values[path + naming.VARIABLE_SUFFIX] = compat.host_value(variables.unwrapped(weight))
 
     digest = cluster.Decision("final model").make(lambda: _digest_if_needed(Bundle(last), values))
     if digest is None:

@@ -17,20 +17,31 @@ def read_flags(model: tf.keras.Model) -> Flags:
     return {path: layer.trainable for path, layer in model_settings.parts_of(model)[0].items()}
 
 
+def as_settings(flags: Flags) -> settings.Settings:
+    return {settings.Key(settings.LAYER, path, "trainable"): flag for path, flag in flags.items()}
+
+
 def flags_in(values: settings.Settings) -> Flags:
-    keys = [key for key in values if (key.kind, key.name) == (settings.LAYER, "trainable")]
-    return {key.owner: bool(values[key]) for key in keys}
+    flags = {}
+    for (kind, path, name), value in values.items():
+        if (kind, name) == (settings.LAYER, "trainable"):
+            flags[path] = bool(value)
+    return flags
 
 
 def assign(model: tf.keras.Model, flags: Mapping[str, bool]) -> None:
-    layers = model_settings.parts_of(model)[0]
-    # All are read first, since setting a layer's flag sets its children's.
-    wanted = [(layer, flags.get(path, layer.trainable)) for path, layer in layers.items()]
-    if any(layer.trainable != flag for layer, flag in wanted):
-        for layer, flag in wanted:
-            if layer.trainable != flag:
-                layer.trainable = flag
+    before = read_flags(model)  # Setting a layer's flag sets its children's too.
+    for path, layer in model_settings.parts_of(model)[0].items():
+        flag = flags.get(path, before[path])
+        if layer.trainable != flag:
+            layer.trainable = flag
+    if read_flags(model) != before:
         model.make_train_function(force=True)
+
+
+def unfreeze(model: tf.keras.Model, flags: Mapping[str, bool]) -> None:
+    """Assigns those of the flags that are set."""
+    assign(model, {path: flag for path, flag in flags.items() if flag})
 
 
 def undo_from_here(model: tf.keras.Model) -> Action:

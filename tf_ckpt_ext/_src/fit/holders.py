@@ -17,12 +17,16 @@ from tf_ckpt_ext._src.values import plain_state
 _GENERATORS = (compat.SeedGenerator, tf.random.Generator)
 _OWNERS = (compat.AnyLayer, compat.AnyOptimizer, tf.Module, compat.KerasMetric)
 _HOLDERS = (plain_state.State, *variables.KINDS)
+_LOSSES = (tf.keras.losses.Loss,)
 _KINDS = (*_HOLDERS, *_GENERATORS, *_OWNERS)
 
 
 def find(attributes: Mapping[str, object]) -> dict[str, Any]:
     """Returns the States and the variables under `attributes`, by path."""
-    return dict(pair for name, value in attributes.items() for pair in _under(value, name))
+    by_path: dict[str, Any] = {}
+    for name, value in attributes.items():
+        by_path.update(_under(value, name))
+    return by_path
 
 
 def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:
@@ -39,23 +43,19 @@ def _under(value: object, name: str) -> Iterator[tuple[str, Any]]:
             yield path, holder
 
 
-def loss_attributes(model: tf.keras.Model) -> dict[str, object]:
-    """The attributes of the losses that were compiled in, and of those that the model holds."""
-    held = {
-        name: value for name, value in vars(model).items() if not compat.is_bookkeeping(model, name)
-    }
-    losses = dict(walk.find(held, (tf.keras.losses.Loss,), "model"))
+def of_losses(model: tf.keras.Model) -> dict[str, Any]:
+    """Returns what the losses hold: those that were compiled in, and those of the model's own."""
     compiled = tf.nest.flatten(compat.compile_arguments(model).get("loss"))
-    losses = {path: loss for path, loss in losses.items() if not any(loss is c for c in compiled)}
-    losses.update((f"loss/{number}", loss) for number, loss in enumerate(compiled))
-    return {
-        path: loss if isinstance(loss, _OWNERS) else dict(getattr(loss, "__dict__", {}))
-        for path, loss in losses.items()
-    }
+    losses = {}
+    for path, loss in walk.find(model_settings.own_attributes(model), _LOSSES, "model"):
+        if not any(loss is other for other in compiled):
+            losses[path] = loss
+    for position, loss in enumerate(compiled):
+        losses[f"loss/{position}"] = loss
 
-
-def read(holder: Any) -> object:
-    is_state = isinstance(holder, plain_state.State)
-    if is_state:
-        return plain_state.fields_of(holder)
-    return holder.numpy()
+    by_path: dict[str, Any] = {}
+    for path, loss in losses.items():
+        if not isinstance(loss, _OWNERS):
+            loss = dict(getattr(loss, "__dict__", {}))
+        by_path.update(_under(loss, path))
+    return by_path

@@ -44,18 +44,21 @@ class LastCall:
 
     def without_leftovers(self, at_call: Settings) -> Settings:
         """A rate that a callback or a restore has left behind is no edit by the user."""
-        unedited = [
-            key for key in self.user_settings if at_call.get(key) == self.settings_left[key]
-        ]
-        user_settings = {**at_call, **{key: self.user_settings[key] for key in unedited}}
-        return {
-            key: value for key, value in user_settings.items() if key not in self.settings_of_build
-        }
+        user_settings = dict(at_call)
+        for key in self._still_left(at_call):
+            user_settings[key] = self.user_settings[key]
+        for key in self.settings_of_build:
+            user_settings.pop(key, None)
+        return user_settings
+
+    def _still_left(self, now: Settings) -> set[settings_lib.Key]:
+        """Returns the settings that the last call has changed, and that nobody has since."""
+        return {key for key in self.user_settings if now.get(key) == self.settings_left[key]}
 
     def note_settings(self, at_call: Settings, effective: Settings, left: Settings) -> None:
         at_call = {**effective, **at_call}
         changed = {key for key in left.keys() & at_call.keys() if left[key] != at_call[key]}
-        changed |= {key for key in self.user_settings if left.get(key) == self.settings_left[key]}
+        changed |= self._still_left(left)
         self.settings_left = left
         self.user_settings = {key: effective[key] for key in changed & effective.keys()}
         self.settings_of_build = left.keys() - effective.keys()
@@ -73,13 +76,12 @@ def remember(
     directory: str, last: LastCall, model: tf.keras.Model, state: object, *, has_trained: bool
 ) -> None:
     last.model = weakref.ref(model)
-    last.values = {
-        id(obj): (weakref.ref(obj), _digest(obj)) for obj in _holders(model, state).values()
-    }
+    last.values = {}
+    for holder in _holders(model, state).values():
+        last.values[id(holder)] = weakref.ref(holder), _digest(holder)
+    last.trained_samples = set()
     if has_trained:
-        last.trained_samples = set(_sample_digests(model).values())
-    else:
-        last.trained_samples = set()
+        last.trained_samples.update(_sample_digests(model).values())
     _by_directory.pop(directory, None)
     _by_directory[directory] = last
 
@@ -87,8 +89,6 @@ def remember(
 def set_since(model: tf.keras.Model, state: object) -> list[str]:
     """Returns the paths of the weights and States that changed after this model's last call."""
     latest = _latest_with(model)
-    if latest is None:
-        return []
     changed = []
     for path, obj in _holders(model, state).items():
         known, digest = latest.values.get(id(obj), (lambda: None, ""))
@@ -103,8 +103,9 @@ def inherited_weights(directory: str, model: tf.keras.Model) -> dict[str, str]:
     for call in _by_directory.values():
         left |= call.trained_samples
     left -= _by_directory.get(directory, LastCall()).trained_samples
-    weights = _sample_digests(model) if left else {}
-    return {path: digest for path, digest in weights.items() if digest in left}
+    if not left:
+        return {}
+    return {path: digest for path, digest in _sample_digests(model).items() if digest in left}
 
 
 def set_undo(model: tf.keras.Model, undo: Action | None) -> None:
@@ -116,29 +117,28 @@ def rewind(directory: str, model: tf.keras.Model) -> None:
     """Takes back the steps of a call that never saved, unless the weights were set since."""
     undo = vars(model).pop(_UNDO, None)
     last = find(directory, model)
-    if undo and last is _latest_with(model) and not set_since(model, None):
+    if undo and last is _latest_with(model) and not set_since(model, tf.train.Checkpoint()):
         now = model_settings.describe_model(model)
         undo()
         edits = {key: value for key, value in now.items() if value != last.settings_left.get(key)}
         model_settings.assign(model, edits)
 
 
-def _latest_with(model: tf.keras.Model) -> LastCall | None:
-    return next((call for call in reversed(_by_directory.values()) if call.model() is model), None)
-
-
-def _weights(model: tf.keras.Model) -> dict[str, compat.Trackable]:
-    weights = set(map(id, model.weights if model.built else ()))
-    return {node.path: node.obj for node in object_graph.walk(model) if id(node.obj) in weights}
+def _latest_with(model: tf.keras.Model) -> LastCall:
+    """Returns the model's last call in any directory, or an empty record."""
+    for call in reversed(_by_directory.values()):
+        if call.model() is model:
+            return call
+    return LastCall()
 
 
 def _holders(model: tf.keras.Model, state: object) -> dict[str, compat.Trackable]:
     """Returns the model's weights and States, and the variables and States under `state`."""
-    by_path = _weights(model)
+    by_path = model_settings.weights_by_path(model, model)
     for node in object_graph.walk(model):
         if isinstance(node.obj, plain_state.State):
             by_path[node.path] = node.obj
-    for node in object_graph.walk(state) if state is not None else ():
+    for node in object_graph.walk(state):
         if isinstance(node.obj, (plain_state.State, *variables.KINDS)):
             by_path[node.path] = node.obj
     return by_path
@@ -147,17 +147,14 @@ def _holders(model: tf.keras.Model, state: object) -> dict[str, compat.Trackable
 def _digest(obj: compat.Trackable) -> str:
     if isinstance(obj, plain_state.State):
         return attributes.digest_of(plain_state.fields_of(obj))
-    variable = variables.unwrapped(obj)
-    if isinstance(variable, tf.distribute.DistributedValues):  # To read all takes all workers.
-        variable = variable.distribute_strategy.experimental_local_results(variable)[0]
     with tf.device("CPU:0"):
-        return digests.fingerprint(tf.identity(variable)).hex()
+        return digests.fingerprint(tf.identity(variables.first_copy(obj))).hex()
 
 
 def _sample_digests(model: tf.keras.Model) -> Mapping[str, str]:
-    local = {path: samples.local_variable(weight) for path, weight in _weights(model).items()}
     by_path = {}
-    for path, variable in local.items():
+    for path, weight in model_settings.weights_by_path(model, model).items():
+        variable = samples.local_variable(weight)
         if variable is not None:
             by_path[path] = digests.digest_array(samples.sample_variable(variable))
     return by_path

@@ -39,6 +39,12 @@ def flat_keyed(
     return flat
 
 
+def with_numbers(flat: Settings, today: Settings) -> Settings:
+    """Returns flat settings with all of today's numbers, so that those can still be assigned."""
+    numbers = {key: value for key, value in today.items() if not isinstance(value, str)}
+    return {**flat, **numbers}
+
+
 def phase_digest(model: tf.keras.Model) -> str:
     """Returns the digest by which release 0.3 knew a phase of training."""
     flat = model_settings.describe_model(model, flat_keyed)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -54,44 +53,60 @@ def parts_of(model: tf.keras.Model) -> tuple[dict[str, Any], dict[str, Any]]:
     return layers, optimizers
 
 
-def describe_model(model: tf.keras.Model, keyer: Keyer | None = None) -> Settings:
-    keyer = keyer or settings.keyed
+def weights_by_path(model: tf.keras.Model, root: compat.Trackable) -> dict[str, compat.Trackable]:
+    """Returns the model's weights, under the paths that they have in a checkpoint of `root`."""
+    weights = set(map(id, model.weights if model.built else ()))
+    return {node.path: node.obj for node in object_graph.walk(root) if id(node.obj) in weights}
+
+
+def own_attributes(model: tf.keras.Model) -> dict[str, object]:
+    attributes = vars(model).items()
+    return {name: value for name, value in attributes if not compat.is_bookkeeping(model, name)}
+
+
+def describe_model(model: tf.keras.Model, keyer: Keyer = settings.keyed) -> Settings:
     layers, optimizers = parts_of(model)
-    automatic = {
-        layer.name
-        for layer in layers.values()
-        if not identity.identify_layer(layer).is_named_by_user
-    }
+    automatic_names = set()
+    for layer in layers.values():
+        if not identity.identify_layer(layer).is_named_by_user:
+            automatic_names.add(layer.name)
+
     described: Settings = {}
     for path, layer in layers.items():
-        described.update(keyer(LAYER, path, _layer_config(layer), automatic))
+        described.update(keyer(LAYER, path, _layer_config(layer), automatic_names))
     for path, optimizer in optimizers.items():
         described.update(keyer(OPTIMIZER, path, settings.optimizer_config(optimizer), ()))
-    given = compat.compile_arguments(model)
-    loss = tf.nest.map_structure(_loss, given.get("loss"))
-    described.update(
-        keyer(LOSS, "", {"loss": loss, "loss_weights": given.get("loss_weights")}, automatic)
-    )
-    for name, value in vars(model).items():  # A model with its own train step holds its own.
-        is_own = name != "loss" and not compat.is_bookkeeping(model, name)
-        if is_own and isinstance(value, tf.keras.losses.Loss):
-            described[Key(LOSS, "", name)] = _loss(value)
+    compiled = compat.compile_arguments(model)
+    losses = {
+        "loss": tf.nest.map_structure(_describe_loss, compiled.get("loss")),
+        "loss_weights": compiled.get("loss_weights"),
+    }
+    described.update(keyer(LOSS, "", losses, automatic_names))
+    for name, value in own_attributes(model).items():  # Its own train step may use these.
+        if name != "loss" and isinstance(value, tf.keras.losses.Loss):
+            described[Key(LOSS, "", name)] = _describe_loss(value)
     return described
 
 
 def describe_callbacks(callbacks: Mapping[str, tf.keras.callbacks.Callback]) -> Settings:
-    """Strings are left out, since they are mostly paths, which may hold a time."""
     described: Settings = {}
     for name, callback in callbacks.items():
-        values = {
-            argument: abs(value) if argument == "min_delta" else value  # Keras flips its sign.
-            for argument, value in _arguments(callback).items()
-            if argument != "verbose" and (argument == "mode" or not isinstance(value, str))
-        }
-        if isinstance(callback, tf.keras.callbacks.LambdaCallback):
-            values["hooks"] = sorted(hook for hook in vars(callback) if hook.startswith("on_"))
-        described.update(settings.keyed(CALLBACK, name, values))
+        described.update(settings.keyed(CALLBACK, name, _callback_config(callback)))
     return described
+
+
+def _callback_config(callback: tf.keras.callbacks.Callback) -> dict[str, object]:
+    """Strings are left out, since they are mostly paths, which may hold a time."""
+    config = {}
+    for name, value in _arguments(callback).items():
+        if name == "min_delta":  # Keras flips its sign.
+            config[name] = abs(value)
+        elif name == "mode" or not isinstance(value, str):
+            config[name] = value
+    config.pop("verbose", None)
+    if isinstance(callback, tf.keras.callbacks.LambdaCallback):
+        config["hooks"] = sorted(hook for hook in vars(callback) if hook.startswith("on_"))
+    return config
 
 
 def assign(model: tf.keras.Model, values: Settings) -> None:
@@ -107,37 +122,48 @@ def _layer_config(layer: tf.keras.layers.Layer) -> dict[str, object]:
     values = {"class": type(layer).__name__, **settings.without_left_out(config)}
     values.update(dtype=layer.dtype_policy.name, built=layer.built, trainable=layer.trainable)
     if layer.built and layer.trainable:
-        own = [name for name, value in vars(layer).items() if variables.is_variable(value)]
-        frozen = [name.lstrip("_") for name in own if not vars(layer)[name].trainable]
+        frozen = []
+        for name, value in vars(layer).items():
+            if variables.is_variable(value) and not value.trainable:
+                frozen.append(name.lstrip("_"))
         values["frozen weights"] = sorted(frozen)
     return values
 
 
 def _parameters(cls: type) -> dict[str, inspect.Parameter]:
-    constructors = [vars(base).get("__init__") for base in reversed(cls.__mro__)]
-    signatures = map(inspect.signature, filter(inspect.isfunction, constructors))
-    return {name: p for signature in signatures for name, p in signature.parameters.items()}
+    """Returns those of a class's constructor, and of the constructors of its bases."""
+    parameters: dict[str, inspect.Parameter] = {}
+    for base in reversed(cls.__mro__):
+        constructor = vars(base).get("__init__")
+        if inspect.isfunction(constructor):
+            parameters.update(inspect.signature(constructor).parameters)
+    return parameters
 
 
 def _arguments(obj: object) -> dict[str, Any]:
     """Returns the plain attributes that are named after the constructor's arguments."""
-    attributes = getattr(obj, "__dict__", {})
-    names = [name for name in _parameters(type(obj)) if name in attributes]
-    return {n: attributes[n] for n in names if isinstance(attributes[n], Scalar | np.number)}
+    parameters = _parameters(type(obj))
+    arguments = {}
+    for name, value in getattr(obj, "__dict__", {}).items():
+        if name in parameters and isinstance(value, Scalar | np.number):
+            arguments[name] = value
+    return arguments
 
 
-def _loss(loss: Any) -> str | None:
+def _describe_loss(loss: Any) -> str | None:
     """Returns one text for "mse", "mean_squared_error" and MeanSquaredError()."""
     if loss is None:
         return None
     if isinstance(loss, str):
-        with contextlib.suppress(ValueError):
+        try:
             loss = tf.keras.losses.get(loss)
+        except ValueError:
+            return loss
     if isinstance(loss, functools.partial):
-        return settings.as_call(_loss(loss.func), loss.keywords.items())
-    if isinstance(loss, str) or hasattr(loss, "__name__"):
-        return getattr(loss, "__name__", loss)
-    defaults = {name: p.default for name, p in _parameters(type(loss)).items()}
+        return settings.as_call(_describe_loss(loss.func), loss.keywords.items())
+    if hasattr(loss, "__name__"):
+        return loss.__name__
+    defaults = {name: parameter.default for name, parameter in _parameters(type(loss)).items()}
     defaults["reduction"] = defaults.get("reduction") or "sum_over_batch_size"
     given = []
     options = settings.without_left_out({**_arguments(loss), **settings.config_of(loss)})
@@ -145,20 +171,18 @@ def _loss(loss: Any) -> str | None:
         is_default = settings.as_scalar(value) == settings.as_scalar(defaults.get(name))
         if name not in ("fn", "dtype") and not is_default:
             given.append((name, value))
-    return settings.as_call(
-        getattr(getattr(loss, "fn", None), "__name__", type(loss).__name__), given
-    )
+    function = getattr(loss, "fn", None)
+    return settings.as_call(getattr(function, "__name__", type(loss).__name__), given)
 
 
 def decides_weights(key: Key) -> bool:
     return key.kind not in (CALLBACK, VALIDATION)
 
 
-def digest(settings: Settings) -> str:
+def digest(values: Settings) -> str:
     """Leaves out what is None or False, as an option that Keras adds is by default."""
-    kept: Settings = {
-        key: value
-        for key, value in settings.items()
-        if decides_weights(key) and value is not None and value is not False
-    }
+    kept: Settings = {}
+    for key, value in values.items():
+        if decides_weights(key) and value is not None and value is not False:
+            kept[key] = value
     return digests.short(changes.encode(kept))

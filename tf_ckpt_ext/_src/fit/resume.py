@@ -29,11 +29,8 @@ class Resume:
         self._what = f"The progress of tce.fit in {prefix}"
         self.recorded = changes.decode(progress.settings, self._what)
         if legacy.has_flat_settings(progress.settings):
-            numbers = {
-                key: value for key, value in user_settings.items() if not isinstance(value, str)
-            }
-            older = call.last.without_leftovers(call.settings(legacy.flat_keyed))
-            user_settings = {**older, **numbers}
+            flat = call.last.without_leftovers(call.settings(legacy.flat_keyed))
+            user_settings = legacy.with_numbers(flat, user_settings)
         self.edits = changes.between(self.recorded, user_settings)
         self._other_causes = []
         inherited = last_call.inherited_weights(call.directory, call.model)
@@ -48,6 +45,18 @@ class Resume:
     def causes(self) -> list[str]:
         """Returns all that may make this run differ from the saved one."""
         return [edit.description for edit in self.edits] + self._other_causes
+
+    @property
+    def edited_settings(self) -> Settings:
+        return {edit.key: edit.new for edit in self.edits}
+
+    def advice_on(self, error: errors.CheckpointError) -> str:
+        """Returns what fit knows about a refused restore, and the restore does not."""
+        if isinstance(error, errors.PipelineChangedError):
+            return "To train the weights anew, load them with tce.warm_start in a new directory."
+        if isinstance(error, errors.MismatchError) and self.causes:
+            return f"Edited since the last start: {changes.listed(self.causes)}."
+        return ""
 
     def _lift_stop(self) -> None:
         """A run goes on once the callback that stopped it has been removed or edited."""
@@ -64,8 +73,11 @@ class Resume:
     def refuse_another_run(self, at_call: Settings) -> None:
         """For a finished run, whose result a call with other settings must not take for its own."""
         call = self._call
-        digests = [model_settings.digest(at_call), legacy.phase_digest(call.model)]
-        if any((call.epochs, digest) in self.progress.phases[:-1] for digest in digests):
+        this_phase = {
+            (call.epochs, model_settings.digest(at_call)),
+            (call.epochs, legacy.phase_digest(call.model)),
+        }
+        if this_phase.intersection(self.progress.phases[:-1]):
             self.edits = []  # A script is passing its earlier phases.
             self._other_causes = []
         causes = [
@@ -127,13 +139,17 @@ class Resume:
             )
 
     def report_edits(self) -> None:
-        taken_up = [edit.description for edit in self.edits if edit.is_hyperparameter]
-        others = [edit.description for edit in self.edits if not edit.is_hyperparameter]
-        if taken_up and not self._call.is_over(self.progress):
-            self._call.say(changes.in_effect(taken_up))
+        taken_up = []
+        others = []
         for edit in self.edits:
+            if edit.is_hyperparameter:
+                taken_up.append(edit.description)
+            else:
+                others.append(edit.description)
             if edit.key.name == "gradient_accumulation_steps" and self._is_in_window(edit):
                 others.append(f"{edit.description}, so one update mixes two windows")
+        if taken_up and not self._call.is_over(self.progress):
+            self._call.say(changes.in_effect(taken_up))
         others += self._other_causes
         if others:
             logging.warning(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import math
 import numbers
 import signal
@@ -15,10 +16,9 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit import callbacks as callbacks_lib
-from tf_ckpt_ext._src.fit import running, tracing
+from tf_ckpt_ext._src.fit import feed, running, tracing
 from tf_ckpt_ext._src.fit.call import Call
-from tf_ckpt_ext._src.fit.feed import Feed
+from tf_ckpt_ext._src.fit.callback_state import plain
 from tf_ckpt_ext._src.fit.inputs.batches import Batch
 from tf_ckpt_ext._src.fit.start import Start
 from tf_ckpt_ext._src.random.noise import noise
@@ -29,7 +29,7 @@ class Run:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._model = call.model
-        self._feed = Feed(call.model, call.source)
+        self._feed = feed.make_feed(call.model, call.source)
         self._start = Start(call, self._feed)
         self._progress = self._start.progress
         self._traced: object = None  # The train function for which `progress.trainable` holds.
@@ -74,17 +74,15 @@ class Run:
     def _read(self) -> bool:
         """Reads the next group of batches. Returns False at the end of the epoch."""
         progress = self._progress
-        limit = self._call.steps_per_epoch
+        limit = self._call.step_limit
         if not self._has_source_begun:
             self._has_source_begun = True
             self._call.source.begin_epoch()
-        size = self._feed.group_size
-        if limit is not None and (compat.LEGACY_KERAS or progress.batch >= limit):
-            size = min(size, limit - progress.batch)  # Keras 3 fills its last group past the limit.
+        size = self._feed.next_group_size(limit - progress.batch)
         if not progress.has_pass_ended:
             progress.has_pass_ended = not self._feed.fill(size)
             # With steps_per_epoch, a pass may have ended with the last epoch.
-            if limit is not None and not (progress.batch or self._feed.count):
+            if limit < math.inf and not (progress.batch or self._feed.count):
                 progress.has_pass_ended = not self._feed.fill(size)
         return bool(self._feed.count)
 
@@ -101,15 +99,14 @@ class Run:
         if not progress.step:
             self._start.build_new_model()
         call.callbacks.hooks.on_train_batch_begin(progress.batch)
-        is_last = progress.batch + count >= (call.steps_per_epoch or math.inf)
+        is_last = progress.batch + count >= call.step_limit
         if call.may_read_ahead and not (is_last or progress.has_pass_ended):
             call.source.start_next(count)
         progress.logs = self._feed.train()
         call.source.settle()
         progress.batch += count
         progress.step += count
-        if call.store.check:
-            call.store.check.after_step(progress.step)
+        call.store.check.after_step(progress.step)
         call.callbacks.end_step(progress.batch - 1, progress.logs)
         if self._model.stop_training:
             progress.stopped_among = call.callbacks.possible_stoppers
@@ -135,17 +132,16 @@ class Run:
         call.source.end_epoch()
         self._has_source_begun = False
         logs.update(call.validation.run(model, epoch, call.callbacks.hooks, self._feed.last_batch))
-        progress.logs = call.callbacks.end_epoch(
-            epoch, logs, lambda callback: call.logs.before_row(callback, epoch, logs.get("loss"))
-        )
+        note_row = functools.partial(call.logs.before_epoch_end, epoch, logs.get("loss"))
+        progress.logs = call.callbacks.end_epoch(epoch, logs, note_row)
         progress.epoch = epoch + 1
         progress.batch = 0
         progress.is_in_epoch = False
         progress.has_pass_ended = False
         if model.stop_training:
             progress.stopped_among = call.callbacks.possible_stoppers
-        plain = {name: callbacks_lib.plain(value) for name, value in progress.logs.items()}
-        metrics = {name: value for name, value in plain.items() if isinstance(value, numbers.Real)}
+        values = plain(progress.logs).items()
+        metrics = {name: value for name, value in values if isinstance(value, numbers.Real)}
         is_unranked = call.validation.is_skipped(epoch) and not call.store.is_ranked_by(metrics)
         if is_unranked:
             return None
@@ -164,13 +160,11 @@ class Run:
         if model.run_eagerly or model.train_function is not self._traced:
             self._traced = model.train_function
             progress.trainable = self._start.trainable_flags()
-        progress.logs = tf.nest.map_structure(callbacks_lib.plain, dict(progress.logs))
+        progress.logs = plain(progress.logs)
         progress.source_kind = call.source.kind
         progress.source = call.source.save()
-        progress.log_marks = call.logs.marks()
         progress.callbacks = call.callbacks.save()
-        for name, content in call.logs.tables().items():
-            progress.callbacks[name]["file"] = content
+        call.logs.add_to(progress)
         progress.running_values = running.values(model, progress.is_in_epoch)
         try:
             call.store.save(progress, metrics)

@@ -23,11 +23,11 @@ def values(model: tf.keras.Model, is_in_epoch: bool) -> list[np.ndarray]:
     row = np.concatenate(own, axis=None, dtype=np.float64)
     rows = strategy.experimental_distribute_values_from_function(lambda _: tf.constant(row[None]))
     ends = np.cumsum([value.size for value in own])
-    return [
-        part.reshape(value.shape).astype(value.dtype)
-        for row in strategy.gather(rows, axis=0).numpy()[:: replicas // cluster.workers()]
-        for part, value in zip(np.split(row, ends), own, strict=False)
-    ]
+    gathered = []
+    for workers_row in strategy.gather(rows, axis=0).numpy()[:: replicas // cluster.workers()]:
+        for part, value in zip(np.split(workers_row, ends), own, strict=False):
+            gathered.append(part.reshape(value.shape).astype(value.dtype))
+    return gathered
 
 
 def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray]) -> bool:
@@ -44,10 +44,14 @@ def restore(model: tf.keras.Model, is_in_epoch: bool, saved: Sequence[np.ndarray
 def _variables(model: tf.keras.Model, is_in_epoch: bool) -> list[tf.Variable]:
     """Those that a checkpoint leaves out, or of which it keeps only the replicas' aggregate."""
     strategy = model.distribute_strategy
-    metrics = model.metrics if is_in_epoch else []
-    running = [*compat.step_counters(model), *(v for m in metrics for v in m.variables)]
+    running = compat.step_counters(model)
+    if is_in_epoch:
+        for metric in model.metrics:
+            running += metric.variables
     if strategy.num_replicas_in_sync > 1:
         on_read = tf.VariableSynchronization.ON_READ
         running += [v for v in model.variables if variables.unwrapped(v).synchronization == on_read]
-    parts = map(strategy.experimental_local_results, map(variables.unwrapped, running))
-    return [part for local in parts for part in local]
+    local_copies = []
+    for variable in running:
+        local_copies += strategy.experimental_local_results(variables.unwrapped(variable))
+    return local_copies

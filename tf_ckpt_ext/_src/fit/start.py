@@ -16,11 +16,8 @@ from tf_ckpt_ext._src.fit.feed import Feed
 from tf_ckpt_ext._src.fit.inputs.batches import Batch
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.resume import Resume
-from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.objects import changes
 from tf_ckpt_ext._src.objects.settings import VALIDATION
-from tf_ckpt_ext._src.runtime.interrupts import Action
-from tf_ckpt_ext._src.saveables import naming, variables
 
 
 class Start:
@@ -31,7 +28,7 @@ class Start:
         self._at_call = call.settings()
         self._user_settings = call.last.without_leftovers(self._at_call)
         self._effective = self._user_settings
-        self._undo: list[Action] = []  # For a new run, until it has saved.
+        self._undo = contextlib.ExitStack()  # For a new run, until it has saved.
         self._undone_variables: set[int] = set()
         self.has_begun = False
         self.resume: Resume | None = None
@@ -55,8 +52,9 @@ class Start:
         call.source.begin_run()
         call.say(f"Starting a new run in {call.store.manager.directory}.")
         self.has_begun = True
-        self._undo = [call.callbacks.undo_from_here(), call.source.undo_from_here()]
-        self._undo.append(freezing.undo_from_here(call.model))
+        self._undo.callback(call.callbacks.undo_from_here())
+        self._undo.callback(call.source.undo_from_here())
+        self._undo.callback(freezing.undo_from_here(call.model))
         self._note_first_values()
         last_call.set_undo(call.model, self._rewind)
         if compat.builds_symbolically(call.model) and not call.is_over(self.progress):
@@ -74,15 +72,14 @@ class Start:
     def _note_first_values(self) -> None:
         store = self._call.store
         store.attach_losses()
-        variable_ids = _variables_of(store)
+        variable_ids = store.variable_ids()
         if not variable_ids <= self._undone_variables:
-            self._undo.append(store.undo_from_here())
+            self._undo.callback(store.undo_from_here())
             self._undone_variables = variable_ids
 
     def _rewind(self) -> None:
-        for action in reversed(self._undo):  # The earliest values win.
-            action()
-        if late := _variables_of(self._call.store) - self._undone_variables:
+        self._undo.close()  # The earliest values are assigned last.
+        if late := self._call.store.variable_ids() - self._undone_variables:
             logging.warning(
                 "The last call ended before its first save, and what it did to %d variables "
                 "cannot be taken back, since its first step made them. Make the model anew.",
@@ -90,7 +87,7 @@ class Start:
             )
 
     def after_save(self) -> None:
-        self._undo = []
+        self._undo.pop_all()
         last_call.set_undo(self._call.model, None)
 
     def from_checkpoint(self, resume: Resume) -> None:
@@ -101,17 +98,22 @@ class Start:
         new -= call.callbacks.find_by_class(tf.keras.callbacks.ProgbarLogger).keys()
         known = call.callbacks.named.keys() - new
         sample = tracing.zeros(progress.batch_spec)
+        trainable = {
+            **freezing.flags_in(self._user_settings),
+            **progress.trainable,
+            **freezing.flags_in(resume.edited_settings),
+        }
         with self._refusable(resume):
             move = resume.data_move()
             if call.source.finds_changes_late:
                 move.seek()
-            self._set_trainable(resume, unfreeze_only=True)
+            freezing.unfreeze(call.model, trainable)
             if compat.builds_symbolically(call.model):
                 tracing.build_symbolically(call.model, sample)
             self._begin_training(known)
             if progress.is_in_epoch:
                 call.callbacks.begin_epoch(progress.epoch, known)
-            self._set_trainable(resume, unfreeze_only=True)  # Those frozen later have slots.
+            freezing.unfreeze(call.model, trainable)  # Those frozen later have slots.
             tracing.build_without_a_step(call.model, self._feed.distributed(sample))
             self._restore(resume, sample)
             if not call.source.finds_changes_late:
@@ -119,8 +121,8 @@ class Start:
         self.has_begun = True
         resume.announce()
         self._record_settings()
-        self._set_trainable(resume, unfreeze_only=False)
-        model_settings.assign(call.model, {edit.key: edit.new for edit in resume.edits})
+        freezing.assign(call.model, trainable)
+        model_settings.assign(call.model, resume.edited_settings)
         self._restore_callbacks(resume, new)
         self._restore_epoch(resume)
 
@@ -128,23 +130,17 @@ class Start:
     def _refusable(self, resume: Resume) -> Iterator[None]:
         """Takes back what was set up for a restore that is then refused, and says more."""
         call = self._call
-        undo = [call.source.undo_from_here(), freezing.undo_from_here(call.model)]
+        undo_reading = call.source.undo_from_here()
+        undo_freezing = freezing.undo_from_here(call.model)
         try:
             yield
         except errors.CheckpointError as error:
-            for action in undo:
-                action()
+            undo_reading()
+            undo_freezing()
             model_settings.assign(call.model, self._at_call)
-            more = ""
-            if isinstance(error, errors.PipelineChangedError):
-                more = (
-                    "To train the weights anew, load them with tce.warm_start in a new directory."
-                )
-            elif isinstance(error, errors.MismatchError) and resume.causes:
-                more = f"Edited since the last start: {changes.listed(resume.causes)}."
-            if not more:
-                raise
-            raise type(error)(f"{error}\n{more}") from None
+            if advice := resume.advice_on(error):
+                raise type(error)(f"{error}\n{advice}") from None
+            raise
 
     def _begin_training(self, callbacks: set[str]) -> None:
         call = self._call
@@ -184,7 +180,7 @@ class Start:
             undo = call.store.undo_from_here()
             call.callbacks.begin_epoch(progress.epoch, new)
             undo()
-        call.callbacks.restore(progress.callbacks, [edit.key for edit in resume.edits])
+        call.callbacks.restore(progress.callbacks, resume.edited_settings)
         if any(edit.key.kind == VALIDATION for edit in resume.edits) and not call.is_over(progress):
             call.callbacks.forget_validation_scores()
             progress.validated_since = progress.step + 1
@@ -192,23 +188,20 @@ class Start:
     def _restore_epoch(self, resume: Resume) -> None:
         call = self._call
         progress = self.progress
-        check = call.store.check
-        is_whole = running.restore(call.model, progress.is_in_epoch, progress.running_values)
+        has_metrics = running.restore(call.model, progress.is_in_epoch, progress.running_values)
         if call.source.has_restarted or progress.source_kind != call.source.kind:
             progress.batch = 0
             progress.has_pass_ended = False
             call.model.reset_metrics()
-            if check:
-                check.forget()
+            call.store.check.forget()
         else:
-            if progress.is_in_epoch and not is_whole:
+            if progress.is_in_epoch and not has_metrics:
                 logging.warning(
                     "The metrics or the replicas have changed, so the logs of epoch %d cover only "
                     "the steps from here on.",
                     progress.epoch + 1,
                 )
-            if check:
-                check.after_restore(resume.prefix, progress.step, resume.causes)
+            call.store.check.after_restore(resume.prefix, progress.step, resume.causes)
         call.callbacks.leave_out_of_timing(progress.batch)
         resume.report_edits()
 
@@ -216,8 +209,7 @@ class Start:
         """With whether the layers that the build has made are trainable, to tell an edit later."""
         call = self._call
         progress = self.progress
-        now = model_settings.describe_model(call.model)
-        flags = {key: value for key, value in now.items() if key.name == "trainable"}
+        flags = freezing.as_settings(freezing.read_flags(call.model))
         self._effective = {**flags, **self._effective}
         if not call.is_over(progress):
             progress.settings = changes.encode(self._effective)
@@ -229,13 +221,6 @@ class Start:
         """Returns those of the layers that the run itself has frozen or unfrozen."""
         now = freezing.read_flags(self._call.model)
         return dict(now.items() - freezing.flags_in(self._effective).items())
-
-    def _set_trainable(self, resume: Resume, *, unfreeze_only: bool) -> None:
-        edited = freezing.flags_in({edit.key: edit.new for edit in resume.edits})
-        flags = {**freezing.flags_in(self._user_settings), **self.progress.trainable, **edited}
-        if unfreeze_only:
-            flags = {path: flag for path, flag in flags.items() if flag}
-        freezing.assign(self._call.model, flags)
 
     def remember_call(self) -> None:
         call = self._call
@@ -249,9 +234,3 @@ class Start:
             last_call.remember(
                 call.directory, call.last, call.model, call.state, has_trained=has_trained
             )
-
-
-def _variables_of(store: Store) -> set[int]:
-    """Returns their ids, without the counter that a save makes."""
-    nodes = [node for node in store.nodes() if node.path != naming.SAVE_COUNTER]
-    return {id(node.obj) for node in nodes if variables.is_variable(node.obj)}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
-import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -26,6 +24,7 @@ from tf_ckpt_ext._src.restore.pending import PendingValues
 from tf_ckpt_ext._src.retention import modes
 from tf_ckpt_ext._src.runtime import background, cluster, warn
 from tf_ckpt_ext._src.runtime.interrupts import Action
+from tf_ckpt_ext._src.saveables import naming, variables
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.saveables.python_state import StateSaveable
 from tf_ckpt_ext._src.storage import files, locate
@@ -46,10 +45,9 @@ class _Manager(CheckpointManager):
     def rank_only_since(self, step: int) -> None:
         self._scores_since = step
 
-    def resume_check(self, say: Callable[[str], object]) -> ResumeCheck:
-        return ResumeCheck(
-            self.checkpoint, files.absolute(self.directory), self._unasked.machine, say
-        )
+    def resume_check(self, say: Callable[[str], object], *, is_on: bool) -> ResumeCheck:
+        directory = files.absolute(self.directory)
+        return ResumeCheck(self.checkpoint, directory, self._unasked.machine, say, is_on=is_on)
 
 
 class Store:
@@ -57,8 +55,7 @@ class Store:
         self,
         objects: Mapping[str, object],
         directory: str,
-        save_freq: object,
-        given_options: Mapping[str, Any] | None,
+        options: dict[str, Any],
         say: Callable[[str], object],
     ) -> None:
         """`objects` are the model, under that name, and the user's `state`."""
@@ -66,7 +63,6 @@ class Store:
         self.checkpoint = Checkpoint(
             **objects, fit=Bookkeeping(progress=None), random=GlobalRandomState()
         )
-        options = _manager_options(given_options, save_freq)
         self._series = options.get("checkpoint_name", "ckpt")
         self._best_metric = options.get("best_metric")
         self._is_evaluated_elsewhere = bool(options.get("keep_unevaluated"))
@@ -82,7 +78,7 @@ class Store:
             self._unknown_mode = error
             del options["best_metric"]
             self.manager = _Manager(self.checkpoint, directory, **options)
-        self.check = self.manager.resume_check(say) if is_checked else None
+        self.check = self.manager.resume_check(say, is_on=is_checked)
         self.tolerates_nan = False
 
     def attach_losses(self) -> list[str]:
@@ -90,30 +86,32 @@ class Store:
 
         Added after the restore, they take their values if the checkpoint has any.
         """
-        held = holders.find(holders.loss_attributes(self.checkpoint.model))
-        if held and not hasattr(self.checkpoint, _LOSSES):
-            setattr(self.checkpoint, _LOSSES, {})
-        for path, holder in held.items():
-            if getattr(self.checkpoint, _LOSSES).get(path) is not holder:
-                getattr(self.checkpoint, _LOSSES)[path] = holder
+        held = holders.of_losses(self.checkpoint.model)
+        if hasattr(self.checkpoint, _LOSSES):
+            getattr(self.checkpoint, _LOSSES).update(held)
+        elif held:
+            setattr(self.checkpoint, _LOSSES, held)
         return list(held)
 
     def read_again(self, prefix: str) -> None:
         Checkpoint(**self._objects).read(prefix).expect_partial()
 
-    def nodes(self) -> list[object_graph.Node]:
-        """All but the progress and the data, neither of which a callback or a step can change."""
-        changeable = []
+    def variable_ids(self) -> set[int]:
+        """Leaves out the counter that a save makes."""
+        ids = set()
         for node in object_graph.walk(self.checkpoint):
-            if node.obj is not self.checkpoint.fit and not isinstance(node.obj, collect.POSITIONS):
-                changeable.append(node)
-        return changeable
+            if variables.is_variable(node.obj) and node.path != naming.SAVE_COUNTER:
+                ids.add(id(node.obj))
+        return ids
 
     def undo_from_here(self) -> Action:
-        nodes = self.nodes()
-        undo = assignment.undo_for(
-            [s for n in nodes for s in collect.object_saveables(n.obj, "")[0]]
-        )
+        """Covers all but the progress and the data, which no callback and no step can change."""
+        nodes = object_graph.walk(self.checkpoint)
+        saveables = []
+        for node in nodes:
+            if node.obj is not self.checkpoint.fit and not isinstance(node.obj, collect.POSITIONS):
+                saveables += collect.object_saveables(node.obj, "")[0]
+        undo = assignment.undo_for(saveables)
 
         def put_back() -> None:
             undo()
@@ -123,14 +121,8 @@ class Store:
 
     def newest_progress(self) -> tuple[str, Progress] | None:
         """Reads the progress alone, from the checkpoint that a restore would take."""
-
-        def choose() -> str | None:
-            view = DirectoryView(self.manager.directory)
-            intact = (p for p in locate.candidates(view, self._series) if is_intact(p, view))
-            return next((files.split(prefix)[1] for prefix in intact), None)
-
         background.wait_for_all()
-        name = cluster.Decision("progress").make(choose)
+        name = cluster.Decision("progress").make(self._newest_intact_name)
         if name is None:
             return None
         prefix = files.join(self.manager.directory, name)
@@ -143,28 +135,36 @@ class Store:
             return None
         return prefix, Progress.decode(holder.progress, f"The progress of tce.fit in {prefix}")
 
+    def _newest_intact_name(self) -> str | None:
+        view = DirectoryView(self.manager.directory)
+        for prefix in locate.candidates(view, self._series):
+            if is_intact(prefix, view):
+                return files.split(prefix)[1]
+        return None
+
     def save(self, progress: Progress, metrics: Mapping[str, numbers.Real] | None) -> None:
         """`metrics` are an epoch's logs, if they have to include `best_metric`."""
+        if metrics is not None and not self.is_ranked_by(metrics):
+            self._save(progress, None)
+            self.sync()
+            raise ValueError(
+                f"best_metric is {self._best_metric!r}, and the epoch's logs have "
+                f"{sorted(metrics)}. The epoch has been saved."
+            )
+        self._save(progress, metrics)
+        if metrics and self._unknown_mode:
+            self.sync()
+            raise self._unknown_mode
+
+    def _save(self, progress: Progress, metrics: Mapping[str, numbers.Real] | None) -> None:
         self.attach_losses()
         self.checkpoint.fit.progress = progress.encode()
         if str(self._best_metric).startswith("val_"):
             self.manager.rank_only_since(progress.validated_since)
-        lacks_metric = metrics is not None and not self.is_ranked_by(metrics)
         with self._finite_or_tolerated():
-            prefix = self.manager.save(
-                progress.step, check_interval=False, metrics=None if lacks_metric else metrics
-            )
-            if self.check and prefix:
-                self.check.after_save(prefix, progress.step)
-        if metrics and self._unknown_mode and not lacks_metric:
-            self.sync()
-            raise self._unknown_mode
-        if lacks_metric:
-            self.sync()
-            raise ValueError(
-                f"best_metric is {self._best_metric!r}, and the epoch's logs have "
-                f"{sorted(metrics or ())}. The epoch has been saved."
-            )
+            prefix = self.manager.save(progress.step, check_interval=False, metrics=metrics)
+            assert prefix is not None  # Only a manager with a step counter may decline.
+            self.check.after_save(prefix, progress.step)
 
     def save_final_model(self) -> None:
         # The latest is not among the manager's own if another job has taken over the run.
@@ -188,17 +188,6 @@ class Store:
                 raise
             if warn.is_new(self, "not finite"):
                 logging.warning("%s", error)
-
-
-def _manager_options(given: Mapping[str, Any] | None, save_freq: object) -> dict[str, Any]:
-    if counted := sorted({"checkpoint_interval", "step_counter"} & set(given or ())):
-        raise ValueError(
-            f"tce.fit counts the steps itself. Pass save_freq instead of {counted[0]}."
-        )
-    options = {"max_to_keep": 3, "require_finite": True, **(given or {})}
-    if isinstance(save_freq, datetime.timedelta):
-        options["save_every_seconds"] = save_freq.total_seconds()
-    return {**options, "save_every_seconds": options.get("save_every_seconds") or math.inf}
 
 
 def _metrics_of(model: tf.keras.Model) -> list[object]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Container, Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from absl import logging
@@ -19,6 +19,12 @@ from tf_ckpt_ext._src.fit.inputs.batches import Batch
 from tf_ckpt_ext._src.objects.settings import VALIDATION, Key, Settings
 from tf_ckpt_ext._src.random import swapping
 from tf_ckpt_ext._src.runtime import cluster, digests
+
+
+class _Data(NamedTuple):
+    identity: str  # Another one means other data.
+    open: Callable[[], Any]  # Returns what one evaluation reads.
+    why_inexact: str = ""
 
 
 class Validation:
@@ -35,68 +41,25 @@ class Validation:
             )
         self._steps = steps
         self._frequency = frequency
-        self._source: Source | None = None
-        self._data: Any = None
-        self._identity = "none"
+        self._has_data = data is not None
+        self._data = _prepare(data, batch_size, steps)
         self._is_traced = False
-        if data is None:
-            return
-        x, y, weights = tf.keras.utils.unpack_x_y_sample_weight(data)
-        if compat.are_arrays((x, y, weights)):  # Converted once, and not for each evaluation.
-            rows = arrays.Rows(*compat.standardize_arrays(x, y, weights, None, None, None)[:2])
-            self._identity = f"{rows.count:,} rows with digest {rows.digest()}"
-            x = compat.ArrayAdapter(x, y, weights, batch_size, steps).get_tf_dataset()
-        elif isinstance(x, tf.data.Dataset):
-            self._source = Source(x)
-            self._identity = _identify(x, self._source.traits)
-        else:
-            self._identity = f"a {type(x).__name__}"
-        self._data = x
-        if reason := self._why_inexact():
+        if self._data.why_inexact:
             logging.warning(
                 "validation_data %s, so after a resume the validation metrics can differ. Pass "
                 "arrays, or a dataset that gives the same batches each time.",
-                reason,
+                self._data.why_inexact,
             )
 
     @property
     def settings(self) -> Settings:
         """Other workers may have a share of their own, and the checkpoint has the chief's."""
-        values = {"validation_data": self._identity, "validation_steps": self._steps}
-        described: Settings = {Key(VALIDATION, "", name): value for name, value in values.items()}
         if not cluster.is_chief():
             return {}
-        return described
-
-    def _why_inexact(self) -> str | None:
-        data = self._data
-        if isinstance(data, Iterator):
-            return "is a generator, which a new process starts over"
-        if py_dataset.is_py_dataset(data):
-            if not py_dataset.has_hooks(data):
-                return None
-            return "changes between epochs"
-        if self._source is None:
-            return None
-        is_as_given = self._source.plan is None or cluster.workers() > 1
-        is_random = self._source.traits.random_stages or self._source.bindings.generators
-        if self._source.inexact_reasons(False) or (is_as_given and is_random):
-            return "is random"
-        return None
-
-    @functools.cached_property
-    def _repeatable_data(self) -> Any:
-        """One order and one noise each time: the order of a sum shows in its last digits."""
-        if self._source is None:
-            return self._data
-        if self._source.plan is None or cluster.workers() > 1:  # Keras must see the files to shard.
-            return self._data
-        return opener.with_fixed_seeds(self._source)
-
-    def _reshuffles(self, source: Source) -> bool:
-        """A shuffle that a split rests on has one order already, which training shares."""
-        is_as_given = self._repeatable_data is self._data
-        return is_as_given and source.traits.reshuffles and not source.split_orders()
+        return {
+            Key(VALIDATION, "", "validation_data"): self._data.identity,
+            Key(VALIDATION, "", "validation_steps"): self._steps,
+        }
 
     def is_skipped(self, epoch: int) -> bool:
         """Returns whether there is data, and `validation_freq` leaves this epoch out."""
@@ -105,7 +68,7 @@ class Validation:
             is_due = (epoch + 1) % frequency == 0
         else:
             is_due = epoch + 1 in frequency
-        return self._data is not None and not is_due
+        return self._has_data and not is_due
 
     def run(
         self,
@@ -114,11 +77,9 @@ class Validation:
         callbacks: tf.keras.callbacks.CallbackList,
         training_batch: Batch,
     ) -> dict[str, object]:
-        if self._data is None or self.is_skipped(epoch):
+        if not self._has_data or self.is_skipped(epoch):
             return {}
-        data = self._repeatable_data
-        if self._source and self._reshuffles(self._source):
-            data = traits.rewound(data) or data
+        data = self._data.open()
         with swapping.stateless_draws("test_step"), loader_processes.for_evaluation(data) as given:
             logs = own_fit.evaluate(model, given, self._steps, callbacks)
         if not self._is_traced:
@@ -126,6 +87,42 @@ class Validation:
             is_dataset = isinstance(data, tf.data.Dataset)
             tracing.look_into_test_step(model, data.element_spec if is_dataset else training_batch)
         return {f"val_{name}": value for name, value in logs.items()}
+
+
+def _prepare(data: object, batch_size: int | None, steps: int | None) -> _Data:
+    if data is None:
+        return _Data("none", lambda: None)
+    x, y, weights = tf.keras.utils.unpack_x_y_sample_weight(data)
+    if compat.are_arrays((x, y, weights)):  # Converted once, and not for each evaluation.
+        rows = arrays.Rows(*compat.standardize_arrays(x, y, weights, None, None, None)[:2])
+        dataset = compat.ArrayAdapter(x, y, weights, batch_size, steps).get_tf_dataset()
+        return _Data(f"{rows.count:,} rows with digest {rows.digest()}", lambda: dataset)
+    if isinstance(x, tf.data.Dataset):
+        return _prepare_dataset(Source(x))
+    why_inexact = ""
+    if isinstance(x, Iterator):
+        why_inexact = "is a generator, which a new process starts over"
+    elif py_dataset.is_py_dataset(x) and py_dataset.has_hooks(x):
+        why_inexact = "changes between epochs"
+    return _Data(f"a {type(x).__name__}", lambda: x, why_inexact)
+
+
+def _prepare_dataset(source: Source) -> _Data:
+    """Gives it one order and one noise each time: the order of a sum shows in its last digits."""
+    identity = _identify(source.dataset, source.traits)
+    reason = "is random" if source.inexact_reasons(False) else ""
+    if source.plan is not None and cluster.workers() == 1:  # Else Keras must see files to shard.
+        return _Data(identity, functools.cache(lambda: opener.with_fixed_seeds(source)), reason)
+    if source.traits.random_stages or source.bindings.generators:
+        reason = "is random"
+    return _Data(identity, lambda: _rewound(source), reason)
+
+
+def _rewound(source: Source) -> tf.data.Dataset:
+    """A shuffle that a split rests on has one order already, which training shares."""
+    if source.traits.reshuffles and not source.split_orders():
+        return traits.rewound(source.dataset) or source.dataset
+    return source.dataset
 
 
 def _identify(dataset: tf.data.Dataset, pipeline: traits.Traits) -> str:

@@ -195,11 +195,9 @@ class CheckpointManager(tf.train.CheckpointManager):
         if check_resume and not self._is_eager:
             raise ValueError("check_resume needs eager execution, to read the weights.")
         self._unasked = UnaskedState(self._objects, machine_only=not self._saves_unasked)
-        self._check = None
-        if check_resume:
-            self._check = ResumeCheck(
-                self._objects, self._absolute_directory, self._unasked.machine, _say
-            )
+        self._check = ResumeCheck(
+            self._objects, self._absolute_directory, self._unasked.machine, _say, is_on=check_resume
+        )
         self._is_rolling_back = False
         self._edits: list[str] = []  # That the last restore has taken up.
         self._unasked.note_setups()
@@ -322,7 +320,7 @@ class CheckpointManager(tf.train.CheckpointManager):
         is_due = self._is_due(scores, force=not check_interval)
         self._preemption.end_round()
         if not is_due:
-            if self._check:
+            if self._check.is_on:  # Reading the step costs an op.
                 self._check.after_step(self._counted_step())
             return None
         if not self._preemption.agreed:
@@ -362,9 +360,8 @@ class CheckpointManager(tf.train.CheckpointManager):
         self._last_checkpoint_step = None if self._schedule.steps is None else step
         self._last_saved = new
         self._last_save_time = time.monotonic()
-        if self._check:
-            self._check.warn_if_never_asked(step)
-            self._check.after_save(prefix, step)
+        self._check.warn_if_never_asked(step)
+        self._check.after_save(prefix, step)
         return prefix
 
     def _raise_if_save_failed(self) -> None:
@@ -496,7 +493,7 @@ class CheckpointManager(tf.train.CheckpointManager):
                 directory.series,
                 prefix,
             )
-        if self._check:
+        if self._check.is_on:
             causes = list(self._edits)
             if on_pipeline_change != "error":
                 causes.append(f'on_pipeline_change="{on_pipeline_change}", if the data has changed')
@@ -530,8 +527,7 @@ class CheckpointManager(tf.train.CheckpointManager):
             self._assign(lambda: locate.read(prefix, prepare))
         finally:
             self._is_rolling_back = False
-        if self._check:
-            self._check.forget()
+        self._check.forget()
         cluster.Decision("rollback").make(lambda: self._run_directory.roll_back(prefix))
         self._run_directory.load()
 
@@ -561,8 +557,7 @@ class CheckpointManager(tf.train.CheckpointManager):
                 self._edits = self._unasked.restore(bundle, is_rollback=self._is_rolling_back)
                 if self._edits:
                     _say(changes.in_effect(self._edits))
-        if self._check:
-            self._check.pause_if_restored()
+        self._check.pause_if_restored()
 
         # If the restore has taken the step back, the interval starts again from there.
         if self._last_checkpoint_step is not None and self._is_eager and tf.executing_eagerly():

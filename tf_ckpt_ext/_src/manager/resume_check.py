@@ -74,7 +74,10 @@ class ResumeCheck:
         directory: str,
         machine: MachineCheck,
         say: Callable[[str], object],
+        *,
+        is_on: bool,
     ) -> None:
+        self.is_on = is_on
         self._view = object_graph.View.for_checkpoint(checkpoint)
         self._machine = machine
         self._say = say
@@ -86,9 +89,13 @@ class ResumeCheck:
         self._last_uid = 0  # A restore with a higher number has come after the samples' start.
         self._has_seen_step = False
 
+    @property
+    def _keeps_notes(self) -> bool:
+        return self.is_on and cluster.is_chief()
+
     def after_save(self, prefix: str, step: int | None) -> None:
         self._conclude()
-        if not cluster.is_chief():
+        if not self._keeps_notes:
             return
         last = next(reversed(self._histories.values()), None)
         now = self._sample()
@@ -102,7 +109,7 @@ class ResumeCheck:
         self._weights = {}
         self._comparison = None
         self._file.result = "nothing to compare"
-        if cluster.is_chief() and (noted := self._file.samples_after(prefix)):
+        if self._keeps_notes and (noted := self._file.samples_after(prefix)):
             self._comparison = _Comparison(noted, prefix, step, known_causes)
             self._begin(prefix, step, _WeightSamples(noted.paths, {0: noted.samples[0]}))
         else:
@@ -138,7 +145,7 @@ class ResumeCheck:
     def forget(self) -> None:
         """For a run that leaves its branch on purpose."""
         self._pause()
-        if cluster.is_chief() and files.size(self._file.path):
+        if self._keeps_notes and files.size(self._file.path):
             self._file.write({})
 
     def after_step(self, step: int | None) -> None:

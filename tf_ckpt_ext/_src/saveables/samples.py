@@ -16,9 +16,7 @@ ELEMENTS = 16
 
 def local_variable(obj: object) -> tf.Variable | None:
     """Returns the first local copy of a floating variable with elements. None for anything else."""
-    variable = variables.unwrapped(obj)
-    if isinstance(variable, tf.distribute.DistributedValues):
-        variable = variable.distribute_strategy.experimental_local_results(variable)[0]
+    variable = variables.first_copy(obj)
     is_plain = type(variable) in variables.PLAIN and variable.dtype.is_floating
     if is_plain and variable.shape.num_elements():
         return variable

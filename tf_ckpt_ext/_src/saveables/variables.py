@@ -31,6 +31,14 @@ def unwrapped(obj: compat.Trackable) -> compat.Trackable:
     return variable
 
 
+def first_copy(obj: compat.Trackable) -> compat.Trackable:
+    """Returns a variable as this worker's first replica has it. Reading all takes all workers."""
+    variable = unwrapped(obj)
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return variable.distribute_strategy.experimental_local_results(variable)[0]
+    return variable
+
+
 def name_of(obj: compat.Trackable) -> str:
     """Returns the name by which the user and a Saver know a variable. Empty for anything else."""
     if type(obj) in PLAIN or isinstance(obj, tf.Variable):

@@ -327,6 +327,13 @@ def _scratch(staging: str) -> str:
     return join(staging, f"tf-ckpt-scratch-{uuid.uuid4().hex[:8]}")
 
 
+def rewrite(path: str, content: bytes) -> None:
+    """Replaces a file of the user's at one stroke. A link to it and its mode stay as they are."""
+    if is_link(path):
+        path = canonical(path)
+    replace(path, content, split(path)[0], keep_mode=True)
+
+
 def replace(path: str, data: bytes, staging: str, *, keep_mode: bool = False) -> None:
     """Replaces a file at one stroke and durably, by way of the folder `staging`."""
     scratch = _scratch(staging)

@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit import legacy
 from tf_ckpt_ext._src.fit.inputs.batches import Batch, IndexedSource, Reading
 from tf_ckpt_ext._src.runtime import digests
@@ -58,7 +57,6 @@ class ArraySource(IndexedSource):
         self._rows = Rows(arrays, count)
         self.length = -(-count // self._batch_size)
         self._shuffle = reading.shuffle
-        self._order: np.ndarray | None = None
         identity = {
             "the number of rows": count,
             "batch_size": self._batch_size,
@@ -79,12 +77,7 @@ class ArraySource(IndexedSource):
             **legacy.array_identity(saved, self._rows.count, self._rows.gather),
         }
 
-    def next(self) -> Batch:
-        if self._position >= self.length:
-            self._pass += 1
-            self._position = 0
-            self._order = None
-            return END
+    def _next_batch(self) -> Batch:
         return self._rows.gather(self._take(1))
 
     def next_stacked(self, count: int) -> Batch | None:

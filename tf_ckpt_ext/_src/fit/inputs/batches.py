@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables.positions import PipelineDiff, SeekPlan
@@ -123,6 +124,21 @@ class IndexedSource(Source):
             self._seed = cluster.Decision("seed").make(lambda: secrets.randbits(32))
         self._pass = reading.initial_epoch
         self._position = 0
+        self._order: np.ndarray | None = None  # Of this pass.
+
+    def next(self) -> Batch:
+        if self._has_batches_left():
+            return self._next_batch()
+        self._pass += 1
+        self._position = 0
+        self._order = None
+        return END
+
+    def _has_batches_left(self) -> bool:
+        return self.length is None or self._position < self.length
+
+    def _next_batch(self) -> Batch:
+        raise NotImplementedError
 
     def _permutation(self, count: int) -> np.ndarray:
         """Returns this pass's order. NumPy promises that RandomState's stream never changes."""
@@ -135,8 +151,13 @@ class IndexedSource(Source):
         was = saved["identity"]
         seed, number, _ = saved["place"]
         now = self._comparable_identity(was)
-        names = [name for name in now if name in was and was[name] != now[name]]
-        reasons = [f"{name} was {was[name]}, is {now[name]}" for name in names]
+        reasons = {}
+        for name, value in now.items():
+            if was.get(name, value) != value:
+                reasons[name] = f"{name} was {was[name]}, is {value}"
+        change = None
+        if reasons:
+            change = PipelineDiff(list(reasons.values()), can_ignore="batch_size" not in reasons)
 
         def restart(number: int) -> None:
             self._go_to({**saved, "place": (seed, number, 0)})
@@ -144,7 +165,7 @@ class IndexedSource(Source):
 
         return SeekPlan(
             lambda: self._go_to(saved),
-            PipelineDiff(reasons, "batch_size" not in names) if reasons else None,
+            change,
             restart=lambda: restart(self._pass),
             restart_epoch=lambda: restart(number),
         )

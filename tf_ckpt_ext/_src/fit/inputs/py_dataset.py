@@ -8,12 +8,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data.cursor import END
 from tf_ckpt_ext._src.fit.attributes import Attributes
 from tf_ckpt_ext._src.fit.inputs import batches
 from tf_ckpt_ext._src.fit.inputs.batches import Batch, IndexedSource, Reading
@@ -33,8 +31,8 @@ def is_py_dataset(data: object) -> bool:
 
 
 def has_hooks(dataset: compat.PyDataset) -> bool:
-    own = [cls for cls in type(dataset).__mro__ if cls not in _BASES]
-    return any(hook in vars(cls) for cls in own for hook in _HOOKS)
+    own_classes = set(type(dataset).__mro__).difference(_BASES)
+    return any(vars(cls).keys() & _HOOKS for cls in own_classes)
 
 
 class _Threads(concurrent.futures.ThreadPoolExecutor):
@@ -86,7 +84,6 @@ class PyDatasetSource(IndexedSource):
         self._generators = [*generators.GLOBAL, *self._own_generators]
         self._ahead = ReadAhead(self._generators)
         self._hook_calls: list[tuple[str, list[Any]]] = []
-        self._order: np.ndarray | None = None
         self.length = self._count()
         self.past: _Past = reading.past
         if not (self.past and self.past.hook_results):
@@ -122,12 +119,7 @@ class PyDatasetSource(IndexedSource):
             self._order = self._permutation(self.length)
         return int(self._order[position])
 
-    def next(self) -> Batch:
-        if self.length is not None and self._position >= self.length:
-            self._pass += 1
-            self._position = 0
-            self._order = None
-            return END
+    def _next_batch(self) -> Batch:
         if len(self._hook_calls) < len(self.past.hook_results):
             warn.once(
                 self,
@@ -145,7 +137,7 @@ class PyDatasetSource(IndexedSource):
         return self._dataset[self._index(self._position)]
 
     def start_next(self, count: int) -> None:
-        if self.length is None or self._position < self.length:
+        if self._has_batches_left():
             self._ahead.start(self._load)
 
     def settle(self) -> None:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.values import generators
 
+_States = dict[object, Any]  # By generator.
 _WORTH_A_THREAD = 0.001  # Seconds.
 _MOST_DOUBTS = 5  # A step draws seeds while it is traced, so one doubt is not final.
 
@@ -27,8 +28,8 @@ class ReadAhead:
         self._generators = drawn_from
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "tf-ckpt-read-ahead")
         self._loading: concurrent.futures.Future[object] | None = None
-        self._before: list[Any] | None = None  # The generators' states before the watched load.
-        self._after: list[Any] = []  # What a load ahead has left, if it has drawn after all.
+        self._before: _States | None = None  # The generators' states before the watched load.
+        self._after: _States = {}  # What a load ahead has left, if it has drawn after all.
         self._is_slow = False
         self._is_step_pure = False
         self._doubts = 0
@@ -38,7 +39,7 @@ class ReadAhead:
         self._loading = None
         if loading:
             self._set_states(self._after)
-            self._after = []
+            self._after = {}
             return loading.result()
         self._before = None
         if not self._is_slow or self._doubts >= _MOST_DOUBTS:
@@ -49,7 +50,7 @@ class ReadAhead:
         before = self._states()
         count = _tensor_count()
         batch = load()
-        if _tensor_count() == count + 1 and all(map(_are_equal, self._states(), before)):
+        if _tensor_count() == count + 1 and _are_equal(self._states(), before):
             self._before = before
         else:
             self._doubts += 1
@@ -64,9 +65,9 @@ class ReadAhead:
         """After the step, and so before any save, which must not see a draw for the next batch."""
         if self._before is None:
             return
-        concurrent.futures.wait([self._loading] if self._loading else [])
+        self._wait()
         states = self._states()
-        self._is_step_pure = all(map(_are_equal, states, self._before))
+        self._is_step_pure = _are_equal(states, self._before)
         if not self._is_step_pure:
             if self._loading:
                 self._set_states(self._before)
@@ -75,15 +76,19 @@ class ReadAhead:
             self._doubts += 1
 
     def close(self) -> None:
-        concurrent.futures.wait([self._loading] if self._loading else [])
+        self._wait()
         self._loading = None
         self._before = None
 
-    def _states(self) -> list[Any]:
-        return list(map(generators.state_of, self._generators))
+    def _wait(self) -> None:
+        if self._loading:
+            concurrent.futures.wait([self._loading])
 
-    def _set_states(self, states: Sequence[Any]) -> None:
-        for generator, state in zip(self._generators, states, strict=False):
+    def _states(self) -> _States:
+        return {generator: generators.state_of(generator) for generator in self._generators}
+
+    def _set_states(self, states: _States) -> None:
+        for generator, state in states.items():
             generators.set_state(generator, state)
 
 

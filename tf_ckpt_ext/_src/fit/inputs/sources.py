@@ -5,7 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import tensorflow as tf
@@ -28,28 +28,31 @@ LEGACY_ARGUMENTS = ("workers", "use_multiprocessing", "max_queue_size")
 def make_source(x: Any, y: object, sample_weight: object, reading: Reading) -> Source:
     if x is not None and compat.are_arrays((x, y, sample_weight)):
         return arrays.ArraySource(x, y, sample_weight, reading)
-    is_dataset = isinstance(x, ResumableDataset | tf.data.Dataset | compat.DistributedDataset)
-    is_iterable = isinstance(x, Iterable) and not isinstance(
-        x, str | bytes | list | tuple | Mapping
-    )
-    if not (is_dataset or is_iterable or callable(x) or py_dataset.is_py_dataset(x)):
-        raise ValueError(
-            "tce.fit takes arrays, a dataset, a ResumableDataset, a function of the epoch, a "
-            f"PyDataset or an iterable of batches. It got {type(x).__name__} and "
-            f"y={type(y).__name__}."
-        )
+    source_class = _source_class(x, y)
     if y is not None or sample_weight is not None:
         raise ValueError(
             f"A {type(x).__name__} gives its own targets and sample weights: leave out `y` and "
             "`sample_weight`."
         )
+    return source_class(x, reading)
+
+
+def _source_class(x: object, y: object) -> Callable[[Any, Reading], Source]:
     if py_dataset.is_py_dataset(x):
-        return py_dataset.PyDatasetSource(x, reading)
-    if is_dataset or not is_iterable:
-        return _Dataset(x, reading)
+        return py_dataset.PyDatasetSource
+    if isinstance(x, ResumableDataset | tf.data.Dataset | compat.DistributedDataset):
+        return _Dataset
     if isinstance(x, Iterator):
-        return _Generator(x, reading)
-    return _Iterable(x, reading)
+        return _Generator
+    if isinstance(x, Iterable) and not isinstance(x, str | bytes | list | tuple | Mapping):
+        return _Iterable
+    if callable(x):
+        return _Dataset
+    raise ValueError(
+        "tce.fit takes arrays, a dataset, a ResumableDataset, a function of the epoch, a "
+        f"PyDataset or an iterable of batches. It got {type(x).__name__} and "
+        f"y={type(y).__name__}."
+    )
 
 
 class _Dataset(Source):
@@ -67,13 +70,20 @@ class _Dataset(Source):
         if self._reader.place == (0, 0):
             self._reader.takes_one_stream = True
             self.start_at(reading.initial_epoch)
-        self._dataset = data if isinstance(data, tf.data.Dataset) else None
-        if self._dataset is not None and (count := int(self._dataset.cardinality())) > 0:
+        self._dataset: tf.data.Dataset | None = None
+        self._is_dense = False
+        if isinstance(data, tf.data.Dataset):
+            self._inspect(data, reading)
+
+    def _inspect(self, dataset: tf.data.Dataset, reading: Reading) -> None:
+        """Notes what a plain dataset tells of its batches before they are read."""
+        self._dataset = dataset
+        if (count := int(dataset.cardinality())) > 0:
             self.length = count
-        specs = [] if self._dataset is None else tf.nest.flatten(self._dataset.element_spec)
-        self._is_dense = bool(specs) and all(type(spec) is tf.TensorSpec for spec in specs)
+        specs = tf.nest.flatten(dataset.element_spec)
+        self._is_dense = all(type(spec) is tf.TensorSpec for spec in specs)
         if self._is_dense and not reading.class_weight:
-            self.element_spec = data.element_spec
+            self.element_spec = dataset.element_spec
 
     def attach(self, checkpoint: tf.train.Checkpoint) -> None:
         checkpoint.data = self._data
@@ -107,9 +117,7 @@ class _Dataset(Source):
         batch = self._reader.next()
         if self._is_dense:
             return batch
-        if any(isinstance(part, tf.experimental.Optional) for part in tf.nest.flatten(batch)):
-            return tf.nest.map_structure(_none_if_optional, batch)
-        return batch
+        return tf.nest.map_structure(_none_if_optional, batch)
 
     @functools.cached_property
     def _batch_size(self) -> int:
@@ -178,7 +186,8 @@ class _Generator(Source):
 
     def close(self) -> None:
         self._ahead.close()
-        self.past = self.past or (self._count and self.kind == _Generator.kind)
+        if self._count:
+            self.past = True
 
     def save(self) -> dict[str, Any]:
         return {
@@ -228,6 +237,9 @@ class _Iterable(_Generator):
         # Grain gives each pass in one order, so a resume need not read the earlier ones.
         self._repeats = type(data).__module__.startswith("grain.")
         super().__init__(self._passes(), reading)
+
+    def begin_run(self) -> None:
+        """Each call starts a pass of its own."""
 
     def _passes(self) -> Iterator[object]:
         while True:
