@@ -68,10 +68,12 @@ def look_into_test_step(model: tf.keras.Model, batch: Batch) -> None:
 
 def _trace(model: tf.keras.Model, method: str, batch: Batch) -> None:
     """The trace names any random op that cannot resume."""
+    untraced = [getattr(model, method)]
 
     @tf.autograph.experimental.do_not_convert
-    def step(batch: Batch) -> object:
-        return model.distribute_strategy.run(getattr(model, method), args=(batch,))
+    def step(batch: Batch) -> None:
+        if untraced:  # TensorFlow traces again if this has made variables, for a graph to run.
+            model.distribute_strategy.run(untraced.pop(), args=(batch,))
 
     step.__qualname__ = f"The {method} of {model.name}"
     function(step).get_concrete_function(batch)
