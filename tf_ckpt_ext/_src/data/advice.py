@@ -14,7 +14,7 @@ _USER_NAMES = {"directed_interleave": "sample_from_datasets"}
 
 def for_source(source: Source, is_function: bool, wants_state: bool) -> str | None:
     """Returns a warning if a restore would not be exact, or would read more than one pass."""
-    state_would_help = source.can_store_state and not source.traits.has_csv_header
+    state_would_help = source.can_resume_from_state
     if reasons := source.inexact_reasons(state_would_help and not wants_state):
         return f"This ResumableDataset cannot resume exactly. {'. '.join(reasons)}."
     if wants_state and state_would_help:

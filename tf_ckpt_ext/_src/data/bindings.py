@@ -59,15 +59,17 @@ def inspect_eager(dataset: tf.data.Dataset) -> tuple[graphs.Graph | None, Bindin
             owners[tf.compat.as_str(wrapper.function.name)] = stage, wrapper.function
             _add_variables(bindings, wrapper.function)
     size = graphs.in_memory_bytes(dataset)
-    light = _without_data(dataset) if size > _WORTH_LEAVING_OUT else None
-    if light is None and size > graphs.MAX_EMBEDDED_BYTES:
-        return None, bindings
-    graph = graphs.parse_variant(compat.variant(dataset) if light is None else light)
+    without_data = _without_data(dataset) if size > _WORTH_LEAVING_OUT else None
+    graph = None
+    if without_data is not None:
+        graph = graphs.parse_variant(without_data)
+    elif size <= graphs.MAX_EMBEDDED_BYTES:
+        graph = graphs.parse_variant(compat.variant(dataset))
     if graph is None:
         return None, bindings
     _bind_stages(bindings, dataset, graph)
     bindings.functions = [compat.hold_function(function) for function in graph.functions.values()]
-    if light is not None:
+    if without_data is not None:
         _note_left_out_data(bindings, graph)
     _bind_captures(bindings, graph, owners)
     return graph, bindings
@@ -75,7 +77,7 @@ def inspect_eager(dataset: tf.data.Dataset) -> tuple[graphs.Graph | None, Bindin
 
 def _note_left_out_data(bindings: Bindings, graph: graphs.Graph) -> None:
     for name, stage in bindings.stages.items():
-        constants = [reference for _, reference in graphs.inputs(graph.nodes[name])]
+        constants = graphs.references(graph.nodes[name])
         graph.left_out.update(zip(constants, compat.in_memory_tensors(stage), strict=False))
 
 

@@ -14,9 +14,8 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.data import file_sizes, graphs
-from tf_ckpt_ext._src.runtime import digests, text, threads
+from tf_ckpt_ext._src.runtime import digests, text, threads, walk
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.saveables.positions import PipelineDiff
 from tf_ckpt_ext._src.storage import files, records
@@ -101,12 +100,9 @@ def describe(graph: graphs.Graph | None) -> Description:
 
 
 def interleaves(graph: graphs.Graph) -> Iterator[tuple[graphs.Node, int]]:
-    """Yields those with a constant cycle length, and that."""
+    """Yields each interleave whose cycle length is a constant, with that length."""
     for node, scope in graph.all_nodes():
-        length = None
-        if "Interleave" in node.op:
-            length = scope.constant(node, "cycle_length")
-        if length is not None:
+        if "Interleave" in node.op and (length := scope.constant(node, "cycle_length")) is not None:
             yield node, int(length)
 
 
@@ -182,8 +178,10 @@ def sources_differ(saved: Description, live: Description) -> bool:
     """Returns whether the in-memory data or the file names of two pipelines differ."""
 
     def sources(pipeline: Description) -> list[str | None]:
-        stages = pipeline.get("stages") or ()
-        return [arguments.get(name) for _, arguments in stages for name in _SOURCES]
+        shown = []
+        for _, arguments in pipeline.get("stages") or ():
+            shown += [arguments.get("components"), arguments.get("filenames")]
+        return shown
 
     return sources(saved) != sources(live)
 
@@ -197,8 +195,8 @@ def compare(
     name: str,
 ) -> PipelineDiff | None:
     """`paths` are the files that the live pipeline reads, and `cache_files` those it caches in."""
-    fatal = _differences(saved, live, fatal=True)
-    changes = list(dict.fromkeys(fatal + _differences(saved, live, fatal=False)))
+    fatal = _fatal_differences(saved, live)
+    changes = list(dict.fromkeys(fatal + _differences(saved, live)))
     if saved.get("file_sizes") and not changes and options.on_pipeline_change != "ignore":
         changes, grown = file_sizes.compare(saved["file_sizes"], paths)
         if grown and not changes:
@@ -223,54 +221,64 @@ def _stale_cache(saved: Description, live: Description, cache_files: Sequence[st
     count = 1 + max(n for n, (stage, _) in enumerate(live["stages"]) if stage == "cache")
     old_input = {**saved, "stages": (saved.get("stages") or [])[:count]}
     new_input = {**live, "stages": live["stages"][:count]}
-    is_later_change = _differences(saved, live, fatal=False)
-    if is_later_change and not _differences(old_input, new_input, fatal=False):
-        return ""
+    if _differences(saved, live) and not _differences(old_input, new_input):
+        return ""  # The change comes after the cache.
     return (
         f"The file cache {filled[0]} may hold the rows of the old pipeline. Before the data starts "
         "afresh, delete its files or give the cache another name."
     )
 
 
-def _differences(saved: Description, live: Description, *, fatal: bool) -> list[str]:
-    """`fatal` ones are those under which a position means nothing, or would crash TensorFlow."""
+def _both(saved: Description, live: Description, key: str) -> tuple[Any, Any]:
+    """Returns a field of two descriptions. If either lacks it, there is nothing to compare."""
+    if saved.get(key) is None or live.get(key) is None:
+        return (), ()
+    return saved[key], live[key]
 
-    def both(key: str) -> tuple[Any, Any]:
-        pair = saved.get(key), live.get(key)
-        if None in pair:
-            return ((), ())
-        return pair
 
-    if fatal:
-        was, now = both("element_type")
-        changes = [f"the element type was {was}, is {now}"] if was != now else []
-        return changes + [
-            f"interleave: cycle_length was {was}, is {now} (left unset, it follows the cores)"
-            for was, now in zip(*both("cycles"), strict=False)
-            if was != now
-        ]
-    old_tables, new_tables = both("tables")
+def _fatal_differences(saved: Description, live: Description) -> list[str]:
+    """Returns those under which a position means nothing, or would crash TensorFlow."""
+    changes = []
+    was, now = _both(saved, live, "element_type")
+    if was != now:
+        changes.append(f"the element type was {was}, is {now}")
+    for was, now in zip(*_both(saved, live, "cycles"), strict=False):
+        if was != now:
+            changes.append(
+                f"interleave: cycle_length was {was}, is {now} (left unset, it follows the cores)"
+            )
+    return changes
+
+
+def _differences(saved: Description, live: Description) -> list[str]:
+    """Returns those that change the elements, and leave a position its meaning."""
+    old_tables, new_tables = _both(saved, live, "tables")
     # A session may not have filled its tables yet.
     if len(old_tables) == len(new_tables) and sorted(old_tables) != sorted(new_tables):
         return ["a lookup table, or the vocabulary of a Keras layer, has other contents"]
-    old, new = both("stages")
-    old_names, new_names = (".".join(name for name, _ in stages) for stages in (old, new))
-    if old_names != new_names:
-        return [f"the stages were {old_names}, are {new_names}"]
-    return [
-        f"{stage}: {key} was {was.get(key, 'the default')}, is {now.get(key, 'the default')}"
-        for (stage, was), (_, now) in zip(old, new, strict=True)
-        for key in sorted({*was, *now} - {"cycle_length"})
-        if was.get(key) not in (now.get(key), _redacted(key, now.get(key, "")))
-    ]
+    old, new = _both(saved, live, "stages")
+    if chain_of(old) != chain_of(new):
+        return [f"the stages were {chain_of(old)}, are {chain_of(new)}"]
+    changes = []
+    for (stage, was), (_, now) in zip(old, new, strict=True):
+        for key in sorted({*was, *now} - {"cycle_length"}):
+            if was.get(key) not in (now.get(key), _redacted(key, now.get(key, ""))):
+                old_value = was.get(key, "the default")
+                changes.append(f"{stage}: {key} was {old_value}, is {now.get(key, 'the default')}")
+    return changes
+
+
+def chain_of(stages: Sequence[tuple[str, object]]) -> str:
+    """Returns the names of a description's stages, as in "range.shuffle.batch"."""
+    return ".".join(name for name, _ in stages)
 
 
 def _inputs(node: graphs.Node) -> list[tuple[str, str]]:
-    if graphs.is_stage(node) and "Shuffle" not in node.op:
-        tuning = {"buffer_size"}
-    else:
-        tuning = set()
-    return [pair for pair in graphs.inputs(node) if pair[0] not in _IRRELEVANT | tuning]
+    """Returns a node's inputs, without those that only tune it."""
+    tuning = _IRRELEVANT
+    if graphs.is_stage(node) and not graphs.is_shuffle(node):
+        tuning = tuning | {"buffer_size"}
+    return [(name, reference) for name, reference in graphs.inputs(node) if name not in tuning]
 
 
 def _digest(*parts: object) -> str:
@@ -306,7 +314,7 @@ class _FunctionDigests:
 
     def attributes(self, node: graphs.Node) -> dict[str, str]:
         """A node's attributes, without those at their default: a new release may add some."""
-        defaults = {a.name: a.default_value for a in getattr(compat.op_def(node.op), "attr", ())}
+        defaults = graphs.defaults_of(node.op)
         shown = {}
         for key, value in node.attr.items():
             kind = value.WhichOneof("value")
@@ -322,39 +330,40 @@ class _FunctionDigests:
 
     def _function(self, name: str) -> str:
         if name not in self._functions:
-            function = self._graph.functions[name]
-            scope = graphs.Scope(function.node_def)
-            known = {arg.name: str(n) for n, arg in enumerate(function.signature.input_arg)}
-            outputs = [function.ret[arg.name] for arg in function.signature.output_arg]
-            self._functions[name] = _digest([self._value(out, scope, known) for out in outputs])
+            self._functions[name] = self._digest_function(self._graph.functions[name])
         return self._functions[name]
 
-    def _value(self, reference: str, scope: graphs.Scope, known: dict[str, str]) -> str:
+    def _digest_function(self, function: Any) -> str:
+        """Digests each node from the digests of its inputs, and the function from its outputs'."""
+        scope = graphs.Scope(function.node_def)
+        by_name = {arg.name: str(n) for n, arg in enumerate(function.signature.input_arg)}
+
         def digest_of(reference: str) -> str:
             name, _, output = reference.partition(":")
             source = scope.nodes.get(name)
-            return known[name] + ("" if source is None or source.op == "Identity" else output)
+            if source is None or source.op == "Identity":
+                return by_name[name]
+            return by_name[name] + output
 
-        todo = [reference.split(":")[0]]
-        while todo:  # Not by recursion: a function can be thousands of ops deep.
-            if todo[-1] in known:
-                todo.pop()
+        outputs = [function.ret[arg.name] for arg in function.signature.output_arg]
+        for name in walk.sources_first(map(graphs.name_in, outputs), scope.source_names):
+            node = scope.nodes.get(name)
+            if node is None:  # An argument.
                 continue
-            node = scope.nodes[todo[-1]]
-            references = [reference for _, reference in _inputs(node)]
-            waiting = [r.split(":")[0] for r in references if r.split(":")[0] not in known]
-            if waiting:
-                todo += waiting
-            elif node.op == "Identity":
-                known[node.name] = digest_of(references[0])
+            inputs = [digest_of(reference) for _, reference in _inputs(node)]
+            if node.op == "Identity":
+                by_name[name] = inputs[0]
             else:
-                op = graphs.stage_name(node) if graphs.is_stage(node) else node.op
-                known[node.name] = _digest(
-                    "" if op in self._graph.functions else op,
-                    sorted(self.attributes(node).items()),
-                    list(map(digest_of, references)),
-                )
-        return digest_of(reference)
+                attributes = sorted(self.attributes(node).items())
+                by_name[name] = _digest(self._op_name(node), attributes, inputs)
+        return _digest([digest_of(output) for output in outputs])
+
+    def _op_name(self, node: graphs.Node) -> str:
+        if node.op in self._graph.functions:  # A TF1 function, whose name may vary.
+            return ""
+        if graphs.is_stage(node):
+            return graphs.stage_name(node)
+        return node.op
 
 
 def _attribute(value: tf.compat.v1.AttrValue, kind: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
+from collections.abc import Callable
 
 from tf_ckpt_ext._src.data import exactness, graphs
 
@@ -47,19 +48,21 @@ class DroppedState:
         """If not, later passes come in another order after a restore."""
         return self.seed_counters is not None and state.count(_SEED_COUNTER) >= self.seed_counters
 
-    def would_hang(self, state: bytes) -> bool:
+    def would_hang(self, read_state: Callable[[], bytes]) -> bool:
         """Restored without one of its inputs, a sampler waits for that one's end for ever."""
+        if not self.sampler_sizes:
+            return False
         inputs = collections.defaultdict(set)
-        for sampler, number in _SAMPLED_INPUT.findall(state):
+        for sampler, number in _SAMPLED_INPUT.findall(read_state()):
             inputs[sampler].add(number)
         lacking = {len(numbers) for numbers in inputs.values()} - self.sampler_sizes
-        return any(count < max(self.sampler_sizes, default=0) for count in lacking)
+        return any(count < max(self.sampler_sizes) for count in lacking)
 
 
 def _waits_for_all_inputs(node: graphs.Node, scope: graphs.Scope) -> bool:
     if "DirectedInterleave" not in node.op or graphs.attribute(node, "stop_on_empty_dataset"):
         return False
-    selector, *data = [scope.source(reference) for _, reference in graphs.inputs(node)]
+    selector, *data = scope.input_nodes(node)
     if any(scope.is_endless(source) for source in data):
         return False
     return selector is None or scope.is_endless(selector)

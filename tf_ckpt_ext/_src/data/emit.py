@@ -54,7 +54,7 @@ class Frame:
 def varies(node: graphs.Node, scope: graphs.Scope) -> bool:
     """Returns whether a node by itself may do otherwise in another epoch, process or machine."""
     if exactness.takes_seed(node):
-        return exactness.reshuffles(node) or exactness.lacks_seed(node, scope)
+        return exactness.varies_its_order(node, scope)
     return exactness.is_stateful_random(node) or has_automatic_cycle(node, scope)
 
 
@@ -71,7 +71,7 @@ def find_changed(
         node = scope.nodes.get(name)
         if node is None or name in kept:
             continue
-        sources = {graphs.name_in(reference) for _, reference in graphs.inputs(node)}
+        sources = {graphs.name_in(reference) for reference in graphs.references(node)}
         if sources & changed or any(varies(*pair) for pair in graph.with_callees(node, scope)):
             changed.add(name)
     return changed
@@ -153,7 +153,7 @@ class Emitter:
     def _emit(self, node: graphs.Node, frame: Frame, key: Key) -> Sequence[tf.Tensor]:
         if graphs.makes_dataset(node) and node.name in frame.changed:
             return [self._stage(node, frame, key)]
-        inputs = [self._value(reference, frame, key) for _, reference in graphs.inputs(node)]
+        inputs = [self._value(reference, frame, key) for reference in graphs.references(node)]
         if stateless.has_twin(node.op):
             return self._twin(node, inputs, key)
         if node.op in CONTROL_FLOW and self._draws(node, inputs):
@@ -174,8 +174,10 @@ class Emitter:
     def _twin(self, node: graphs.Node, inputs: Sequence[tf.Tensor], key: Key) -> list[tf.Tensor]:
         """Ops that share a seed share their numbers, as for an image and its mask."""
         attributes = functools.partial(graphs.attribute, node)
-        seed: Integer = stateless.salt("op", attributes("seed"), attributes("seed2"))
-        if not attributes("seed") and not attributes("seed2"):
+        own_seeds = attributes("seed"), attributes("seed2")
+        if any(own_seeds):
+            seed: Integer = stateless.salt("op", *own_seeds)
+        else:
             seed = key.seed + self._site()
         return stateless.draw(node.op, stateless.pair(seed, key.counter), attributes, inputs)
 
@@ -185,14 +187,13 @@ class Emitter:
             return [handle]
         generator = self._generators[id(handle)]
         salt = stateless.salt("draw", self._generator_draws[id(handle)])
-        if node.op != "ReadVariableOp":
-            self._generator_draws[id(handle)] += 1
-        if node.op.startswith("Assign"):
-            return []
         if node.op == "ReadVariableOp":
             state = generator.state
         else:
+            self._generator_draws[id(handle)] += 1
             state = tf.TensorSpec([_GENERATOR_STATE_SIZE], tf.int64)
+        if node.op.startswith("Assign"):
+            return []
         seed = stateless.pair(generator.seed + salt, key.counter)
         shape = state.shape.as_list()
         bits = tf.raw_ops.StatelessRandomUniformFullInt(shape=shape, seed=seed, dtype=tf.int64)

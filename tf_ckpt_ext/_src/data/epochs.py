@@ -72,9 +72,10 @@ class Epochs:
     def assign_variables(self, rows: VariableRows) -> None:
         """Goes by epoch, so that the last to be made is the one that is read next."""
         for epoch, index, value in sorted(rows, key=lambda row: row[0]):
-            for variable in self.source(epoch).bindings.written[index:][:1]:
+            written = self.source(epoch).bindings.written
+            if index < len(written):
                 with records.interpreting("The saved state of a pipeline's variables"):
-                    variable.assign(value)
+                    written[index].assign(value)
 
     def reset_variables(self, with_generators: bool) -> None:
         for written in self._shared.values():
@@ -90,8 +91,11 @@ def _takes_start(make: Callable[..., tf.data.Dataset]) -> bool:
     """A second argument with a default, as in `lambda epoch, size=32`, is not `start`."""
     signature = inspect.signature(make)
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-    second = [p for p in signature.parameters.values() if p.kind in kinds][1:2]
-    takes_start = any(p.name == "start" or p.default is p.empty for p in second)
+    positional = [p for p in signature.parameters.values() if p.kind in kinds]
+    takes_start = False
+    if len(positional) > 1:
+        second = positional[1]
+        takes_start = second.name == "start" or second.default is second.empty
     try:
         signature.bind(*([0, 0] if takes_start else [0]))
     except TypeError:

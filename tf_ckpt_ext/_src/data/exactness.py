@@ -32,7 +32,7 @@ def is_stateful_random(node: graphs.Node) -> bool:
     op = compat.op_def(node.op)
     if op is None or not op.is_stateful or swapping.REPLACED in node.attr:
         return False
-    names = {attr.name for attr in op.attr}
+    names = graphs.defaults_of(node.op)
     if "dropout" in names:  # A cuDNN cell draws for nothing else.
         return graphs.attribute(node, "dropout") > 0
     return "seed2" in names
@@ -45,9 +45,9 @@ def takes_seed(node: graphs.Node) -> bool:
 
 def reshuffles(node: graphs.Node) -> bool:
     """Returns whether a stage gives another order each time that it is opened."""
-    for attr in getattr(compat.op_def(node.op), "attr", ()):
-        if attr.name.endswith("_each_iteration"):
-            return graphs.attribute(node, attr.name)
+    for name in graphs.defaults_of(node.op):
+        if name.endswith("_each_iteration"):
+            return graphs.attribute(node, name)
     return False
 
 
@@ -58,6 +58,11 @@ def lacks_seed(node: graphs.Node, scope: graphs.Scope) -> bool:
     if is_stateful_random(node):
         return not graphs.attribute(node, "seed") and not graphs.attribute(node, "seed2")
     return False
+
+
+def varies_its_order(stage: graphs.Node, scope: graphs.Scope) -> bool:
+    """Returns whether a stage with a seed has another order in another pass or process."""
+    return reshuffles(stage) or lacks_seed(stage, scope)
 
 
 def is_parallel(node: graphs.Node, scope: graphs.Scope) -> bool:
@@ -73,12 +78,9 @@ def may_reorder(node: graphs.Node, scope: graphs.Scope, is_sloppy_by_option: boo
     # With one call at a time, an interleave still takes whichever input has an element ready.
     if not is_parallel(node, scope) and "ParallelInterleave" not in node.op:
         return False
-    if scope.constant(node, "sloppy") or ("sloppy" in node.attr and node.attr["sloppy"].b):
+    if scope.constant(node, "sloppy") or graphs.attribute(node, "sloppy"):
         return True
-    if "deterministic" in node.attr:
-        choice = node.attr["deterministic"].s
-    else:
-        choice = b"default"
+    choice = graphs.attribute(node, "deterministic")
     return choice == b"false" or (is_sloppy_by_option and choice != b"true")
 
 

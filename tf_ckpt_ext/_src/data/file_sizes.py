@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-import contextlib
+import math
 import zlib
 from collections.abc import Sequence
 
@@ -18,26 +18,28 @@ _MOST_LOCAL = 100_000
 _MOST_REMOTE = 1_000
 _REMOTE_THREADS = 32
 _ABSENT = -1
+_MOST_NAMED = 20
 
 
 def sample(names: Sequence[bytes]) -> list[str]:
     """Returns the names to keep track of, among some strings that may be a pipeline's files."""
     paths = sorted({name.decode(errors="replace") for name in names})
     most = _MOST_LOCAL if all(map(files.on_disk, paths)) else _MOST_REMOTE
-    return paths[:: -(-len(paths) // most) or 1]
+    stride = max(1, math.ceil(len(paths) / most))
+    return paths[::stride]
 
 
 def _measure(paths: Sequence[str]) -> np.ndarray:
-    def size(path: str) -> int:
-        with contextlib.suppress(tf.errors.OpError):
-            byte_count = files.size(path)
-            if byte_count is None:
-                return _ABSENT
-            return byte_count
-        return _ABSENT
-
     workers = 1 if all(map(files.on_disk, paths)) else _REMOTE_THREADS
-    return np.asarray(threads.each(size, paths, workers), "<i8")
+    return np.asarray(threads.each(_size_of, paths, workers), "<i8")
+
+
+def _size_of(path: str) -> int:
+    try:
+        size = files.size(path)
+    except tf.errors.OpError:
+        return _ABSENT
+    return _ABSENT if size is None else size
 
 
 def record(paths: Sequence[str]) -> str:
@@ -58,5 +60,7 @@ def compare(recorded: str, paths: Sequence[str]) -> tuple[list[str], list[str]]:
         present = "is gone" if now[number] == _ABSENT else f"has {now[number]:,}"
         return f"{paths[number]} had {before[number]:,} bytes, and {present}"
 
-    grown = np.flatnonzero((now > before) & (before != _ABSENT))
-    return [*map(change, np.flatnonzero(now < before)[:20])], [*map(change, grown[:20])]
+    def changes(is_changed: np.ndarray) -> list[str]:
+        return [change(index) for index in np.flatnonzero(is_changed)[:_MOST_NAMED]]
+
+    return changes(now < before), changes((now > before) & (before != _ABSENT))

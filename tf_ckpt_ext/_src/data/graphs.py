@@ -45,15 +45,18 @@ def python_stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """Yields the Dataset objects that make up `dataset`."""
     todo = [dataset]
     while todo:
-        stage = todo.pop()
-        stage = compat.without_v1_adapter(stage)
+        stage = compat.without_v1_adapter(todo.pop())
         yield stage
         todo += compat.dataset_inputs(stage)
 
 
 def in_memory_bytes(dataset: tf.data.Dataset) -> int:
-    tensors = [t for stage in python_stages(dataset) for t in compat.in_memory_tensors(stage)]
-    return sum(t.shape.num_elements() * t.dtype.size for t in tensors)
+    """Returns the size of the tensors that a pipeline's sources hold."""
+    size = 0
+    for stage in python_stages(dataset):
+        for tensor in compat.in_memory_tensors(stage):
+            size += tensor.shape.num_elements() * tensor.dtype.size
+    return size
 
 
 def parse_variant(variant: tf.Tensor) -> Graph | None:
@@ -93,17 +96,23 @@ class Scope:
         """Returns the node behind an input. None for a function's argument."""
         return self.nodes.get(reference.split(":")[0])
 
+    def input_nodes(self, node: Node) -> list[Node]:
+        """Returns the nodes behind all of a node's data inputs."""
+        return [self.source(reference) for reference in references(node)]
+
     def source_names(self, name: str) -> list[str]:
         """Returns the nodes and arguments that a node waits for, its control inputs first."""
-        references = self.nodes[name].input if name in self.nodes else ()
-        return [name_in(reference) for reference in sorted(references, key=_is_data_input)]
+        if name not in self.nodes:
+            return []
+        in_order = sorted(self.nodes[name].input, key=_is_data_input)
+        return [name_in(reference) for reference in in_order]
 
     def output_index(self, reference: str) -> int:
         """An input is "node:index", and in a function "node:argument:index"."""
         name, *path = reference.split(":")
-        if len(path) < 2:
-            if not path:
-                return 0
+        if not path:
+            return 0
+        if len(path) == 1:
             return int(path[0])
         node = self.nodes[name]
         index = int(path[1])
@@ -152,19 +161,18 @@ class Scope:
 
     def constant(self, node: Node, argument: str) -> Any:
         """Returns the value of a node's input, if it has that input and it is a constant."""
-        for name, reference in inputs(node):
-            source = self.source(reference)
-            if name == argument and source is not None and source.op == "Const":
-                return value_of(source)
-        return None
+        source = self.source(dict(inputs(node)).get(argument, ""))
+        if source is None or source.op != "Const":
+            return None
+        return value_of(source)
 
 
 class Graph(Scope):
     def __init__(self, proto: tf.compat.v1.GraphDef) -> None:
         super().__init__(proto.node)
         self.left_out: dict[str, tf.Tensor] = {}  # The true values of constants, by name.
-        returned = [node.input[0] for node in proto.node if node.op == "_Retval"]
-        self.output_name = returned[0] if returned else ""
+        returned = (node.input[0] for node in proto.node if node.op == "_Retval")
+        self.output_name = next(returned, "")
         self._calls: dict[str, list[str]] = {}
         self._scopes: dict[str, Scope] = {}
         self.functions = {function.signature.name: function for function in proto.library.function}
@@ -182,27 +190,29 @@ class Graph(Scope):
     @functools.cached_property
     def stages(self) -> list[tuple[Node, tuple[str, ...]]]:
         """The stages, sources first, each with what its elements go through on their way out."""
-        in_order = []
+        outputs_first = []
         todo: list[tuple[Node, tuple[str, ...]]] = [(self.output, ())]
         while todo:
             node, downstream = todo.pop()
             if node is None:  # A tensor of the program's own graph.
                 continue
-            if is_stage(node) and node.op != "OptionsDataset":
-                in_order.append((node, downstream))
+            if not is_stage(node):
+                todo += [(source, downstream) for source in self.input_nodes(node)]
+                continue
+            if node.op != "OptionsDataset":
+                outputs_first.append((node, downstream))
             for argument, reference in inputs(node):
                 # A dataset that a function captures is opened as often as that is called.
                 via = "function" if "arg" in argument else stage_name(node)
-                onward = (*downstream, via) if is_stage(node) else downstream
-                todo.append((self.source(reference), onward))
-        return in_order[::-1]
+                todo.append((self.source(reference), (*downstream, via)))
+        return outputs_first[::-1]
 
     def value(self, constant: Node) -> np.ndarray:
-        is_own = constant is self.nodes.get(name := constant.name)
-        tensor = self.left_out.get(name) if is_own else None
-        if tensor is None:
-            return value_of(constant)
-        return np.asarray(compat.numpy_view(tensor))
+        """Returns a constant's true value. A function may have another node of the same name."""
+        name = constant.name
+        if name in self.left_out and constant is self.nodes.get(name):
+            return np.asarray(compat.numpy_view(self.left_out[name]))
+        return value_of(constant)
 
     def tensor(self, constant: Node) -> tf.Tensor:
         if constant.name in self.left_out:
@@ -220,19 +230,20 @@ class Graph(Scope):
         yield from self.called_by(node)
 
     def called_by(self, node: Node) -> Iterator[tuple[Node, Scope]]:
-        """Every node in the functions that `node` calls, at any depth."""
-
+        """Yields every node in the functions that `node` calls, at any depth."""
         # Stored descriptions list an interleave's cycles in this order.
         for name in walk.reachable(self.callees(node), self._called_in, depth_first=True):
             if name not in self._scopes:
                 self._scopes[name] = Scope(self.functions[name].node_def)
             scope = self._scopes[name]
-            yield from ((inner, scope) for inner in scope.nodes.values())
+            for inner in scope.nodes.values():
+                yield inner, scope
 
     def _called_in(self, function: str) -> list[str]:
         if function not in self._calls:
-            nodes = self.functions[function].node_def
-            self._calls[function] = [name for node in nodes for name in self.callees(node)]
+            self._calls[function] = []
+            for node in self.functions[function].node_def:
+                self._calls[function] += self.callees(node)
         return self._calls[function]
 
     def callees(self, node: Node) -> list[str]:
@@ -243,8 +254,11 @@ class Graph(Scope):
 
 
 def all_nodes(proto: tf.compat.v1.GraphDef) -> list[Node]:
-    """Returns those of any graph, and of its functions."""
-    return [*proto.node, *(node for f in proto.library.function for node in f.node_def)]
+    """Returns the nodes of any graph, and of its functions."""
+    nodes = list(proto.node)
+    for function in proto.library.function:
+        nodes += function.node_def
+    return nodes
 
 
 def value_of(constant: Node) -> np.ndarray:
@@ -263,13 +277,18 @@ def value_of(constant: Node) -> np.ndarray:
     return strings
 
 
+def references(node: Node) -> list[str]:
+    """Returns a node's data inputs, without its control inputs."""
+    return [reference for reference in node.input if _is_data_input(reference)]
+
+
 def inputs(node: Node) -> list[tuple[str, str]]:
     """Returns a node's data inputs, each with the name of the argument that it fills."""
-    references = [reference for reference in node.input if not reference.startswith("^")]
     names: list[str] = []
     for argument in getattr(compat.op_def(node.op), "input_arg", ()):
         names += [argument.name] * _size_of(argument, node)
-    return list(zip(names + ["input"] * len(references), references, strict=False))
+    names += ["input"] * len(node.input)  # A call of a TF1 function has no op that names them.
+    return list(zip(names, references(node), strict=False))
 
 
 def _size_of(argument: Any, node: Node) -> int:
@@ -300,17 +319,23 @@ def captures(node: Node) -> dict[str, list[str]]:
     arguments = [arg.name for arg in getattr(op, "input_arg", ()) if "other_arg" in arg.name]
     by_function = {}
     for function, argument in zip(functions, arguments, strict=False):
-        references = [reference for name, reference in inputs(node) if name == argument]
-        by_function[node.attr[function].func.name] = references
+        captured = [reference for name, reference in inputs(node) if name == argument]
+        by_function[node.attr[function].func.name] = captured
     return by_function
+
+
+@functools.cache
+def defaults_of(op: str) -> dict[str, tf.compat.v1.AttrValue]:
+    """Returns all the attributes that an op has, with their defaults."""
+    return {attr.name: attr.default_value for attr in getattr(compat.op_def(op), "attr", ())}
 
 
 def attribute(node: Node, name: str) -> Any:
     """Returns an attribute's value or its default. None if the op has no such attribute."""
-    defaults = {attr.name: attr.default_value for attr in compat.op_def(node.op).attr}
+    defaults = defaults_of(node.op)
     if name not in defaults:
         return None
-    value = node.attr[name] if name in node.attr else defaults[name]
+    value = node.attr.get(name, defaults[name])
     kind = value.WhichOneof("value")
     if kind == "list":
         return list(value.list.f)
@@ -330,6 +355,10 @@ def makes_dataset(node: Node) -> bool:
     """Some ops that are named like stages, such as `reduce`, give something else."""
     outputs = getattr(compat.op_def(node.op), "output_arg", ())
     return is_stage(node) and [output.type for output in outputs] == [tf.variant.as_datatype_enum]
+
+
+def is_shuffle(node: Node) -> bool:
+    return "Shuffle" in node.op
 
 
 def is_stage(node: Node) -> bool:

@@ -134,8 +134,7 @@ class IteratorChecks:
             )
         if pipeline_traits.has_csv_header and _OPEN_CSV_FILE in read_state():
             return PipelineDiff([f"it was saved inside {_CSV_FAULT}"])
-        dropped = pipeline_traits.dropped_state
-        if dropped.sampler_sizes and dropped.would_hang(read_state()):
+        if pipeline_traits.dropped_state.would_hang(read_state):
             return PipelineDiff([f"it was saved {_SAMPLER_FAULT}"])
         if not saved:
             return None
@@ -153,7 +152,7 @@ class IteratorChecks:
 
     def warn_of_lost_state(self, pipeline_traits: traits.Traits, read_state: ReadBytes) -> None:
         dropped = pipeline_traits.dropped_state
-        if dropped.sampler_sizes and dropped.would_hang(read_state()):
+        if dropped.would_hang(read_state):
             logging.warning(
                 "%s is saved %s, so its restore will be refused. %s",
                 self.name,
@@ -196,8 +195,10 @@ def _name_of_failed(error: tf.errors.OpError, iterators: Sequence[compat.Saveabl
     if error.op is None or error.op.type != "SerializeIterator":
         return "an iterator"
     resource = error.op.inputs[0]
-    names = [saveable.name for saveable in iterators if saveable.op is resource]
-    return f"the iterator {naming.path_of(names[0]) if names else resource.op.name}"
+    for saveable in iterators:
+        if saveable.op is resource:
+            return f"the iterator {naming.path_of(saveable.name)}"
+    return f"the iterator {resource.op.name}"
 
 
 def _advice_for(error: tf.errors.OpError) -> str:

@@ -78,11 +78,11 @@ def deserialize(
     resource: tf.Tensor, position: tf.Tensor, dataset: tf.Tensor | None
 ) -> tf.Operation | None:
     """Moves an iterator's resource to `position`, after opening `dataset` if there is one."""
-    opened = None
+    opened = []
     if dataset is not None:
         with tf.control_dependencies([position]):
-            opened = reopen(resource, dataset)
-    with compat.colocate_with(resource), tf.control_dependencies([opened] if opened else []):
+            opened.append(reopen(resource, dataset))
+    with compat.colocate_with(resource), tf.control_dependencies(opened):
         return tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=position)
 
 
@@ -104,10 +104,10 @@ def graph_dataset(iterator: tf.data.Iterator) -> tf.Tensor | None:
     if source.type == "OneShotIterator":
         factory = compat.graph_function(source.graph, source.get_attr("dataset_factory").name)
         return tf.raw_ops.StatefulPartitionedCall(args=[], Tout=[tf.variant], f=factory)[0]
-    found = initializers(iterator)
-    if len(found) != 1:
+    own_initializers = initializers(iterator)
+    if len(own_initializers) != 1:
         return None
-    dataset = found[0].inputs[0]
+    dataset = own_initializers[0].inputs[0]
     ops = graphs.ancestors([dataset.op])
     if any(op.type in _NEEDS_SESSION_STATE for op in ops):
         return None
@@ -122,8 +122,7 @@ def dataset_nodes(iterator: tf.data.Iterator) -> Iterator[tuple[graphs.Node, gra
     datasets = [initializer.inputs[0].op for initializer in initializers(iterator)]
     graph = graphs.from_ops(resource.graph, graphs.ancestors([resource.op, *datasets]))
     for node in graph.nodes.values():
-        yield node, graph
-        yield from graph.called_by(node)
+        yield from graph.with_callees(node)
 
 
 def reopened_dataset(resource: tf.Tensor) -> tf.Tensor | None:

@@ -81,8 +81,13 @@ def _keeps_stream(source: Source, saved: Record, epoch: int) -> bool:
     return _had_one_pass_per_epoch(source, saved, epoch) and _is_rewritten_alike(source)
 
 
+def _shared_state(saved: Record) -> Record:
+    """Returns the record of the shuffles and variables that a function's epochs have in common."""
+    return saved.get("shared") or {"shuffles": [], "variables": []}
+
+
 def _had_one_pass_per_epoch(source: Source, saved: Record, epoch: int) -> bool:
-    shared = saved.get("shared") or {"shuffles": [], "variables": []}
+    shared = _shared_state(saved)
     # A shuffle that a function's epochs share must have been in each of them.
     others = [count for _, _, count in shared["shuffles"]]
     allowed = {0, epoch} if source.has_new_shuffles else {epoch}
@@ -110,17 +115,17 @@ def _is_random(node: graphs.Node, scope: graphs.Scope) -> bool:
 
 def _with_old_fields(target: Position, saved: Record, reader: Reader) -> Position:
     epoch = target.place.epoch
-    shared = saved.get("shared")
+    shared = _shared_state(saved)
     by_epoch: dict[int, list[Any]] = {}
-    for origin, _, value in shared["variables"] if shared else ():
+    for origin, _, value in shared["variables"]:
         by_epoch.setdefault(origin, []).append(value)
     rows: list[tuple[int, int, Any]] = []
     for origin, values in by_epoch.items():
         rows += _rows(reader, origin, values, only_shared=True)
     # Between a function's epochs, release 0.2 stored what the last one had left.
     is_after_epoch = reader.epochs.is_function and not saved.get("pipeline")
-    if values := saved.get("epoch_start") or []:
-        rows += _rows(reader, epoch - 1 if is_after_epoch else epoch, values)
+    if at_start := saved.get("epoch_start"):
+        rows += _rows(reader, epoch - 1 if is_after_epoch else epoch, at_start)
     first = [] if reader.epochs.is_function else _rows(reader, 0, saved["initial"])
     return target._replace(variables=rows, first_variables=first)
 

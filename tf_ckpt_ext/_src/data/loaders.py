@@ -27,8 +27,8 @@ class Loader(NamedTuple):
 def find_loaders(graph: graphs.Graph) -> list[Loader]:
     loaders = []
     for node, downstream in graph.stages:
-        seed = graph.constant(node, "seed2") if "Shuffle" in node.op else None
-        if seed is None or not 0 < seed < 1 << 32:
+        seed = graph.constant(node, "seed2")
+        if not graphs.is_shuffle(node) or seed is None or not 0 < seed < 1 << 32:
             continue
         if columns := _permuted_columns(graph, node, int(seed)):
             seed_node = dict(graphs.inputs(node))["seed2"]
@@ -38,8 +38,10 @@ def find_loaders(graph: graphs.Graph) -> list[Loader]:
 
 def constants_for(graph: graphs.Graph, seeds: Mapping[int, int]) -> dict[str, tf.Tensor]:
     """Returns the constants that loaders would have with other seeds. `seeds` is by the live."""
+    if not seeds:
+        return {}
     constants = {}
-    for loader in find_loaders(graph) if seeds else ():
+    for loader in find_loaders(graph):
         seed = seeds.get(loader.seed)
         if seed is None:
             continue
@@ -56,11 +58,10 @@ def _permuted_columns(graph: graphs.Graph, shuffle: graphs.Node, seed: int) -> l
     slices = []
     starts = []
     for stage in graph.upstream(shuffle):
-        constants = [graph.source(reference) for _, reference in graphs.inputs(stage)]
         if stage.op == "TensorSliceDataset":
-            slices += constants
+            slices += graph.input_nodes(stage)
         elif stage.op == "TensorDataset":
-            starts += constants
+            starts += graph.input_nodes(stage)
     if any(constant.op != "Const" for constant in slices + starts):
         return []
     if slices and _are_permuted_paths(graph, slices, seed):

@@ -15,6 +15,7 @@ from tf_ckpt_ext._src.data.entry import PassCounter, PassStart
 from tf_ckpt_ext._src.data.seeds import Seeds
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.random import stateless
+from tf_ckpt_ext._src.random.stateless import as_int64
 from tf_ckpt_ext._src.runtime import interrupts
 
 _CACHE = "_tf_ckpt_cache"  # On a cache of random data: what it follows from, and our own cache.
@@ -34,9 +35,7 @@ class Opener:
 
     def __post_init__(self) -> None:
         self._plan = self.source.plan_for(self.seeds)
-        self._repeats = []
-        if self.can_skip:
-            self._repeats = [node for node, _ in entry.reachable_repeats(self._plan.graph, 0)]
+        self._repeats = [node for node, _ in self._elements(0)]
         self._pass_lengths = {node.name: self._pass_length(node) for node in self._repeats}
         self._caches: dict[str, tf.Tensor] = {}
         self._functions: dict[bool, tf.types.experimental.ConcreteFunction] = {}
@@ -56,20 +55,23 @@ class Opener:
             counter = PassCounter(self._pass_lengths[node.name], known, element)
             counters[node.name] = counter
             first = counter.locate(element)
-            entrances.append(_as_tensors(first.number, element - first.element, counter.table))
+            offset = element - first.element
+            entrances.append(
+                entry.Entrance(as_int64(first.number), as_int64(offset), counter.table)
+            )
         is_counting = any(counter.table is not None for counter in counters.values())
         is_entered = bool(start) or is_counting
         if not is_entered and not self._plan.changed:
             return Opened(without_warm_start(self.source.dataset), counters)
         local: tf.data.Dataset = self.source.wrapping.local
         with tf.device(compat.variant(local).device):
-            arguments = _as_tensors(epoch, local_start), entrances if is_entered else []
+            arguments = as_int64(epoch), as_int64(local_start), entrances if is_entered else None
             if not self._functions:
                 self._build_caches(epoch)
             if is_entered not in self._functions:
                 build = tf.function(self._build, autograph=False)
-                self._functions[is_entered] = build.get_concrete_function(*arguments, is_entered)
-            variant = self._functions[is_entered](*arguments, is_entered)
+                self._functions[is_entered] = build.get_concrete_function(*arguments)
+            variant = self._functions[is_entered](*arguments)
             dataset = compat.VariantDataset(variant, local.element_spec)
             dataset = without_warm_start(dataset.with_options(compat.dataset_options(local)))
         return Opened(self.source.wrapping.wrap(dataset), counters)
@@ -84,6 +86,7 @@ class Opener:
         return self.can_skip and (is_known or len(passes) == len(self._repeats))
 
     def _elements(self, local_start: int) -> list[tuple[graphs.Node, int]]:
+        """Returns the repeats that can be entered, each with the element to enter it at."""
         if not self.can_skip:
             return []
         return list(entry.reachable_repeats(self._plan.graph, local_start))
@@ -95,16 +98,14 @@ class Opener:
         return int(tf.raw_ops.DatasetCardinality(input_dataset=source))
 
     def _build(
-        self, place: Sequence[tf.Tensor], entrances: Sequence[Sequence[tf.Tensor]], is_entered: bool
+        self, epoch: tf.Tensor, start: tf.Tensor, entrances: Sequence[entry.Entrance] | None
     ) -> tf.Tensor:
-        epoch, start = place
+        """Emits an epoch. Without `entrances`, one for each repeat, it is the whole epoch."""
         rewriter = rewrite.Rewriter(self._plan, self._parameters(), epoch)
-        if not is_entered:
+        if entrances is None:
             return rewriter.tensor(self._plan.graph.output.name)
-        by_name = {}
-        for node, entrance in zip(self._repeats, entrances, strict=True):
-            by_name[node.name] = entry.Entrance(*entrance)
-        return rewriter.dataset_from(start, by_name)
+        names = [node.name for node in self._repeats]
+        return rewriter.dataset_from(start, dict(zip(names, entrances, strict=True)))
 
     def _parameters(self) -> rewrite.Parameters:
         seed = self.seeds.seed
@@ -142,10 +143,6 @@ def with_fixed_seeds(source: Source) -> tf.data.Dataset:
     generators = tuple(stateless.salt(index) for index in range(len(live.generators)))
     seeds = Seeds(0, generators, live.cycle_lengths, (1,) * len(live.loaders))
     return Opener(source, seeds, rank=0, can_skip=False).open(0).dataset
-
-
-def _as_tensors(*values: int | tf.Tensor | None) -> tuple[tf.Tensor | None, ...]:
-    return tuple(stateless.as_int64(v) if isinstance(v, int) else v for v in values)
 
 
 def without_warm_start(dataset: tf.data.Dataset) -> tf.data.Dataset:

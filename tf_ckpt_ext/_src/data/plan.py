@@ -72,7 +72,7 @@ class Plan:
         return [length for _, length in self._cycles]
 
     def cycle_index(self, node: graphs.Node, scope: graphs.Scope) -> int | None:
-        """Returns an interleave's place in `cycle_lengths`, if it has the default."""
+        """Returns an interleave's index in `cycle_lengths`, if it has the default."""
         for index, (known, _) in enumerate(self._cycles):
             if known.name == node.name and known == node:
                 return index
@@ -86,6 +86,12 @@ class Plan:
             if graphs.stage_name(node) == "cache" and node.name in self.changed:
                 caches.append((node, downstream))
         return caches
+
+    def settle_split(self, base: graphs.Node) -> str | None:
+        """Fills the cache that a split rests on, if it can be, and returns its order's digest."""
+        if base.name not in self.bindings.stages or self.graph.is_endless(base):
+            return None
+        return splits.settle(self.bindings.stages[base.name])
 
     def find_obstacle(self) -> str | None:
         """Says why the pipeline cannot be rewritten, if it cannot."""
@@ -114,8 +120,9 @@ class Plan:
             return False
         if any(emit.varies(*pair) for pair in self.graph.called_by(node)):
             return False
-        captured = [name for names in graphs.captures(node).values() for name in names]
-        return scope is not self.graph or self.changed.isdisjoint(captured)
+        if scope is not self.graph:
+            return True
+        return all(self.changed.isdisjoint(names) for names in graphs.captures(node).values())
 
     def _emitted_sources(self, name: str) -> list[str]:
         """A stage is emitted anew if the pipeline is entered in its middle, but not its inputs."""
@@ -134,10 +141,10 @@ class Plan:
         known |= {node.name for node, _ in self._cycles} & self.bindings.default_cycles
         known |= self._constants.keys()
         # A snapshot's folder is named after its input's graph, which so must stay as it is.
-        snapshots = [node for node, _ in self.graph.stages if graphs.stage_name(node) == "snapshot"]
-        kept = set()
-        for base in [*self.split_bases, *snapshots]:
-            kept |= {stage.name for stage in self.graph.upstream(base)}
+        kept: set[str] = set()
+        for node, _ in self.graph.stages:
+            if graphs.stage_name(node) == "snapshot" or node in self.split_bases:
+                kept.update(stage.name for stage in self.graph.upstream(node))
         return emit.find_changed(self.graph, self.graph, known - kept, kept)
 
     def _find_unchanged_tensors(self) -> dict[str, tf.Tensor]:
@@ -146,8 +153,9 @@ class Plan:
             if name not in self.changed or self._is_generator(name):
                 tensors[name] = tensor
         for stage, _ in self.graph.stages:
-            sources = [self.graph.source(reference) for _, reference in graphs.inputs(stage)]
-            for source in [] if stage.name in tensors else sources:
+            if stage.name in tensors:
+                continue
+            for source in self.graph.input_nodes(stage):
                 if source is not None and _is_large_constant(source) and source.name not in tensors:
                     tensors[source.name] = self.graph.tensor(source)
         return {**tensors, **self._constants}
@@ -158,19 +166,20 @@ def _is_large_constant(node: graphs.Node) -> bool:
 
 
 def _group_generators(bindings: bindings_lib.Bindings) -> tuple[list[int], dict[int, int]]:
-    """Returns the generators' distinct seeds, and each one's place there by its handle's id."""
-    places: dict[int, int] = {}
+    """Returns the generators' distinct seeds, and each one's index there by its handle's id."""
+    seed_indices: dict[int, int] = {}
     by_handle = {}
     for variable in bindings.generators:
         seed = stateless.salt("generator", bindings_lib.seed_of(variable))
-        by_handle[id(variable.handle)] = places.setdefault(seed, len(places))
-    return list(places), by_handle
+        by_handle[id(variable.handle)] = seed_indices.setdefault(seed, len(seed_indices))
+    return list(seed_indices), by_handle
 
 
-def default_cycle_flags(graph: graphs.Graph, bindings: bindings_lib.Bindings) -> list[bool]:
-    """For each cycle length in a pipeline's description, whether the seeds have it instead."""
+def default_cycle_indices(graph: graphs.Graph, bindings: bindings_lib.Bindings) -> list[int]:
+    """Returns which of the cycle lengths in a pipeline's description the seeds have instead."""
     defaults = [node for node, _ in _find_default_cycles(graph, bindings)]
-    return [node in defaults for node, _ in description.interleaves(graph)]
+    interleaves = enumerate(description.interleaves(graph))
+    return [index for index, (node, _) in interleaves if node in defaults]
 
 
 def _find_default_cycles(

@@ -12,7 +12,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.data import advice, opener, traits
+from tf_ckpt_ext._src.data import advice, description, opener, traits
 from tf_ckpt_ext._src.data import seeds as seeds_lib
 from tf_ckpt_ext._src.data.cursor import DIGESTED, END, Cursor, Element, IteratorState, Place
 from tf_ckpt_ext._src.data.entry import PassCounter
@@ -57,7 +57,7 @@ class Reader:
         kind = "a function"
         if not self.epochs.is_function:
             source = self._checked_source(0)
-            kind = ".".join(name for name, _ in source.traits.description.get("stages", ()))
+            kind = description.chain_of(source.traits.description.get("stages", ()))
         self.own_seeds = seeds_lib.draw(kind)
         self._seeds: seeds_lib.Seeds | None = self.own_seeds
 
@@ -112,10 +112,11 @@ class Reader:
         if current.source.is_distributed and cluster.workers() > 1:
             return  # Looking ahead would take all the workers.
         length = int(current.source.cardinality())
-        if length != tf.data.UNKNOWN_CARDINALITY and length != current.cursor.place.position:
+        if length == tf.data.UNKNOWN_CARDINALITY:
+            if self._stores_state(current.source):
+                self._take_state(current)  # There is none to be had once it has looked ahead.
+        elif length != current.cursor.place.position:
             return
-        if length == tf.data.UNKNOWN_CARDINALITY and self._stores_state(current.source):
-            self._take_state(current)  # There is none to be had once it has looked ahead.
         if current.cursor.is_at_end():
             self._end_epoch()
 
@@ -155,17 +156,19 @@ class Reader:
         variables = self.epochs.variable_rows(epoch, self._writes_generators())
         start = 0 if target.state else max(0, target.place.position - DIGESTED)
         counters = None
-        is_repeatable = source.plan is None or not source.plan.changed or self._seeds is None
-        if self.epochs.takes_start and start and is_repeatable:
+        is_unchanged = source.plan is None or not source.plan.changed or self._seeds is None
+        if self.epochs.takes_start and start and is_unchanged:
             dataset = opener.without_warm_start(self.epochs.make(epoch, start).dataset)
         elif self._is_as_given(source):
             start = 0
             dataset = self._as_given(source)
         else:
             rewritten = self._opener_for(source, epoch)
-            if not rewritten.can_open_with(target.pass_starts):
+            if start and rewritten.can_open_with(target.pass_starts):
+                dataset, counters = rewritten.open(epoch, start, target.pass_starts)
+            else:
                 start = 0
-            dataset, counters = rewritten.open(epoch, start, target.pass_starts if start else ())
+                dataset, counters = rewritten.open(epoch)
         cursor = Cursor(dataset, Place(epoch, start), source.traits.cache_files)
         self._open = _OpenEpoch(source, cursor, variables, counters)
         if source.traits.has_side_effects:
@@ -220,8 +223,7 @@ class Reader:
     def _stores_state(self, source: Source) -> bool:
         """A run that has no seeds and came back by a state needs the next one too."""
         is_needed = self.wants_state or (self._seeds is None and self._last_state is not None)
-        is_possible = source.can_store_state and not source.traits.has_csv_header
-        return is_needed and is_possible and not self.epochs.takes_start
+        return is_needed and source.can_resume_from_state and not self.epochs.takes_start
 
     def _take_state(self, current: _OpenEpoch) -> None:
         """Keeps the last state instead, if TensorFlow has dropped a part of this one."""
@@ -238,7 +240,7 @@ class Reader:
         needs_shuffles = self._is_as_given(current.source) and pipeline_traits.reshuffles
         if needs_shuffles and not pipeline_traits.dropped_state.has_all_shuffles(data):
             return
-        if not pipeline_traits.dropped_state.would_hang(data):
+        if not pipeline_traits.dropped_state.would_hang(lambda: data):
             self._last_state = state
 
     def _needs_earlier_epochs(self) -> bool:
@@ -254,10 +256,9 @@ class Reader:
             return self._pending
         self._settle()
         current = self._open
-        is_made = not self.epochs.is_function or (
-            for_save and self.place.epoch == self._first_epoch
-        )
-        if self._seeds is not None and is_made:  # So that a save before any read has them all.
+        is_first_save = for_save and self.place.epoch == self._first_epoch
+        may_make_epoch = is_first_save or not self.epochs.is_function
+        if self._seeds is not None and may_make_epoch:  # So a save before any read has them all.
             self._seeds = self._seeds.extended_by(self.source.live_seeds())
         here = Position(self.place, self._seeds)
         if current is None:

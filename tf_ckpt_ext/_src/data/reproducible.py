@@ -61,19 +61,18 @@ def reproducible(dataset: tf.data.Dataset) -> tf.data.Dataset:
         result = result.apply(tf.data.experimental.assert_cardinality(local.cardinality()))
     result = wrapped.wrap(result.with_options(compat.dataset_options(local)))
     vars(result)["_tf_ckpt_original"] = dataset  # That keeps its Python functions alive.
-    is_v1 = isinstance(dataset, tf.compat.v1.data.Dataset)
-    if not is_v1:
-        return result
-    return compat.DatasetV1Adapter(result)
+    if isinstance(dataset, tf.compat.v1.data.Dataset):
+        return compat.DatasetV1Adapter(result)
+    return result
 
 
 def _plan_for(dataset: tf.data.Dataset) -> Plan | None:
     if not tf.executing_eagerly():
         return Plan(*bindings.inspect_symbolic(dataset))
-    graph, found = bindings.inspect_eager(dataset)
+    graph, live_objects = bindings.inspect_eager(dataset)
     if graph is None:
         return None
-    return Plan(graph, found)
+    return Plan(graph, live_objects)
 
 
 def _settle_splits(plan: Plan) -> None:
@@ -81,8 +80,7 @@ def _settle_splits(plan: Plan) -> None:
         if splits.lacks_seed(base, plan.graph):
             message = f"This dataset cannot be made reproducible: {splits.ADVICE}."
             raise errors.CheckpointError(message)._with_tf_types(ValueError)
-        if base.name in plan.bindings.stages and not plan.graph.is_endless(base):
-            splits.settle(plan.bindings.stages[base.name])
+        plan.settle_split(base)
 
 
 def _with_seeds(plan: Plan, spec: object) -> tf.data.Dataset:
@@ -122,7 +120,10 @@ def _seeds(plan: Plan) -> tf.data.Dataset:
         fixed = description.undescribed([*plan.generator_seeds, *plan.cycle_lengths], tf.int64)
         return tf.concat([[shared, own], fixed], 0)
 
-    drawn = _random(tf.raw_ops.RandomDataset, seed=seed or 0, seed2=0 if seed is None else 1)
+    if seed is None:  # With two zeros, TensorFlow draws its own.
+        drawn = _random(tf.raw_ops.RandomDataset, seed=0, seed2=0)
+    else:
+        drawn = _random(tf.raw_ops.RandomDataset, seed=seed, seed2=1)
     seeds = drawn.batch(2, drop_remainder=True).take(1).map(_plain(vector)).cache()
     if tf.executing_eagerly():
         list(seeds)  # So that an iterator has them in its state before it is read.
@@ -150,10 +151,10 @@ def _iterator_number(stamp: tf.Tensor) -> tf.Tensor:
         first, _ = rewrite.seeds_of_pass(seed, seed2, stateless.as_int64(0))
         return (stamp >= 0) & tf.not_equal(first, stamp)
 
-    first = stateless.as_int64(0)
-    return tf.while_loop(is_other, lambda n: [n + 1], [first], maximum_iterations=_MOST_ITERATORS)[
-        0
-    ]
+    (number,) = tf.while_loop(
+        is_other, lambda n: [n + 1], [stateless.as_int64(0)], maximum_iterations=_MOST_ITERATORS
+    )
+    return number
 
 
 def _random(op: Callable[..., tf.Tensor], **arguments: object) -> tf.data.Dataset:

@@ -49,19 +49,19 @@ def prepare(
             Position(place, target.seeds or reader.own_seeds, variables=target.variables)
         )
 
-    move = SeekPlan(
+    plan = SeekPlan(
         seek=functools.partial(_seek, reader, saved, target, None, _find_alone),
         restart=reader.restart,
         undo_from_here=reader.undo_from_here,
         restart_epoch=restart_epoch,
     )
     if source is None:
-        return move
-    move = move._replace(reads=source.bindings.variables)
+        return plan
+    plan = plan._replace(reads=source.bindings.variables)
     if source.is_distributed:
-        return _together(move, reader, saved, target, source, options, name)
+        return _together(plan, reader, saved, target, source, options, name)
     seek = functools.partial(_seek, reader, saved, target, source, _find_alone)
-    return move._replace(seek=seek, change=_compare(saved, target, source, options, name))
+    return plan._replace(seek=seek, change=_compare(saved, target, source, options, name))
 
 
 def _compare(
@@ -106,7 +106,7 @@ def _seek(
 
 def _can_load_state(saved: Record, target: Position, source: Source) -> bool:
     fits = description.state_fits(saved.get("pipeline") or {}, source.describe(target.seeds))
-    return fits and source.can_store_state and not source.traits.has_csv_header
+    return fits and source.can_resume_from_state
 
 
 def _misplaced(reader: Reader, saved: Record, source: Source | None) -> PipelineDiff | None:
@@ -128,7 +128,7 @@ def _misplaced(reader: Reader, saved: Record, source: Source | None) -> Pipeline
 
 
 def _together(
-    move: SeekPlan,
+    plan: SeekPlan,
     reader: Reader,
     saved: Record,
     target: Position,
@@ -140,7 +140,7 @@ def _together(
     layout = workers.layout_change(saved.get("pipeline") or {}, source.describe(None))
     rows = saved.get("rows")
     if layout and rows is None:
-        return move._replace(change=PipelineDiff([layout]))
+        return plan._replace(change=PipelineDiff([layout]))
     rows = rows or []
     if layout or not saved["is_own"]:
         target = target._replace(pass_starts=())
@@ -160,7 +160,7 @@ def _together(
             return workers.compare(rows, reader.recent, layout) or change
         return change
 
-    return move._replace(seek=seek)
+    return plan._replace(seek=seek)
 
 
 def _is_ignored(change: PipelineDiff, options: RestoreOptions) -> bool:

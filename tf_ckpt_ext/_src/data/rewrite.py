@@ -140,7 +140,7 @@ class Rewriter(emit.Emitter):
         arguments["seed"] = [as_int64(seeds[0])]
         arguments["seed2"] = [as_int64(seeds[1])]
         attributes = {name: node.attr[name] for name in _STRUCTURE}
-        if "Shuffle" in node.op:
+        if graphs.is_shuffle(node):
             attributes["reshuffle_each_iteration"] = _AttrValue(b=False)
         return _create(_FIXED_SEED_OPS.get(node.op, node.op), arguments, attributes)
 
@@ -148,7 +148,7 @@ class Rewriter(emit.Emitter):
         self, node: graphs.Node, frame: Frame, key: Key, start: tf.Tensor | None
     ) -> tf.Tensor:
         """Builds each pass anew from its number, so that no counter outlives a pass."""
-        source, count_reference = [reference for _, reference in graphs.inputs(node)]
+        source, count_reference = graphs.references(node)
         count = self._value(count_reference, frame, key)
         entrance = None if start is None else self._entrances[node.name]
         first = as_int64(0) if entrance is None else entrance.first_pass
@@ -229,13 +229,12 @@ class Rewriter(emit.Emitter):
         arguments["input_dataset"] = [compat.variant(numbered)]
         arguments["other_arguments"] = function.captured_inputs
         attributes = dict(node.attr)
-        attributes["f" if "f" in attributes else "predicate"] = _AttrValue(
-            func={"name": function.name}
-        )
         attributes["Targuments"] = _type_list([t.dtype for t in function.captured_inputs])
-        if graphs.stage_name(node) not in FILTERS:
-            return _create(node.op, arguments, attributes)
-        return _without_numbers(node, arguments, attributes, numbered)
+        if graphs.stage_name(node) in FILTERS:
+            attributes["predicate"] = _AttrValue(func={"name": function.name})
+            return _without_numbers(node, arguments, attributes)
+        attributes["f"] = _AttrValue(func={"name": function.name})
+        return _create(node.op, arguments, attributes)
 
 
 def input_of_cache(
@@ -248,8 +247,8 @@ def input_of_cache(
     names = [cache.name for cache, _ in plan.caches]
     index = names.index(node.name)
     salt = stateless.salt("cache", index)  # Its sites are numbered apart from the others.
-    is_before_shard = "shard" in plan.caches[index][1]
-    if is_before_shard:
+    _, downstream = plan.caches[index]
+    if "shard" in downstream:
         own_seed = parameters.shared_seed
     else:
         own_seed = parameters.own_seed
@@ -284,7 +283,7 @@ def _is_random_dataset(reference: str, frame: Frame) -> bool:
 def _extra_openings(repeat: graphs.Node, scope: graphs.Scope) -> int:
     """TensorFlow opens the input once too often, unless it fuses or removes the repeat."""
     source = scope.source(repeat.input[0])
-    is_fused = source is not None and "Shuffle" in source.op
+    is_fused = source is not None and graphs.is_shuffle(source)
     if is_fused or scope.constant(repeat, "count") == 1:
         return 0
     return 1
@@ -307,7 +306,6 @@ def _without_numbers(
     node: graphs.Node,
     arguments: dict[str, list[tf.Tensor]],
     attributes: dict[str, tf.compat.v1.AttrValue],
-    numbered: tf.data.Dataset,
 ) -> tf.Tensor:
     """Builds a stage that passes its input's elements on, and then takes their numbers off."""
     spec = (*graphs.flat_spec(node), tf.TensorSpec([], tf.int64))

@@ -68,8 +68,13 @@ class Source:
 
     @property
     def can_store_state(self) -> bool:
-        writes = any(not bindings_lib.is_generator(v) for v in self.bindings.written)
-        return self.traits.is_serializable and not writes
+        """Whether TensorFlow can serialize all that an iterator of it depends on."""
+        writes_only_generators = all(map(bindings_lib.is_generator, self.bindings.written))
+        return self.traits.is_serializable and writes_only_generators
+
+    @property
+    def can_resume_from_state(self) -> bool:
+        return self.can_store_state and not self.traits.has_csv_header
 
     def live_seeds(self) -> Seeds:
         """Returns what this process would use, had it no checkpoint."""
@@ -109,9 +114,10 @@ class Source:
         if seeds is not None and self.plan is not None and self._graph is not None:
             if constants := loaders.constants_for(self._graph, self._other_loader_seeds(seeds)):
                 described.update(description.describe(self._graph.with_constants(constants)))
-            is_default = plan_lib.default_cycle_flags(self._graph, self.bindings)
-            cycles = zip(described["cycles"], is_default, strict=True)
-            described["cycles"] = [_DEFAULT_CYCLE if flag else cycle for cycle, flag in cycles]
+            default_cycles = plan_lib.default_cycle_indices(self._graph, self.bindings)
+            described["cycles"] = list(described["cycles"])
+            for index in default_cycles:
+                described["cycles"][index] = _DEFAULT_CYCLE
         described["element_type"] = description.element_type(self.wrapping.described.element_spec)
         if self.is_distributed:
             described["workers"] = cluster.workers()
@@ -120,14 +126,16 @@ class Source:
 
     def split_orders(self) -> list[str]:
         """Returns a name for each order that a split rests on. A cache is filled for that."""
+        plan = self.plan
+        if plan is None:
+            return []
         orders = []
-        for base in self.plan.split_bases if self.plan else ():
-            assert self.plan is not None
-            stage = self.plan.bindings.stages.get(base.name, self.wrapping.described)
-            if splits.lacks_seed(base, self.plan.graph):
+        for base in plan.split_bases:
+            if splits.lacks_seed(base, plan.graph):
+                stage = plan.bindings.stages.get(base.name, self.wrapping.described)
                 orders.append(splits.token_of(stage))
-            elif base.name in self.plan.bindings.stages and not self.plan.graph.is_endless(base):
-                orders.append(splits.settle(stage))
+            elif digest := plan.settle_split(base):
+                orders.append(digest)
         return orders
 
     @property
@@ -138,7 +146,8 @@ class Source:
     def split_changes(self, seeds: Seeds | None, orders: list[str] | None) -> list[str]:
         """Says why held-out rows would be trained on, in a run with these seeds and orders."""
         changes = []
-        for loader, seed in zip(self._loaders, seeds.loaders if seeds else (), strict=False):
+        saved_seeds = seeds.loaders if seeds else ()
+        for loader, seed in zip(self._loaders, saved_seeds, strict=False):
             if loader.is_split and seed != loader.seed:
                 changes.append(
                     "a split, as by take or skip, rests on the order of a loader of Keras, so "

@@ -39,21 +39,21 @@ def is_split(downstream: Sequence[str]) -> bool:
 def find_bases(graph: graphs.Graph) -> list[graphs.Node]:
     """Returns the fixed shuffles without a seed, and the cached shuffles, that a split is of."""
     bases = []
-    for node, downstream in graph.stages:
-        if not is_split(downstream):
-            continue
-        if "Shuffle" in node.op and not exactness.reshuffles(node):
-            if exactness.lacks_seed(node, graph):
-                bases.append(node)
-        elif graphs.stage_name(node) == "cache":
-            shuffles = [inner for inner in graph.upstream(node) if "Shuffle" in inner.op]
-            if any(_varies(shuffle, graph) for shuffle in shuffles):
-                bases.append(node)
+    for stage, downstream in graph.stages:
+        if is_split(downstream) and _fixes_a_drawn_order(stage, graph):
+            bases.append(stage)
     return bases
 
 
-def _varies(shuffle: graphs.Node, graph: graphs.Graph) -> bool:
-    return exactness.reshuffles(shuffle) or exactness.lacks_seed(shuffle, graph)
+def _fixes_a_drawn_order(stage: graphs.Node, graph: graphs.Graph) -> bool:
+    if graphs.is_shuffle(stage):
+        return not exactness.reshuffles(stage) and exactness.lacks_seed(stage, graph)
+    if graphs.stage_name(stage) != "cache":
+        return False
+    for source in graph.upstream(stage):
+        if graphs.is_shuffle(source) and exactness.varies_its_order(source, graph):
+            return True
+    return False
 
 
 def lacks_seed(base: graphs.Node, graph: graphs.Graph) -> bool:

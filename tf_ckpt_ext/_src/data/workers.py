@@ -18,19 +18,25 @@ _MODULUS = 1 << 64
 def sum_of_rows(element: Element) -> int:
     """A digest of this worker's rows, such that those of all workers add up to the global one."""
     total = 0
-    for place, leaf in enumerate(tf.nest.flatten(element)):
-        for part in leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]:
-            if isinstance(part, tf.Tensor):
-                rows = part
-            else:
-                rows = getattr(part, "flat_values", None)
-            if rows is None:
-                rows = getattr(part, "values", None)
-            if rows is not None and rows.dtype.is_numpy_compatible and rows.shape.num_elements():
-                with tf.device("CPU:0"):
-                    digests = tf.fingerprint(rows if rows.shape.rank else rows[None]).numpy()
-                total += (2 * place + 1) * int(digests.view("<u8").sum(dtype=np.uint64))
+    for index, leaf in enumerate(tf.nest.flatten(element)):
+        parts = leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
+        for part in parts:
+            total += (2 * index + 1) * _sum_of_fingerprints(part)
     return total % _MODULUS
+
+
+def _sum_of_fingerprints(part: object) -> int:
+    """Of a tensor's rows, or of the values of a ragged or a sparse one."""
+    rows = part
+    if not isinstance(part, tf.Tensor):
+        rows = getattr(part, "flat_values", getattr(part, "values", None))
+    if not isinstance(rows, tf.Tensor) or not rows.dtype.is_numpy_compatible:
+        return 0
+    if not rows.shape.num_elements():
+        return 0
+    with tf.device("CPU:0"):
+        fingerprints = tf.fingerprint(rows if rows.shape.rank else rows[None]).numpy()
+    return int(fingerprints.view("<u8").sum(dtype=np.uint64))
 
 
 def added_up(of_workers: Sequence[Sequence[int]]) -> list[int]:
@@ -72,16 +78,20 @@ def agreed(find: Callable[[], PipelineDiff | None]) -> PipelineDiff | None:
     """
     if cluster.workers() == 1:
         return find()
-    findings = cluster.gather("data", lambda: (change := find()) and change[:3])
-    changes = {rank: PipelineDiff(*change) for rank, change in enumerate(findings) if change}
-    is_common = all(change == findings[0] for change in findings)
-    reasons = [
-        reason if is_common else f"on worker {rank}, {reason}"
-        for rank, change in changes.items()
-        for reason in change.reasons
-    ]
-    can_ignore = all(change.can_ignore for change in changes.values())
-    obstacle = max((change.restart_obstacle for change in changes.values()), default="")
-    if not changes:
+
+    def find_as_json() -> Sequence[object]:
+        change = find()
+        if change is None:
+            return [[], True, ""]
+        return [list(change.reasons), change.can_ignore, change.restart_obstacle]
+
+    findings = cluster.gather("data", find_as_json)
+    is_common = findings.count(findings[0]) == len(findings)
+    reasons_by_rank, can_ignore, obstacles = zip(*findings, strict=True)
+    reasons = []
+    for rank, own_reasons in enumerate(reasons_by_rank):
+        where = "" if is_common else f"on worker {rank}, "
+        reasons += [where + reason for reason in own_reasons]
+    if not reasons:
         return None
-    return PipelineDiff(list(dict.fromkeys(reasons)), can_ignore, obstacle)
+    return PipelineDiff(list(dict.fromkeys(reasons)), all(can_ignore), max(obstacles))
