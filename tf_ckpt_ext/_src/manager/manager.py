@@ -62,7 +62,7 @@ def _check_retention(
 
 def _objects_under(checkpoint: tf.train.Checkpoint) -> Iterator[object]:
     for node in object_graph.walk(checkpoint):
-        yield node.obj.original if isinstance(node.obj, children.StandIn) else node.obj
+        yield children.original_of(node.obj)
 
 
 def _say(line: str) -> None:

@@ -76,6 +76,13 @@ class StandIn(compat.Trackable):
         return self.children
 
 
+def original_of(node: compat.Trackable) -> Any:
+    """Returns the user's object for a node, which may be a stand-in for it."""
+    if type(node) is StandIn:
+        return node.original
+    return node
+
+
 def is_container(obj: object) -> bool:
     return isinstance(obj, StandIn | compat.TrackableDataStructure | tuple | dict)
 
@@ -170,7 +177,7 @@ def _appended(optimizer: compat.KerasOptimizer, tracked: Children) -> Children:
 
 def _reached(nodes: Iterable[compat.Trackable]) -> Iterator[int]:
     for node in nodes:
-        yield id(node.original if type(node) is StandIn else node)
+        yield id(original_of(node))
         if type(node) is StandIn or isinstance(node, compat.TrackableDataStructure):
             yield from _reached(children(node).values())
 

@@ -40,6 +40,10 @@ class SavedGraph:
     def keys(self, node_id: int) -> list[str]:
         return [attribute.checkpoint_key for attribute in self.nodes[node_id].attributes]
 
+    def variable_name(self, node_id: int) -> str:
+        """Returns the name that a node's variable had in the program that saved it."""
+        return self.nodes[node_id].attributes[0].full_name
+
     def vocabulary_key(self, node_id: int) -> str:
         """Returns where a layer's words are stored. Empty if it had none."""
         vocabulary = self.identity.vocabularies.get(node_id)
@@ -80,7 +84,7 @@ class SavedGraph:
 
     def describe(self, node_id: int) -> str:
         """Returns a node with values, as the user knows it and as the file does."""
-        return naming.describe(self.nodes[node_id].attributes[0].full_name, self.path(node_id))
+        return naming.describe(self.variable_name(node_id), self.path(node_id))
 
     def is_incidental(self, node_id: int) -> bool:
         """A seed or the save counter, which nobody misses where nothing takes it."""

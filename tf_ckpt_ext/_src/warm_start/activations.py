@@ -16,15 +16,19 @@ _ALIASES = {"swish": "silu", "hard_swish": "hard_silu"}
 def differences(
     saved: Configs, keras_version: str, model: object, sources: Mapping[Weight, Weight]
 ) -> list[str]:
-    """Returns a sentence for each. `sources` has the file's weight for each that is loaded."""
+    """Returns a sentence for each other activation. `sources` has each loaded weight's source."""
     if saved.root is None:
         return []
     pairs = {id(layer): (config, layer) for config, layer in _weightless_pairs(saved.root, model)}
     for weight, source in sources.items():
-        if (config := saved.holder_of(source.key)) and weight.parent:
+        config = saved.holder_of(source.key)
+        if config and weight.parent:
             pairs[id(weight.parent.obj)] = (config, weight.parent.obj)
     is_keras_2 = keras_version.startswith(("1.", "2."))
-    return [line for pair in pairs.values() for line in _compare(*pair, is_keras_2=is_keras_2)]
+    sentences: list[str] = []
+    for config, layer in pairs.values():
+        sentences += _compare(config, layer, is_keras_2=is_keras_2)
+    return sentences
 
 
 def _weightless_pairs(

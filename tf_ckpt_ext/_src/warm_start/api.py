@@ -86,10 +86,12 @@ def warm_start(
         ValueError: `source`, `rename` or `optimizer` is given with a dict, or there is no path.
         TypeError: `source` or a key of `rename` is not a name.
     """
-    paths = list(map(files.user_path, [path] if isinstance(path, files.Path) else path))
-    is_one = isinstance(skip, (str, tf.Module, compat.AnyLayer, *variables.KINDS))
-    patterns = [skip] if is_one else list(skip)
-    request = _Request(target, source, rename or {}, patterns, cast, resize, optimizer, dry_run)
+    if isinstance(path, files.Path):
+        path = [path]
+    if isinstance(skip, (str, tf.Module, compat.AnyLayer, *variables.KINDS)):
+        skip = [skip]
+    paths = [files.user_path(each) for each in path]
+    request = _Request(target, source, rename or {}, list(skip), cast, resize, optimizer, dry_run)
     _check_arguments(request, paths)
 
     average = Average(len(paths))
@@ -156,12 +158,16 @@ def _check_arguments(request: _Request, paths: Sequence[str]) -> None:
     target, source, rename, *_ = request
     if not paths:
         raise ValueError("The list of paths is empty, so there is nothing to average.")
-    if isinstance(target, Mapping) and (source or rename or request.optimizer is not None):
-        raise ValueError(
-            "A dict says itself what goes where: leave out source, rename and optimizer."
-        )
-    given = target if isinstance(target, Mapping) else rename
-    for name in ["" if source is None else source, *given]:
+    names = list(rename)
+    if isinstance(target, Mapping):
+        if source or rename or request.optimizer is not None:
+            raise ValueError(
+                "A dict says itself what goes where: leave out source, rename and optimizer."
+            )
+        names = list(target)
+    if source is not None:
+        names.insert(0, source)
+    for name in names:
         if not isinstance(name, str):
             raise TypeError(
                 f"source, and the keys of rename or of a dict, are names in the file, and {name!r} "
@@ -203,10 +209,10 @@ def _checked(planner: Planner) -> plan_lib.Plan:
 
 
 def _report(planner: Planner, last: Bundle) -> WarmStartReport:
-    loaded = {
-        item.target.name: "; ".join([item.source, *(step.note for step in item.conversions)])
-        for item in planner.items
-    }
+    loaded = {}
+    for item in planner.items:
+        notes = [conversion.note for conversion in item.conversions]
+        loaded[item.target.name] = "; ".join([item.source, *notes])
     remarks = list(planner.other_activations)
     if remarks:
         logging.warning(
@@ -215,8 +221,7 @@ def _report(planner: Planner, last: Bundle) -> WarmStartReport:
             text.printable(text.some(remarks, 6, " ")),
         )
     if planner.bundle is last:
-        keys = {request.key for item in planner.items for request in item.requests}
-        remarks += moving_averages.remarks(keys, last.entries, planner.graph)
+        remarks += moving_averages.remarks(planner.used_keys(), last.entries, planner.graph)
     else:
         remarks.append(
             "The run has finished. These are the final weights that tce.fit returned, from "

@@ -12,6 +12,8 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saveables import variables
 
+_Dense = compat.keras_class("layers.Dense")
+_Flatten = compat.keras_class("layers.Flatten")
 RowMapping = tuple[np.ndarray, np.ndarray]  # Rows of the live weight, and the stored row for each.
 
 
@@ -24,26 +26,31 @@ class Axes(NamedTuple):
 def describe_resized(
     objects: Sequence[object], resized: Collection[int]
 ) -> Iterator[tuple[int, Axes]]:
-    """For the weights of the layers among `objects`. Both go by the ids of the weights."""
+    """Yields the axes of each weight in a layer that is resized. Weights go by their ids."""
     for layer in objects:
-        if not isinstance(layer, compat.AnyLayer) or not _has_any(layer, resized):
-            continue
-        cell = getattr(layer, "cell", layer)
-        recurrent: Any = getattr(cell, "recurrent_kernel", None)
-        if variables.is_variable(recurrent):
-            gates = recurrent.shape[-1] // recurrent.shape[-2]
+        if isinstance(layer, compat.AnyLayer) and _has_any(layer, resized):
+            yield from _describe_layer(layer, objects, resized)
+
+
+def _describe_layer(
+    layer: tf.keras.layers.Layer, objects: Sequence[object], resized: Collection[int]
+) -> Iterator[tuple[int, Axes]]:
+    recurrent: Any = getattr(getattr(layer, "cell", layer), "recurrent_kernel", None)
+    gates = 1
+    if variables.is_variable(recurrent):
+        gates = recurrent.shape[-1] // recurrent.shape[-2]
+    if compat.inbound_nodes(layer):
+        joiner = _joiner_before(layer, resized)
+    else:
+        joiner = _possible_flatten(layer, objects, resized)
+    if not joiner and gates <= 1:
+        return
+    for weight in layer.weights:
+        is_bias = len(weight.shape) <= 1 and _mixes_features(layer)
+        if is_bias or weight is recurrent:  # Its rows are not the layer's inputs.
+            yield id(weight), Axes(gates=gates)
         else:
-            gates = 1
-        if compat.inbound_nodes(layer):
-            joiner = _joiner_before(layer, resized)
-        else:
-            joiner = _possible_flatten(layer, objects, resized)
-        if joiner or gates > 1:
-            for weight in layer.weights:
-                reads_input = weight is not recurrent and (
-                    len(weight.shape) > 1 or not _mixes_features(layer)
-                )
-                yield id(weight), Axes(None, gates, joiner if reads_input else "")
+            yield id(weight), Axes(gates=gates, joined_by=joiner)
 
 
 def _has_any(layer: tf.keras.layers.Layer, weights: Collection[int]) -> bool:
@@ -56,12 +63,12 @@ def _mixes_features(layer: tf.keras.layers.Layer) -> bool:
 
 def _joiner_before(layer: tf.keras.layers.Layer, resized: Collection[int]) -> str:
     """Looks back through the layers that leave each feature in its place."""
-    for call in _sources(p for own in compat.inbound_nodes(layer) for p in own.parent_nodes):
+    for call in _unmixed_sources(calls_before(layer)):
         operation = compat.operation_of(call)
         kind = type(operation).__name__
         if kind == "Concatenate":  # Its last operand may grow.
-            earlier = map(compat.operation_of, _sources(call.parent_nodes[:-1]))
-            has_moved = any(_has_any(other, resized) for other in earlier)
+            earlier = _unmixed_sources(call.parent_nodes[:-1])
+            has_moved = any(_has_any(compat.operation_of(other), resized) for other in earlier)
         elif kind in ("Flatten", "Reshape"):
             has_moved = _long_axes(call.input_tensors) > _long_axes(call.output_tensors)
         else:
@@ -73,29 +80,38 @@ def _joiner_before(layer: tf.keras.layers.Layer, resized: Collection[int]) -> st
 
 def _possible_flatten(layer: Any, objects: Sequence[Any], resized: Collection[int]) -> str:
     """In a subclass, a Dense may follow any Flatten, unless it fits a layer that grows with it."""
-    flattens = [obj for obj in objects if isinstance(obj, compat.keras_class("layers.Flatten"))]
-    if not flattens or not isinstance(layer, compat.keras_class("layers.Dense")):
+    flattens = [obj for obj in objects if isinstance(obj, _Flatten)]
+    if not flattens or not isinstance(layer, _Dense):
         return ""
-    others = []
-    for obj in objects:
-        if isinstance(obj, compat.keras_class("layers.Dense")) and obj is not layer:
-            others.append(obj)
-    widths = {other.units for other in others if _has_any(other, resized)}
-    if layer.weights[0].shape[0] in widths:
-        return ""
+    for other in objects:
+        is_resized = isinstance(other, _Dense) and _has_any(other, resized)
+        if is_resized and other is not layer and other.units == layer.weights[0].shape[0]:
+            return ""
     return flattens[0].name
+
+
+def calls_before(layer: tf.keras.layers.Layer) -> list[Any]:
+    """Returns the calls whose outputs a layer takes, in a functional model."""
+    calls = []
+    for own_call in compat.inbound_nodes(layer):
+        calls += own_call.parent_nodes
+    return calls
 
 
 def feeders(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
     """Returns the layers whose features reach `layer` unmixed, in a functional model."""
-    parents = (parent for call in compat.inbound_nodes(layer) for parent in call.parent_nodes)
-    return list(map(compat.operation_of, _sources(parents)))
+    return [compat.operation_of(call) for call in _unmixed_sources(calls_before(layer))]
 
 
-def _sources(calls: Iterable[Any]) -> Iterator[Any]:
-    return walk.reachable(
-        calls, lambda call: () if _mixes_features(compat.operation_of(call)) else call.parent_nodes
-    )
+def _unmixed_sources(calls: Iterable[Any]) -> Iterator[Any]:
+    """Yields `calls` and those before them, back to the first that mixes its features."""
+
+    def operands(call: Any) -> Sequence[Any]:
+        if _mixes_features(compat.operation_of(call)):
+            return ()
+        return call.parent_nodes
+
+    return walk.reachable(calls, operands)
 
 
 def _long_axes(tensors: object) -> int:

@@ -6,13 +6,23 @@ import collections
 import itertools
 import re
 from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import NamedTuple
 
 from tf_ckpt_ext._src.objects import wiring
 from tf_ckpt_ext._src.warm_start.trees import Layout, Unit, stem
 
 Pair = tuple[Unit, Unit]  # The file's layer, and the program's.
+_NUMBERED_NAME = re.compile(r"(.+?)(?:_(\d+))?")
 # The order of their operands says nothing. Keras 2 has one class for all ops.
 _SYMMETRIC = ("Add", "Average", "Maximum", "Minimum", "Multiply", "TFOpLambda")
+
+
+class _Serials(NamedTuple):
+    """Keras's automatic names for a pair of layers: dense_2 and dense_7 are ("dense", 2, 7)."""
+
+    stem: str
+    saved: int
+    live: int
 
 
 def signatures(model: Unit) -> dict[str, Hashable]:
@@ -21,40 +31,45 @@ def signatures(model: Unit) -> dict[str, Hashable]:
     Two models give the same signatures if they differ only in weightless layers with one input.
     """
     weighted = {part.name for part in model.parts}
-    above: dict[int, int] = {}
-    stands_for: list[int] = []
+    upstream: dict[int, int] = {}  # By call: a hash of it and of all that leads to it.
+    stands_for: list[int] = []  # By call: itself, or its operand if it is passed over.
     uses = collections.defaultdict(list)
-    for number, call in enumerate(model.wiring):
+    for call_id, call in enumerate(model.wiring):
         operands = [stands_for[operand] for operand in call.operands]
         if len(set(operands)) == 1 and call.name and call.name not in weighted:
             stands_for.append(operands[0])
             continue
-        stands_for.append(number)
-        ports = [0 if call.class_name in _SYMMETRIC else port for port in range(len(operands))]
-        label = _label(call, number, weighted)
-        above[number] = hash((label, *sorted(zip(ports, map(above.get, operands), strict=True))))
-        for port, operand in zip(ports, operands, strict=True):
-            uses[operand].append((port, number))
-    around: dict[int, int] = {}
+        stands_for.append(call_id)
+        inputs = []
+        for position, operand in enumerate(operands):
+            port = 0 if call.class_name in _SYMMETRIC else position
+            inputs.append((port, upstream[operand]))
+            uses[operand].append((port, call_id))
+        upstream[call_id] = hash((_label(call, call_id, weighted), *sorted(inputs)))
+
+    both_ways: dict[int, int] = {}
     by_name: dict[str, list[int]] = collections.defaultdict(list)
-    for number in reversed(above):
-        below = sorted((port, around[user]) for port, user in uses[number])
-        around[number] = hash((above[number], *below))
-        by_name[model.wiring[number].name].append(around[number])
+    for call_id in reversed(upstream):
+        downstream = sorted((port, both_ways[user]) for port, user in uses[call_id])
+        both_ways[call_id] = hash((upstream[call_id], *downstream))
+        by_name[model.wiring[call_id].name].append(both_ways[call_id])
     return {name: tuple(sorted(by_name[name])) for name in weighted & by_name.keys()}
 
 
-def _label(call: wiring.LayerCall, number: int, weighted: Collection[str]) -> Hashable:
+def _label(call: wiring.LayerCall, call_id: int, weighted: Collection[str]) -> Hashable:
     if call.class_name != wiring.INPUT:
         return call.name in weighted
     if stem(call.name) in ("input", "inputlayer"):
-        return "input", number
+        return "input", call_id
     return call.name
 
 
 def in_wired_order(model: Unit, layers: Sequence[Unit]) -> list[Unit]:
-    order = {call.name: position for position, call in reversed(list(enumerate(model.wiring)))}
-    return sorted(layers, key=lambda layer: order.get(layer.name, len(model.wiring)))
+    """Sorts layers by their first call."""
+    first_calls: dict[str, int] = {}
+    for call_id, call in enumerate(model.wiring):
+        first_calls.setdefault(call.name, call_id)
+    return sorted(layers, key=lambda layer: first_calls.get(layer.name, len(model.wiring)))
 
 
 def may_be_reordered(saved: Unit, live: Unit) -> bool:
@@ -65,7 +80,9 @@ def may_be_reordered(saved: Unit, live: Unit) -> bool:
     return bool(live.wiring) or is_list or saved.layout is Layout.TRAINABLE_FIRST
 
 
-def doubtful(saved: Unit, live: Unit, pairs: Sequence[Pair], is_edited: bool) -> list[list[Pair]]:
+def doubtful_groups(
+    saved: Unit, live: Unit, pairs: Sequence[Pair], is_edited: bool
+) -> list[list[Pair]]:
     """The groups of like layers that may have been mixed up in `pairs`, each as its best guess.
 
     Their order is trusted if Keras's automatic names show that they were also made in that order.
@@ -99,40 +116,51 @@ def _like_layers(pairs: Sequence[Pair], is_edited: bool) -> list[list[Pair]]:
     return list(groups.values())
 
 
-def _were_made_in_one_order(
-    one: tuple[str, int, int] | None, other: tuple[str, int, int] | None
-) -> bool | None:
+def _were_made_in_one_order(one: _Serials | None, other: _Serials | None) -> bool | None:
     """Compares the serials of two pairs. Returns None if they do not tell."""
-    if one and other and one[0] == other[0]:
-        return (one[1] < other[1]) == (one[2] < other[2])
+    if one and other and one.stem == other.stem:
+        return (one.saved < other.saved) == (one.live < other.live)
     return None
 
 
 def _parallel(calls: wiring.Wiring) -> Callable[[str, str], bool]:
-    """Tells whether Keras could list two layers in either order."""
-    earlier: list[Collection[str]] = []
-    before: dict[str, set[str]] = {}  # Before each of the layer's calls.
+    """Returns a function that tells whether Keras could list two layers in either order."""
+    before_call: list[set[str]] = []
+    before_layer: dict[str, set[str]] = {}  # What comes before every call of the layer.
     for call in calls:
-        names = {calls[n].name for n in call.operands}.union(*(earlier[n] for n in call.operands))
-        earlier.append(names)
-        before[call.name] = before.get(call.name, names) & names
-    return lambda one, other: one not in before.get(other, ()) and other not in before.get(one, ())
+        names: set[str] = set()
+        for operand in call.operands:
+            names |= {calls[operand].name, *before_call[operand]}
+        before_call.append(names)
+        before_layer[call.name] = before_layer.get(call.name, names) & names
+
+    def are_parallel(one: str, other: str) -> bool:
+        return one not in before_layer.get(other, ()) and other not in before_layer.get(one, ())
+
+    return are_parallel
 
 
-def _serials(old: Unit, new: Unit) -> tuple[str, int, int] | None:
-    """The name that Keras has given to both layers, and how many of that name came before each."""
-    first_owners = (unit.all_weights[0].variable_name.split("/")[-2:-1] for unit in (old, new))
-    for names in ([old.name, new.name], list(itertools.chain(*first_owners))):
-        matches = [re.fullmatch(r"(.+?)(?:_(\d+))?", name) for name in names]
-        if len(matches) == 2 and matches[0] and matches[1] and matches[0][1] == matches[1][1]:
-            return matches[0][1], int(matches[0][2] or 0), int(matches[1][2] or 0)
-    return None
+def _serials(old: Unit, new: Unit) -> _Serials | None:
+    """Goes by the layers' own names, or else by those in the paths of their first weights."""
+    return _parse_names(old.name, new.name) or _parse_names(_first_owner(old), _first_owner(new))
+
+
+def _first_owner(unit: Unit) -> str:
+    scope = unit.all_weights[0].variable_name.rpartition("/")[0]
+    return scope.rpartition("/")[2]
+
+
+def _parse_names(saved_name: str, live_name: str) -> _Serials | None:
+    saved = _NUMBERED_NAME.fullmatch(saved_name)
+    live = _NUMBERED_NAME.fullmatch(live_name)
+    if not (saved and live and saved[1] == live[1]):
+        return None
+    return _Serials(saved[1], int(saved.groups("0")[1]), int(live.groups("0")[1]))
 
 
 def _in_made_order(pairs: list[Pair]) -> list[Pair]:
-    serials = [_serials(*pair) or ("", 0, 0) for pair in pairs]
-    sides = [
-        [pairs[n][side] for n in sorted(range(len(pairs)), key=lambda n: serials[n][side + 1])]
-        for side in (0, 1)
-    ]
-    return list(zip(*sides, strict=True))
+    """Pairs the same layers anew: the first that was made with the first, and so on."""
+    serials = {pair: _serials(*pair) or _Serials("", 0, 0) for pair in pairs}
+    by_saved = sorted(pairs, key=lambda pair: serials[pair].saved)
+    by_live = sorted(pairs, key=lambda pair: serials[pair].live)
+    return [(old, new) for (old, _), (_, new) in zip(by_saved, by_live, strict=True)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,7 +24,12 @@ class LayerConfig(NamedTuple):
         """Yields the layers of a functional or Sequential model. Keras numbers them by class."""
         counts: collections.Counter[str] = collections.Counter()
         entries = self.settings.get("layers")
-        for layer in filter(None, map(parse, entries if isinstance(entries, list) else ())):
+        if not isinstance(entries, list):
+            return
+        for entry in entries:
+            layer = parse(entry)
+            if layer is None:
+                continue
             stem = compat.to_snake_case(layer.class_name)
             name = f"{stem}_{counts[stem]}" if counts[stem] else stem
             counts[stem] += 1
@@ -64,13 +70,16 @@ class Configs:
         self._goes_by_names = bool(file.lists)  # As the older format does.
 
     def holder_of(self, key: str) -> LayerConfig | None:
-        """Returns the innermost of them that holds a stored weight."""
-        parts = key.split("/")[:-1]
-        if self._goes_by_names:
-            holders = [self._by_name.get(name) for name in parts]
-        else:
-            holders = [self.by_group.get("/".join(parts[:n])) for n in range(len(parts) + 1)]
-        return next(filter(None, reversed(holders)), None)
+        """Returns the innermost layer that holds a stored weight."""
+        scopes = key.split("/")[:-1]
+        layers = self._by_name
+        if not self._goes_by_names:
+            scopes = ["", *itertools.accumulate(scopes, "{}/{}".format)]
+            layers = self.by_group
+        for scope in reversed(scopes):
+            if scope in layers:
+                return layers[scope]
+        return None
 
     def adapter_scale(self, key: str) -> float | None:
         """Returns lora_alpha / rank for a stored weight. Before there was an alpha, that was 1."""

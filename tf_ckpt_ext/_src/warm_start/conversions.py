@@ -97,9 +97,8 @@ def adapted(
 def _resize_note(shape: Shape, wanted: Shape, axes: Axes) -> str:
     notes = []
     if shape != wanted:
-        notes.append(
-            f"resized from {shape} to {wanted}{', gate by gate' if axes.gates > 1 else ''}"
-        )
+        manner = ", gate by gate" if axes.gates > 1 else ""
+        notes.append(f"resized from {shape} to {wanted}{manner}")
     if axes.rows is not None:
         notes.append(f"{len(axes.rows[0]):,} rows follow their words")
     return "; ".join(notes)
@@ -137,8 +136,9 @@ def _cast(name: str, prefix: str, dtype: tf.DType, stored: tf.Tensor) -> tf.Tens
 
 def _resize(variable: compat.Trackable, axes: Axes, stored: tf.Tensor) -> tf.Tensor:
     result = np.array(tf.convert_to_tensor(variables.unwrapped(variable)))
-    gates = (np.split(array, axes.gates, -1) for array in (result, stored.numpy()))
-    for new, old in zip(*gates, strict=True):  # These are views.
+    new_gates = np.split(result, axes.gates, -1)  # These are views.
+    old_gates = np.split(stored.numpy(), axes.gates, -1)
+    for new, old in zip(new_gates, old_gates, strict=True):
         overlap = [slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True)]
         live_rows, stored_rows = axes.rows or (overlap[0], overlap[0])
         new[(live_rows, *overlap[1:])] = old[(stored_rows, *overlap[1:])]

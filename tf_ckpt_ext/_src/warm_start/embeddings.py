@@ -19,7 +19,7 @@ from tf_ckpt_ext._src.warm_start.lookups import Lookup
 from tf_ckpt_ext._src.warm_start.target import Target
 
 
-class Follower:
+class VocabularyFollower:
     """Compares the vocabularies of a file and a target, and sees to the weights that read them."""
 
     def __init__(
@@ -38,20 +38,24 @@ class Follower:
         self._warn_of_empty()
         live = lookups.find_in_graph(self._target.graph, 1, self._target.graph.identity.words.get)
         sources = _pair(self._saved, live)
-        changed = [
-            lookup
-            for lookup, source in sources.items()
-            if not any(map(lookup.is_same, [source] if source else self._saved))
-        ]
-        if changed:
-            followed = self._follow_embeddings(sources, changed)
-            for lookup in changed:
-                if sources[lookup]:
-                    self._refuse_other_readers(lookup, is_followed=lookup in followed)
+        changed = []
+        for lookup, source in sources.items():
+            candidates = [source] if source else self._saved
+            if not any(lookup.is_same(candidate) for candidate in candidates):
+                changed.append(lookup)
+        if not changed:
+            return
+        followed = self._follow_embeddings(sources, changed)
+        for lookup in changed:
+            if sources[lookup]:
+                self._refuse_other_readers(lookup, is_followed=lookup in followed)
 
     def _warn_of_empty(self) -> None:
-        layers = filter(vocabularies.can_have, self._target.objects)
-        if empty := [layer.name for layer in layers if not vocabularies.read(layer)]:
+        empty = []
+        for obj in self._target.objects:
+            if vocabularies.can_have(obj) and not vocabularies.read(obj):
+                empty.append(obj.name)
+        if empty:
             logging.warning(
                 "A warm start loads no vocabulary, and these layers have none: %s. Adapt them "
                 "before the warm start, or load all of %s.",
@@ -91,9 +95,12 @@ class Follower:
         other = "other bin boundaries" if lookup.is_bins else "another vocabulary"
         opening = f"{layer.name if '/' in lookup.label else lookup.label} was saved with {other}"
         readers = _weighted_readers(layer, self._target.objects)
-        tables = [id(reader.weights[0]) for reader in readers]
-        unmoved = [table for table in tables if table in self._items and table not in self.rows]
-        if names := [self._items[table].target.name for table in unmoved]:
+        names = []
+        for reader in readers:
+            table = id(reader.weights[0])
+            if table in self._items and table not in self.rows:
+                names.append(self._items[table].target.name)
+        if names:
             self.problems.append(
                 f"{opening}, so the rows of {text.some(names)} change their meaning. Give it the "
                 f"saved one, or pass skip={text.literal(names)}."
@@ -117,27 +124,35 @@ def _weighted_readers(
 
 
 def _pair(saved: Sequence[Lookup], live: Sequence[Lookup]) -> dict[Lookup, Lookup | None]:
-    """Returns each live one's source: by their labels, or else by their order."""
+    """Returns each live lookup's source: by their labels, by their words, or by their order."""
     by_label = {lookup.label: lookup for lookup in saved}
     sources = {lookup: by_label.get(lookup.label) for lookup in live}
-    spare = [lookup for lookup in saved if lookup not in sources.values()]
-    for source in [source for source in spare if not source.is_in_order]:
-        twins = (each for each in live if not sources[each] and each.is_same(source))
-        if twin := next(twins, None):
-            sources[twin] = source
-            spare.remove(source)
     unpaired = [lookup for lookup in live if sources[lookup] is None]
+    spare = []
+    for source in saved:
+        if source in sources.values():
+            continue
+        twins = [lookup for lookup in unpaired if lookup.is_same(source)]
+        if twins and not source.is_in_order:
+            sources[twins[0]] = source
+            unpaired.remove(twins[0])
+        else:
+            spare.append(source)
     if len(spare) == len(unpaired):
         sources.update(zip(unpaired, spare, strict=True))
     return sources
 
 
 def _rows(live: Lookup, saved: Lookup, live_count: int, saved_count: int) -> RowMapping:
-    old = {word: row for row, word in enumerate(saved.words, saved.first_index)}
+    """Pairs the rows of two tables of these sizes: the special ones, and those of each word."""
+    saved_rows = {word: row for row, word in enumerate(saved.words, saved.first_index)}
     pairs = [(row, row) for row in range(min(live.first_index, saved.first_index))]
-    pairs += [(row, old[w]) for row, w in enumerate(live.words, live.first_index) if w in old]
-    kept = np.array([p for p in pairs if p[0] < live_count and p[1] < saved_count], int)
-    return kept.reshape(-1, 2)[:, 0], kept.reshape(-1, 2)[:, 1]
+    for row, word in enumerate(live.words, live.first_index):
+        if word in saved_rows:
+            pairs.append((row, saved_rows[word]))
+    new, old = np.array(pairs, int).reshape(-1, 2).T
+    is_in_tables = (new < live_count) & (old < saved_count)
+    return new[is_in_tables], old[is_in_tables]
 
 
 def _feeding(
@@ -146,14 +161,20 @@ def _feeding(
     """The lookups whose indices an embedding may read, by a functional model's graph or size."""
     if upstream := _layers_before(embedding):
         return [lookup for lookup, layer in layers.items() if _holds(upstream, layer)]
-    sizes = {k: v.vocabulary_size() for k, v in layers.items() if v.output_mode == "int"}
+    sizes = {}
+    for lookup, layer in layers.items():
+        if layer.output_mode == "int":
+            sizes[lookup] = layer.vocabulary_size()
     exact = [lookup for lookup, size in sizes.items() if size == embedding.input_dim]
     return exact or [lookup for lookup, size in sizes.items() if size <= embedding.input_dim]
 
 
 def _holds(outers: Sequence[tf.keras.layers.Layer], layer: tf.keras.layers.Layer) -> bool:
     """Returns whether `layer` is one of `outers`, or is inside one, as in a TextVectorization."""
-    return any(layer is inner for outer in outers for inner in (outer, *vars(outer).values()))
+    for outer in outers:
+        if any(layer is inner for inner in (outer, *vars(outer).values())):
+            return True
+    return False
 
 
 def _layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
@@ -161,7 +182,9 @@ def _layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
 
     Empty outside one.
     """
-    calls = compat.inbound_nodes(layer)
-    parents = [parent for call in calls for parent in call.parent_nodes]
-    earlier = walk.reachable(parents, lambda call: call.parent_nodes, without=calls)
+    earlier = walk.reachable(
+        axes.calls_before(layer),
+        lambda call: call.parent_nodes,
+        without=compat.inbound_nodes(layer),
+    )
     return list(map(compat.operation_of, earlier))

@@ -20,7 +20,7 @@ from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf, unique
 _MODEL_LAYERS = (compat.FUNCTIONAL, compat.OPERATIONS)
 _UNNAMED = (children.UNNAMED_LAYERS, children.UNNAMED_VARIABLES)
 _METRIC_VARIABLES = re.compile(r"total|count|(true|false)_(positives|negatives)")
-_WEIGHTLESS = (compat.keras_class("metrics.Metric"), compat.SeedGenerator)
+_WEIGHTLESS = (compat.keras_class("metrics.Metric"), compat.SeedGenerator, tf.random.Generator)
 
 
 def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
@@ -28,7 +28,10 @@ def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
 
     The roots are the children "0", "1" and so on of node 0.
     """
-    top = {str(n): root for n, root in enumerate(map(children.node_for, roots)) if root is not None}
+    top = {}
+    for position, root in enumerate(roots):
+        if (root_node := children.node_for(root)) is not None:
+            top[str(position)] = root_node
     nodes = object_graph.walk(children.StandIn(top))
     for node in nodes:
         if variables.is_variable(node.obj) or isinstance(node.obj, compat.ShardedVariable):
@@ -36,7 +39,7 @@ def live_graph(*roots: object) -> tuple[SavedGraph, list[compat.Trackable]]:
             node.attributes = [(naming.VARIABLE_VALUE, key, variables.name_of(node.obj))]
     objects = [node.obj for node in nodes]
     proto = compat.TrackableObjectGraph.FromString(object_graph.serialize(nodes))
-    originals = [obj.original if type(obj) is children.StandIn else obj for obj in objects]
+    originals = [children.original_of(obj) for obj in objects]
     return SavedGraph(proto, identity.identify_objects(objects)), originals
 
 
@@ -54,9 +57,7 @@ def is_variable(graph: SavedGraph, node_id: int) -> bool:
 
 def is_weightless(obj: object) -> bool:
     """Returns whether a live object's variables are other state than weights."""
-    is_generator = isinstance(obj, tf.random.Generator)
-    is_tool = isinstance(obj, _WEIGHTLESS) or is_generator or vocabularies.can_have(obj)
-    return is_tool or identity.is_optimizer(obj)
+    return isinstance(obj, _WEIGHTLESS) or vocabularies.can_have(obj) or identity.is_optimizer(obj)
 
 
 class _Builder:
@@ -73,7 +74,9 @@ class _Builder:
         unit.obj = self._object(node_id)
         unit.wiring = graph.identity.wirings.get(node_id, ())
         if layer:
-            (unit.class_name, unit.name, unit.is_named_by_user) = layer
+            unit.class_name = layer.class_name
+            unit.name = layer.name
+            unit.is_named_by_user = layer.is_named_by_user
             unit.is_layer = True
         edges = [pair for pair in self._edges(node_id, unit) if not self._is_left_out(unit, *pair)]
         plain = _without_underscores(edges)
@@ -110,10 +113,10 @@ class _Builder:
             labels = [*attributes, leaf(stored.full_name)]
             if name.isdigit() or is_recorded_layer:
                 labels = [leaf(stored.full_name), *attributes]
-            facts = key, stored.full_name, attributes, self._shape(child, key)
-            unit.weights.append(
-                Weight(child, unit, unique(labels), *facts, obj=self._object(child))
-            )
+            shape = self._shape(child, key)
+            weight = Weight(child, unit, unique(labels), key, stored.full_name, attributes, shape)
+            weight.obj = self._object(child)
+            unit.weights.append(weight)
         _prefer_unique_labels(unit.weights)
 
     def _edges(self, node_id: int, unit: Unit) -> Iterator[tuple[str, int]]:
@@ -121,29 +124,36 @@ class _Builder:
         edges = self._graph.edges(node_id)
         layers = [name for name in edges if name.startswith(compat.LEGACY_LAYER_EDGE)]
         layers.sort(key=lambda name: int(name.removeprefix(compat.LEGACY_LAYER_EDGE)))
-        yield from ((name, edges[name]) for name in layers)
+        for name in layers:
+            yield name, edges[name]
         unit.is_layer |= bool(layers) or compat.OPERATIONS in edges
         all_layers = list(filter(compat.LEGACY_ANY_LAYER_EDGE.fullmatch, edges))
         unit.layer_count += len(all_layers)
         if compat.OPERATIONS in edges:
             unit.layer_count += len(self._graph.edges(edges[compat.OPERATIONS]))
-        for name in filter(edges.__contains__, _MODEL_LAYERS):
-            yield from self._edges(edges[name], unit)
+        yield from self._edges_through(_MODEL_LAYERS, edges, unit)
         yield from self._attribute_edges(edges, unit, {*layers, *all_layers})
+
+    def _edges_through(
+        self, names: Sequence[str], edges: Mapping[str, int], unit: Unit
+    ) -> Iterator[tuple[str, int]]:
+        """Yields the edges of the named children, as if they were their parent's own."""
+        for name in names:
+            if name in edges:
+                yield from self._edges(edges[name], unit)
 
     def _attribute_edges(
         self, edges: Mapping[str, int], unit: Unit, layers: Collection[str]
     ) -> Iterator[tuple[str, int]]:
         # On a Keras object, these repeat other edges. On a module they are the user's own.
-        last = [name for name in edges if name in compat.MODEL_BOOKS]
-        repeats = {*layers, *_MODEL_LAYERS, *_UNNAMED, *compat.TRACKING_ATTRIBUTES}
+        last = {name: child for name, child in edges.items() if name in compat.MODEL_BOOKS}
+        passed_over = {*layers, *last, *_MODEL_LAYERS, *_UNNAMED, *compat.TRACKING_ATTRIBUTES}
         for name, child in edges.items():
             is_cell_again = name.startswith("cell-") and "cells" in edges
-            if not (name in repeats or name in last or is_cell_again):
+            if not (name in passed_over or is_cell_again):
                 yield name, child
-        for name in filter(edges.__contains__, _UNNAMED):
-            yield from self._edges(edges[name], unit)
-        yield from ((name, edges[name]) for name in last)
+        yield from self._edges_through(_UNNAMED, edges, unit)
+        yield from last.items()
 
     def _object(self, node_id: int) -> compat.Trackable:
         return None
@@ -215,10 +225,10 @@ class SavedBuilder(_Builder):
         return is_optimizer(graph, child) and not is_own and (is_known or not holds_own)
 
     def _is_part(self, unit: Unit) -> bool:
+        """A file does not mark its metrics, which only the names of their variables give away."""
         names = {leaf(weight.variable_name) for weight in unit.all_weights}
-        return not all(map(_METRIC_VARIABLES.fullmatch, names)) or (
-            bool(names) and names.issubset(self._wanted)
-        )
+        is_metric = all(_METRIC_VARIABLES.fullmatch(name) for name in names)
+        return not is_metric or (bool(names) and names.issubset(self._wanted))
 
 
 def _without_underscores(edges: Sequence[tuple[str, int]]) -> dict[str, str]:
@@ -226,10 +236,11 @@ def _without_underscores(edges: Sequence[tuple[str, int]]) -> dict[str, str]:
     children_by_name = collections.defaultdict(set)
     for name, child in edges:
         children_by_name[name.strip("_")].add(child)
-    return {
-        name: name if len(children_by_name[name.strip("_")]) > 1 else name.strip("_")
-        for name, _ in edges
-    }
+    plain = {}
+    for name, _ in edges:
+        is_ambiguous = len(children_by_name[name.strip("_")]) > 1
+        plain[name] = name if is_ambiguous else name.strip("_")
+    return plain
 
 
 def _prefer_unique_labels(weights: Sequence[Weight]) -> None:
@@ -247,9 +258,7 @@ def _absorb_cell(unit: Unit) -> None:
         unit.parts = cell.parts
         for member in (*unit.weights, *unit.parts):
             member.parent = unit
-            member.labels += [
-                f"{outer}/{label}" for outer in cell.labels for label in member.labels[:1]
-            ]
+            member.labels += [f"{outer}/{member.labels[0]}" for outer in cell.labels]
 
 
 def _add_name_from_variables(part: Unit, parent: Unit) -> None:

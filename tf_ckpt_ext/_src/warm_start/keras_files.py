@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -59,9 +58,8 @@ def _is_keras_file(path: str) -> bool:
         return True
     if path.endswith(".keras") and files.read(path, 0, 2) == b"PK":  # It was packed again.
         return True
-    return path.endswith((".h5", ".hdf5", ".keras", _SHARD_INDEX)) and not diagnosis.other_kind(
-        path
-    )
+    has_keras_name = path.endswith((".h5", ".hdf5", ".keras", _SHARD_INDEX))
+    return has_keras_name and not diagnosis.other_kind(path)
 
 
 class KerasFile(Bundle):
@@ -128,9 +126,10 @@ class KerasFile(Bundle):
         if {"config.json", "metadata.json"} <= set(names):
             self.config = json.loads(text_of("config.json"))
             self.keras_version = str(json.loads(text_of("metadata.json"))["keras_version"])
-        for match in filter(None, map(_VOCABULARY.fullmatch, names)):
-            words = text_of(match[0]).decode(errors="replace")
-            self.vocabularies[match[1]] = words.replace("\r\n", "\n")
+        for name in names:
+            if match := _VOCABULARY.fullmatch(name):
+                words = text_of(name).decode(errors="replace")
+                self.vocabularies[match[1]] = words.replace("\r\n", "\n")
 
     def _add_archived_hdf5(
         self, stream: BinaryIO, archive: zipfile.ZipFile, member: zipfile.ZipInfo
@@ -157,9 +156,7 @@ class KerasFile(Bundle):
         # Of the shards that have a group, only one has its name.
         self.groups[path] = self.groups.get(path) or _text(group.attrs.get("name", ""))
         for title in ("layer_names", "weight_names"):
-            pieces = (f"{title}{number}" for number in itertools.count())  # Of a long list.
-            stored = [title] if title in group.attrs else pieces
-            for piece in itertools.takewhile(group.attrs.__contains__, stored):
+            for piece in _pieces_of_list(group, title):
                 self.lists.setdefault(path, []).extend(map(_text, group.attrs[piece]))
         for name in group:
             key = f"{path}/{_text(name)}".lstrip("/")
@@ -177,14 +174,14 @@ class KerasFile(Bundle):
             raise self._leads_elsewhere(key)
         if array.size and not array.id.get_storage_size():
             raise ValueError(f"{key} was never written")
-        is_bfloat16 = array.dtype.kind == "V" and array.dtype.itemsize == 2  # HDF5 lacks the type.
-        if is_bfloat16 or array.dtype.kind in "biufc":
-            if is_bfloat16:
-                dtype = tf.bfloat16
-            else:
-                dtype = tf.as_dtype(array.dtype.newbyteorder("="))
-            self.entries[key] = index.Entry(dtype, tuple(array.shape), int(array.nbytes))
-            self._arrays[key] = array
+        if array.dtype.kind == "V" and array.dtype.itemsize == 2:  # HDF5 lacks this type.
+            dtype = tf.bfloat16
+        elif array.dtype.kind in "biufc":
+            dtype = tf.as_dtype(array.dtype.newbyteorder("="))
+        else:
+            return
+        self.entries[key] = index.Entry(dtype, tuple(array.shape), int(array.nbytes))
+        self._arrays[key] = array
 
     def _leads_elsewhere(self, key: str) -> errors.CheckpointError:
         return errors.CheckpointError(
@@ -215,6 +212,16 @@ class KerasFile(Bundle):
             if isinstance(symptom, PermissionError | errors.CheckpointError):
                 raise
             raise diagnosis.error([f"{self.prefix} is a damaged Keras file: {symptom}."]) from None
+
+
+def _pieces_of_list(group: h5py.Group, title: str) -> list[str]:
+    """Returns the attributes that hold a list of names. Keras cuts a long one into pieces."""
+    if title in group.attrs:
+        return [title]
+    pieces: list[str] = []
+    while f"{title}{len(pieces)}" in group.attrs:
+        pieces.append(f"{title}{len(pieces)}")
+    return pieces
 
 
 def _shard_names(index_text: bytes) -> list[str]:

@@ -19,13 +19,11 @@ _WEIGHTLESS_GROUPS = {"optimizer", "metrics", *compat.TRACKING_ATTRIBUTES}
 
 
 def build_export_tree(graph: SavedGraph, entries: _Entries) -> Unit:
-    numbers = graph.edges(graph.edges(0)["variables"]).values()
+    """Returns the tree of what `model.export` has written, which is one list of variables."""
     listed = []
-    for node_id in numbers:
+    for node_id in graph.edges(graph.edges(0)["variables"]).values():
         if not graph.is_incidental(node_id):
-            listed.append(
-                (node_id, graph.keys(node_id)[0], graph.nodes[node_id].attributes[0].full_name)
-            )
+            listed.append((node_id, graph.keys(node_id)[0], graph.variable_name(node_id)))
     root = Unit(0, None, [], is_layer=True, layout=Layout.EXPORTED)
     _add_by_scope(root, listed, entries)
     return root
@@ -48,16 +46,20 @@ def _add_by_scope(unit: Unit, listed: Iterable[_Listed], entries: _Entries) -> N
 
 
 def build_keras_tree(file: KerasFile) -> Unit:
-    """The numbers of its weights rise in the order in which Keras has written them."""
-    top = next((path for path in ("model_weights", "") if path in file.lists), None)
-    root = _ByClass(file).root() if top is None else _build_h5_tree(file, top)
+    """Returns a Keras file's tree. Its weights are numbered in the order of their writing."""
+    if "model_weights" in file.lists:
+        root = _build_h5_tree(file, "model_weights")
+    elif "" in file.lists:
+        root = _build_h5_tree(file, "")
+    else:
+        root = _ByClass(file).root()
     if not root.all_weights:
         raise errors.CorruptCheckpointError(f"{file.prefix} has no weights of a Keras model.")
     return root
 
 
 def optimizer_variables(file: KerasFile) -> dict[str, str]:
-    """Their names by their keys, in the optimizer's order."""
+    """Returns the names of the saved optimizer's variables by their keys, in its order."""
     for group in ("optimizer/inner_optimizer/vars", "optimizer/vars"):
         if keys := [key for key in file.entries if key.startswith(f"{group}/")]:
             return dict.fromkeys(sorted(keys, key=text.in_order), f"{file.groups.get(group, '')}/")
@@ -73,7 +75,7 @@ def _listed_in(file: KerasFile, group: str) -> dict[str, str]:
 
 
 def _build_h5_tree(file: KerasFile, top: str) -> Unit:
-    """That of .h5 and .hdf5 files, which has one list for each layer of the model itself."""
+    """Returns the tree of a .h5 file, which has one list for each layer of the model itself."""
     numbers = itertools.count()
 
     def unit_for(name: str, parent: Unit | None) -> Unit:
@@ -90,8 +92,10 @@ def _build_h5_tree(file: KerasFile, top: str) -> Unit:
     root.name = ""
     root.layout = Layout.LAYERS
     root.layer_count = len(file.lists[top])
-    layers = [unit_for(name, root) for name in file.lists[top]]
-    root.parts += [layer for layer in layers if layer.weights or layer.parts]
+    for name in file.lists[top]:
+        layer = unit_for(name, root)
+        if layer.weights or layer.parts:
+            root.parts.append(layer)
     return root
 
 

@@ -36,7 +36,7 @@ class Lookup:
 def find_in_graph(
     graph: SavedGraph, root: int, read: Callable[[str], bytes | None]
 ) -> list[Lookup]:
-    """Returns those under a node, depth first. `read` gives the stored words for a key."""
+    """Returns the lookups under a node, depth first. `read` gives the stored words for a key."""
     lookups = []
     seen = set()
     stack = [(root, "")]
@@ -60,31 +60,31 @@ def find_in_graph(
 
 
 def find_in_keras_file(file: KerasFile, saved: Configs, group: str) -> list[Lookup]:
-    """Returns those under a group. Given words are in the config, and adapted ones in assets."""
+    """Returns the lookups under a group. Given words are in the config, adapted ones in assets."""
     layers = saved.by_group
-    assets = {
-        p: text for p, text in file.vocabularies.items() if not p.endswith(compat.LOOKUP_EDGE)
-    }
+    assets = {}
+    for path, words in file.vocabularies.items():
+        if not path.endswith(compat.LOOKUP_EDGE):
+            assets[path] = words
     lookups: list[Lookup] = []
     for path in dict.fromkeys([*layers, *assets]):
         if not f"{path}/".startswith(f"{group}/".lstrip("/")):
             continue
         if path in layers:
             lookups += _find_in_layer(layers[path], assets.get(path))
-        else:  # In a subclass, whose config lists no layers.
-            words = assets[path].split("\n")
-            count = _count_special(
-                words, _SPECIAL_WORDS | ({"0"} if words[1:2] == ["-1"] else set())
-            )
-            lookups.append(
-                Lookup(
-                    "/" + path.removeprefix(group).lstrip("/"),
-                    count,
-                    words[count:],
-                    is_in_order=False,
-                )
-            )
+        else:
+            label = "/" + path.removeprefix(group).lstrip("/")
+            lookups.append(_without_config(label, assets[path].split("\n")))
     return lookups
+
+
+def _without_config(label: str, words: list[str]) -> Lookup:
+    """Returns a lookup of a subclassed model, whose config lists no layers."""
+    specials = _SPECIAL_WORDS
+    if words[1:2] == ["-1"]:  # An IntegerLookup with a mask.
+        specials = specials | {"0"}
+    count = _count_special(words, specials)
+    return Lookup(label, count, words[count:], is_in_order=False)
 
 
 def _find_in_layer(layer: LayerConfig, asset: str | None) -> Iterator[Lookup]:
@@ -119,4 +119,6 @@ def _count_special(words: Sequence[str], specials: set[str]) -> int:
 
 
 def _as_words(values: np.ndarray) -> list[str]:
-    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.tolist()]
+    if values.dtype == object:
+        return [value.decode(errors="replace") for value in values.tolist()]
+    return [str(value) for value in values.tolist()]

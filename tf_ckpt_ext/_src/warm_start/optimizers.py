@@ -12,6 +12,7 @@ from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.objects import children, identity, object_graph
 from tf_ckpt_ext._src.restore.plan import Item
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.warm_start import conversions, graph_trees, list_trees, trees
 from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
@@ -46,46 +47,38 @@ def items(
     planner: Planner, target: object, optimizer: tf.keras.optimizers.Optimizer, *, dry_run: bool
 ) -> list[Item]:
     """Returns the step and the slots. It builds the optimizer, unless that would be for nothing."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    bundle = planner.bundle
-    graph = planner.graph
-    weights = [weight.node_id for weight in planner.saved_weights]
-    if isinstance(bundle, KerasFile):
-        listed = list_trees.optimizer_variables(bundle)
-        saved = _class_from_names(listed.values())
-        if not listed:
-            raise CannotBring("The file has no optimizer. Leave out optimizer=.")
-    elif graph is not None:
-        node_id = _choose(graph, weights)
-        names = (graph.nodes[node].attributes[0].full_name for node in graph.below([node_id]))
-        saved = graph.identity.optimizers.get(node_id) or _class_from_names(names)
+    saved: _InGraph | _InList
+    if isinstance(planner.bundle, KerasFile):
+        saved = _InList(planner, list_trees.optimizer_variables(planner.bundle))
+    elif planner.graph is not None:
+        saved = _InGraph(planner.graph, [weight.node_id for weight in planner.saved_weights])
     else:
         return []
-    if saved and not saved.is_like(live := identity.identify_optimizer(inner)):
+    live = identity.identify_optimizer(_without_wrapper(optimizer))
+    if saved.identity and not saved.identity.is_like(live):
         raise CannotBring(
-            f"The file's optimizer is {saved.class_name}, and the program's is {live.class_name}. "
-            "Leave out optimizer= to start it afresh."
+            f"The file's optimizer is {saved.identity.class_name}, and the program's is "
+            f"{live.class_name}. Leave out optimizer= to start it afresh."
         )
     if planner.problems:
         return []
+
     if not compat.slot_count(optimizer):
         if dry_run:
             optimizer = type(optimizer).from_config(optimizer.get_config())
         compat.build_optimizer(optimizer, _trainable_variables(target))
     wanted = _wanted(planner, target, optimizer)
-    if graph is None:
-        keys = _in_list(planner, listed, getattr(optimizer, "inner_optimizer", optimizer), wanted)
-    else:
-        keys = _in_graph(graph, node_id, weights, wanted)
+    keys = saved.keys_for(wanted, _without_wrapper(optimizer))
     slot_items = []
-    for each, key in zip(wanted, keys, strict=True):
+    for (variable, _, _, name), key in zip(wanted, keys, strict=True):
         if key:
-            slot_items.append(
-                conversions.item_for(
-                    f"optimizer/{each.name}", each.variable, naming.path_of(key), [key]
-                )
-            )
+            source = naming.path_of(key)
+            slot_items.append(conversions.item_for(f"optimizer/{name}", variable, source, [key]))
     return slot_items
+
+
+def _without_wrapper(optimizer: tf.keras.optimizers.Optimizer) -> tf.keras.optimizers.Optimizer:
+    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def _trainable_variables(target: compat.Trackable) -> list[tf.Variable]:
@@ -96,7 +89,7 @@ def _trainable_variables(target: compat.Trackable) -> list[tf.Variable]:
 
 
 def _wanted(planner: Planner, target: object, optimizer: compat.Trackable) -> list[_Wanted]:
-    """A slot that has its weight's shape is resized as that is."""
+    """Returns the live optimizer's variables. A slot is resized like the weight of its shape."""
     live, objects = graph_trees.live_graph(target, optimizer)
     node_id = _inner(live, live.edges(0)["1"])
     nodes = {id(obj): node for node, obj in enumerate(objects)}
@@ -105,10 +98,9 @@ def _wanted(planner: Planner, target: object, optimizer: compat.Trackable) -> li
     for source, item in planner.sources:
         for kind, node in slots.get(nodes[id(item.owner)], {}).items():
             wanted.append(_Wanted(objects[node], kind, source, f"{item.target.name}/{kind}"))
-            if id(item.owner) in planner.axes and objects[node].shape == item.target.op.shape:
-                planner.axes[id(objects[node])] = planner.axes[id(item.owner)]._replace(
-                    joined_by=""
-                )
+            axes = planner.axes.get(id(item.owner))
+            if axes and objects[node].shape == item.target.op.shape:
+                planner.axes[id(objects[node])] = axes._replace(joined_by="")
     scalars = _scalars(live, node_id).items()
     return wanted + [_Wanted(objects[node], kind, None, kind) for kind, node in scalars]
 
@@ -139,33 +131,49 @@ def _by_kind(
     return keys
 
 
-def _in_graph(
-    graph: SavedGraph, node_id: int, weights: Sequence[int], wanted: Sequence[_Wanted]
-) -> list[str | None]:
-    def keys(nodes: Mapping[str, int]) -> dict[str, str]:
-        return {kind: graph.keys(node)[0] for kind, node in nodes.items()}
+class _InGraph:
+    """An optimizer in a checkpoint's object graph: the one that trained `weights`."""
 
-    slots = {weight: keys(nodes) for weight, nodes in _slots(graph, node_id, weights).items()}
-    return _by_kind(slots, keys(_scalars(graph, node_id)), wanted)
+    def __init__(self, graph: SavedGraph, weights: Sequence[int]) -> None:
+        self._graph = graph
+        self._weights = weights
+        self._node_id = _choose(graph, weights)
+        names = (graph.variable_name(node_id) for node_id in graph.below([self._node_id]))
+        self.identity = graph.identity.optimizers.get(self._node_id) or _class_from_names(names)
+
+    def keys_for(self, wanted: Sequence[_Wanted], optimizer: compat.Trackable) -> list[str | None]:
+        slots = {}
+        for weight, by_kind in _slots(self._graph, self._node_id, self._weights).items():
+            slots[weight] = self._keys(by_kind)
+        return _by_kind(slots, self._keys(_scalars(self._graph, self._node_id)), wanted)
+
+    def _keys(self, by_kind: Mapping[str, int]) -> dict[str, str]:
+        return {kind: self._graph.keys(node_id)[0] for kind, node_id in by_kind.items()}
 
 
-def _in_list(
-    planner: Planner,
-    listed: Mapping[str, str],
-    optimizer: compat.Trackable,
-    wanted: Sequence[_Wanted],
-) -> list[str | None]:
-    """Keras 2's first optimizers name a slot after its weight. The others have only an order."""
-    keys = list(listed)
-    owners = {w.variable_name: w.node_id for w in planner.saved_weights if w.variable_name}
-    slots: dict[int, dict[str, str]] = {}
-    for key, name in listed.items():
-        *scopes, kind = name.split("/")
-        for owner in filter(owners.__contains__, trees.endings(scopes)):
-            slots.setdefault(owners[owner], {})[_KINDS.get(kind, kind)] = key
-    if slots:
-        return _by_kind(slots, {"iterations": keys[0]}, wanted)
-    return _by_order(planner, keys, optimizer, wanted)
+class _InList:
+    """The optimizer in a Keras file. `names` has its variables' names by key, in its order."""
+
+    def __init__(self, planner: Planner, names: Mapping[str, str]) -> None:
+        if not names:
+            raise CannotBring("The file has no optimizer. Leave out optimizer=.")
+        self._planner = planner
+        self._names = names
+        self.identity = _class_from_names(names.values())
+
+    def keys_for(self, wanted: Sequence[_Wanted], optimizer: compat.Trackable) -> list[str | None]:
+        """Keras 2's first optimizers name a slot after its weight. Others have only an order."""
+        keys = list(self._names)
+        owners = {weight.variable_name: weight.node_id for weight in self._planner.saved_weights}
+        owners.pop("", None)
+        slots: dict[int, dict[str, str]] = {}
+        for key, name in self._names.items():
+            *scopes, kind = name.split("/")
+            for owner in owners.keys() & trees.endings(scopes):
+                slots.setdefault(owners[owner], {})[_KINDS.get(kind, kind)] = key
+        if slots:
+            return _by_kind(slots, {"iterations": keys[0]}, wanted)
+        return _by_order(self._planner, keys, optimizer, wanted)
 
 
 def _by_order(
@@ -182,10 +190,10 @@ def _by_order(
     by_variable = dict(zip(map(id, live), keys, strict=False))
 
     def fits(each: _Wanted) -> bool:
-        shapes = tuple(each.variable.shape), each.weight and each.weight.shape
-        return id(each.variable) in by_variable and (
-            entries[by_variable[id(each.variable)]].shape in shapes
-        )
+        if id(each.variable) not in by_variable:
+            return False
+        stored_shape = entries[by_variable[id(each.variable)]].shape
+        return stored_shape in (tuple(each.variable.shape), each.weight and each.weight.shape)
 
     is_ordered = planner.has_kept_order and compat.slot_count(optimizer)
     if not (is_ordered and len(keys) == len(live) and all(map(fits, wanted))):
@@ -198,36 +206,42 @@ def _by_order(
 
 def _choose(graph: SavedGraph, weights: Sequence[int]) -> int:
     """Returns the node of the saved optimizer that trained `weights`."""
-    node_ids = range(len(graph.nodes))
-    candidates = [
-        n for n in node_ids if graph_trees.is_optimizer(graph, n) and _inner(graph, n) == n
-    ]
+    candidates = []
+    for node_id in range(len(graph.nodes)):
+        if graph_trees.is_optimizer(graph, node_id) and _inner(graph, node_id) == node_id:
+            candidates.append(node_id)
+    if not candidates:
+        raise CannotBring("The file has no optimizer. Leave out optimizer=.")
     if len(candidates) > 1:
-        candidates = [
-            n for n in candidates if _slots(graph, n, weights).keys() & set(weights)
-        ] or candidates
+        candidates = [n for n in candidates if _slots(graph, n, weights).keys() & set(weights)]
     if len(candidates) != 1:
-        count = "several optimizers for these weights" if candidates else "no optimizer"
-        raise CannotBring(f"The file has {count}. Leave out optimizer=.")
+        raise CannotBring(
+            "The file has several optimizers for these weights. Leave out optimizer=."
+        )
     return candidates[0]
 
 
 def _inner(graph: SavedGraph, node_id: int) -> int:
+    """Returns the node of the optimizer inside a wrapper, or `node_id` if it is no wrapper."""
     edges = graph.edges(node_id)
-    return next((edges[name] for name in compat.INNER_OPTIMIZER_EDGES if name in edges), node_id)
+    for name in compat.INNER_OPTIMIZER_EDGES:
+        if name in edges:
+            return edges[name]
+    return node_id
 
 
 def _class_from_names(names: Iterable[str]) -> identity.Optimizer | None:
     """A file without our record has the class in its variables' names, such as Adam/m/kernel."""
     classes = {name.lower(): name for name in dir(tf.keras.optimizers) if name[0].isupper()}
-    scopes = (trees.stem(scope) for name in names for scope in name.split("/")[:-1])
-    class_name = next(filter(None, map(classes.get, scopes)), None)
-    if not class_name:
-        return None
-    return identity.Optimizer(class_name, [class_name], [])
+    for name in names:
+        for scope in name.split("/")[:-1]:
+            if class_name := classes.get(trees.stem(scope)):
+                return identity.Optimizer(class_name, [class_name], [])
+    return None
 
 
 def _slots(graph: SavedGraph, node_id: int, weights: Sequence[int]) -> Slots:
+    """Returns an optimizer's slots, whether it keeps them by variable or in lists."""
     by_weight: Slots = {}
     for slot in graph.nodes[node_id].slot_variables:
         kinds = by_weight.setdefault(slot.original_variable_node_id, {})
@@ -257,12 +271,11 @@ def _owners_by_name(
     graph: SavedGraph, slots: Mapping[str, int], weights: Sequence[int]
 ) -> dict[str, int]:
     """Keras 2's later optimizers do not store their weights, but name each slot after its own."""
-    by_name: dict[str, list[int]] = {}
-    for weight in weights:
-        by_name.setdefault(graph.nodes[weight].attributes[0].full_name, []).append(weight)
+    by_name = walk.grouped(weights, graph.variable_name)
     owners = {}
     for edge, slot in slots.items():
-        endings = trees.endings(graph.nodes[slot].attributes[0].full_name.split("/"))
-        if candidates := next(filter(None, map(by_name.get, endings)), None):
-            owners[edge] = candidates.pop(0)
+        for ending in trees.endings(graph.variable_name(slot).split("/")):
+            if by_name.get(ending):
+                owners[edge] = by_name[ending].pop(0)
+                break
     return owners

@@ -19,22 +19,18 @@ class NoSuchName(Exception):
     """A name that the user has given does not stand for one thing."""
 
 
-def name_of(named: Unit | Weight, root: Unit) -> str:
-    return named.name_under(root)
-
-
 def find(root: Unit, name: str, where: str) -> Unit | Weight:
-    """What `name` stands for: a path as it is shown, any whole path, or the end of just one."""
+    """Finds what `name` stands for: a path as shown, any whole path, or the end of just one."""
     name = name.strip("/")
     candidates = root.called(name)
     if len(candidates) == 1:
         return candidates[0]
-    choices = text.some(
-        (name_of(named, root) for named in candidates or [*root.parts, *root.weights]), 12
-    )
-    raise NoSuchName(
-        f"{name!r} is {'ambiguous' if candidates else 'not'} in {where}, which has {choices}."
-    )
+    fault = "ambiguous"
+    if not candidates:
+        fault = "not"
+        candidates = [*root.parts, *root.weights]
+    choices = text.some((named.name_under(root) for named in candidates), 12)
+    raise NoSuchName(f"{name!r} is {fault} in {where}, which has {choices}.")
 
 
 class Pairing:
@@ -55,8 +51,8 @@ class Pairing:
                 self.sources[live] = source
         self._pair_units(saved, target.root)
         if self._guesses:
-            pairs = [*((source, live) for live, source in renames.items()), *self._guesses]
-            names = {name_of(old, saved): name_of(new, target.root) for old, new in pairs}
+            pairs = [*zip(renames.values(), renames, strict=True), *self._guesses]
+            names = {old.name_under(saved): new.name_under(target.root) for old, new in pairs}
             self.problems.append(
                 "Some layers have one shape and no names, and the file does not say which is "
                 "which. Name them, or check this guess and pass it: "
@@ -118,17 +114,18 @@ class Pairing:
             kinds = source.kind(part), part.kind(source)
             if all(kinds) and kinds[0] != kinds[1] and not self._is_skipped(part):
                 self.problems.append(
-                    f"{name_of(part, self._target.root)} is of the class {kinds[1]}, so it does "
-                    f"not get the file's {name_of(source, self._saved)}, which is of {kinds[0]}."
+                    f"{part.name_under(self._target.root)} is of the class {kinds[1]}, so it does "
+                    f"not get the file's {source.name_under(self._saved)}, which is of {kinds[0]}."
                 )
             else:
                 self._pair_units(source, part)
 
     def _pair_weights(self, saved: Unit, live: Unit) -> None:
         """By name. In a list, those without names pair by position, if there are as many."""
-        sources = {
-            weight: source for weight in live.weights if (source := saved.weight_like(weight))
-        }
+        sources = {}
+        for weight in live.weights:
+            if source := saved.weight_like(weight):
+                sources[weight] = source
         if saved.layout is not Layout.OBJECTS:
             if len(set(sources.values())) < len(sources):  # The list is of several layers.
                 sources = {}
@@ -150,10 +147,9 @@ class Pairing:
             pairs += filter(_may_pair_by_position, by_shape or self._in_order(*group))
         if not may_be_reordered:
             return pairs
-        is_edited = len(pairs) < max(len(sources), len(targets)) or any(
-            map(self._is_skipped, live.parts)
-        )
-        for guesses in branches.doubtful(saved, live, pairs, is_edited):
+        has_unpaired = len(pairs) < max(len(sources), len(targets))
+        is_edited = has_unpaired or any(self._is_skipped(part) for part in live.parts)
+        for guesses in branches.doubtful_groups(saved, live, pairs, is_edited):
             self._guesses += guesses
             pairs = _replaced(pairs, guesses)
         return pairs
@@ -162,12 +158,15 @@ class Pairing:
         return self._target.skipped.issuperset(unit.all_weights)
 
     def _by_shape(self, sources: list[Unit], targets: list[Unit]) -> list[Pair]:
-        """In order among those of one shape, if the file has as many of each that is needed."""
-        groups = _grouped(sources, targets, key=lambda unit: unit.shapes)
-        needed = [group for group in groups if not all(map(self._is_skipped, group[1]))]
-        if any(len(old) != len(new) for old, new in needed):
-            return []
-        return [pair for group in needed for pair in zip(*group, strict=True)]
+        """Pairs the layers of each shape in order, if the file has as many as are needed."""
+        pairs: list[Pair] = []
+        for old, new in _grouped(sources, targets, key=lambda unit: unit.shapes):
+            if all(self._is_skipped(unit) for unit in new):
+                continue
+            if len(old) != len(new):
+                return []
+            pairs += zip(old, new, strict=True)
+        return pairs
 
     def _in_order(self, sources: list[Unit], targets: list[Unit]) -> list[Pair]:
         """Pairs what is left. If layers were added or removed, their shapes must tell which."""
@@ -176,10 +175,11 @@ class Pairing:
         if len(sources) == len(targets) or all(unit.attribute for unit in sources + targets):
             return list(zip(sources, targets, strict=False))
         few, many = sorted([sources, targets], key=len)
-        earliest = _embed(few, many)
-        latest = _embed(few[::-1], many[::-1])[::-1]
+        earliest = _first_run_like(few, many)
+        latest = _first_run_like(few[::-1], many[::-1])[::-1]
         if earliest != latest:
-            self.undecided.update(weight for target in targets for weight in target.all_weights)
+            for target in targets:
+                self.undecided.update(target.all_weights)
             self.problems.append(
                 f"The file's layers {_labels(sources)} could go to the program's "
                 f"{_labels(targets)} in more than one way. Say which with rename=, or name the new "
@@ -187,7 +187,9 @@ class Pairing:
             )
             return []
         chosen = earliest or many
-        return list(zip(*((few, chosen) if few is sources else (chosen, few)), strict=False))
+        if few is sources:
+            return list(zip(sources, chosen, strict=False))
+        return list(zip(chosen, targets, strict=False))
 
 
 def _take_matches(
@@ -219,14 +221,12 @@ def _take_matches(
 
 
 def _grouped(
-    *sides: Sequence[Unit], key: Callable[[Unit], Hashable]
+    sources: Sequence[Unit], targets: Sequence[Unit], key: Callable[[Unit], Hashable]
 ) -> list[tuple[list[Unit], list[Unit]]]:
-    groups: dict[Hashable, tuple[list[Unit], list[Unit]]]
-    groups = collections.defaultdict(lambda: ([], []))
-    for side, units in enumerate(sides):
-        for unit in units:
-            groups[key(unit)][side].append(unit)
-    return list(groups.values())
+    """Returns the sources and the targets of each key."""
+    old = walk.grouped(sources, key)
+    new = walk.grouped(targets, key)
+    return [(old.get(group, []), new.get(group, [])) for group in {**old, **new}]
 
 
 def _is_in_order(saved: Unit, live: Unit, pairs: Sequence[Pair]) -> bool:
@@ -240,13 +240,15 @@ def _is_in_order(saved: Unit, live: Unit, pairs: Sequence[Pair]) -> bool:
     return all(old == new for old, new in groups)
 
 
-def _embed(few: Sequence[Unit], many: Sequence[Unit]) -> list[Unit]:
+def _first_run_like(few: Sequence[Unit], many: Sequence[Unit]) -> list[Unit]:
     """Returns the first run through `many` that has the shapes of `few`. Empty if there is none."""
-    remaining = iter(many)
-    run = [next((other for other in remaining if other.shapes == u.shapes), None) for u in few]
-    if None in run:
+    run: list[Unit] = []
+    for unit in many:
+        if len(run) < len(few) and unit.shapes == few[len(run)].shapes:
+            run.append(unit)
+    if len(run) < len(few):
         return []
-    return list(filter(None, run))
+    return run
 
 
 def _given_name(target: Unit) -> str | None:
@@ -267,7 +269,7 @@ def _labels(units: Sequence[Unit]) -> str:
 
 
 def choose_source(root: Unit, pair_with: Callable[[Unit], Pairing]) -> Unit:
-    """The model in a file: its root, or what that holds if it holds just one thing with weights."""
+    """Finds the model in a file: its root, or the one thing with weights that the root holds."""
     chain = [root]
     while not chain[-1].is_layer and len(chain[-1].parts) == 1:
         chain += chain[-1].parts
@@ -275,7 +277,7 @@ def choose_source(root: Unit, pair_with: Callable[[Unit], Pairing]) -> Unit:
     last = chain[-1]
     if not any(scores.values()) and not last.is_layer and len(last.parts) > 1:
         choices = text.some(
-            (f"source={text.literal(name_of(part, root))}" for part in last.parts), 20
+            (f"source={text.literal(part.name_under(root))}" for part in last.parts), 20
         )
         raise NoSuchName(f"The file has several models. Pass one of: {choices}.")
     return max(reversed(chain), key=scores.__getitem__)

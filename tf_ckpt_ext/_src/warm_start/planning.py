@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import identity_checks
-from tf_ckpt_ext._src.restore.plan import Item
+from tf_ckpt_ext._src.restore.plan import Item, Plan
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -25,9 +25,9 @@ from tf_ckpt_ext._src.warm_start import (
     pairing,
     tf1,
 )
-from tf_ckpt_ext._src.warm_start.conversions import item_for, skipping
+from tf_ckpt_ext._src.warm_start.conversions import Shape, item_for, skipping
 from tf_ckpt_ext._src.warm_start.keras_files import KerasFile
-from tf_ckpt_ext._src.warm_start.pairing import NoSuchName, Pairing, Rename, name_of
+from tf_ckpt_ext._src.warm_start.pairing import NoSuchName, Pairing, Rename
 from tf_ckpt_ext._src.warm_start.target import Skip, Target
 from tf_ckpt_ext._src.warm_start.trees import Unit, Weight, leaf
 
@@ -63,8 +63,9 @@ class Planner:
         assert self.graph is not None
         if {compat.EXPORTED_VARIABLES, "variables"} <= self.graph.edges(0).keys():
             return list_trees.build_export_tree(self.graph, self.bundle.entries)
-        wanted = {part for name in names for part in name.split("/")}
-        wanted.update(label for named in target.root.below() for label in named.labels)
+        wanted = set("/".join(names).split("/"))
+        for named in target.root.below():
+            wanted.update(named.labels)
         wanted.update(leaf(weight.variable_name) for weight in target.weights)
         return graph_trees.SavedBuilder(self.graph, self.bundle.entries, wanted).unit(0)
 
@@ -93,9 +94,9 @@ class Planner:
         except NoSuchName as error:
             return self.problems.append(str(error))
         if isinstance(model, Weight):
-            self.saved_weights[model] = name_of(model, root)
-            return self._add_key(target, model.key, name_of(model, root))
-        self.saved_weights.update({weight: name_of(weight, root) for weight in model.all_weights})
+            self.saved_weights[model] = model.name_under(root)
+            return self._add_key(target, model.key, model.name_under(root))
+        self.saved_weights.update({weight: weight.name_under(root) for weight in model.all_weights})
         pairs = Pairing(model, target, rename)
         self._add_pairs(target, pairs, model)
         self._compare_configs(target, pairs, model, obj if model is root else None)
@@ -115,7 +116,7 @@ class Planner:
                 self.other_activations += activations.differences(
                     self._configs, self.bundle.keras_version, whole, loaded
                 )
-        follower = embeddings.Follower(saved, target, self.items, self.bundle)
+        follower = embeddings.VocabularyFollower(saved, target, self.items, self.bundle)
         follower.follow()
         self.axes.update({table: axes.Axes(rows) for table, rows in follower.rows.items()})
         self.problems += follower.problems
@@ -123,24 +124,29 @@ class Planner:
     def _add_pairs(self, target: Target, pairs: Pairing, source_root: Unit) -> None:
         self.problems += pairs.problems
         self.has_kept_order = pairs.has_kept_order
-        lacking = []
-        for weight, name in target.names.items():
-            if weight in target.skipped:
-                continue
+        lacking = {}
+        for weight, name in target.to_load.items():
             if source := pairs.sources.get(weight):
                 self.items.append(self._item(name, weight, source))
                 self.sources.append((source, self.items[-1]))
             elif weight not in pairs.undecided:
-                lacking.append(weight)
+                lacking[name] = weight.shape
         taken = set(pairs.sources.values())
-        spare = {name_of(w, source_root): w for w in source_root.all_weights if w not in taken}
+        spare = {}
+        for weight in source_root.all_weights:
+            if weight not in taken:
+                spare[weight.name_under(source_root)] = weight.shape
+        self._refuse_lacking(lacking, spare)
+
+    def _refuse_lacking(self, lacking: Mapping[str, Shape], spare: Mapping[str, Shape]) -> None:
+        """`lacking` has the live weights without a value, and `spare` the file's unused ones."""
         more = f", or rename= one of {text.some(spare, 4)} to it" if spare else ""
-        names = [target.names[weight] for weight in lacking]
-        self.problems += [f"{n} has no value in the file. Pass {skipping(n)}{more}." for n in names]
-        if lacking and [w.shape for w in lacking] == [w.shape for w in spare.values()]:
+        for name in lacking:
+            self.problems.append(f"{name} has no value in the file. Pass {skipping(name)}{more}.")
+        if lacking and list(lacking.values()) == list(spare.values()):
             self.problems.append(
                 "The file's unused weights have those shapes, in that order. If they are the same, "
-                f"pass rename={text.literal(dict(zip(spare, names, strict=True)))}"
+                f"pass rename={text.literal(dict(zip(spare, lacking, strict=True)))}"
             )
 
     def _item(self, name: str, weight: Weight, source: Weight) -> Item:
@@ -184,9 +190,8 @@ class Planner:
         except tf1.NoEquivalent as error:
             self.problems.append(str(error))
             return
-        for weight in (weight for weight in target.weights if weight not in target.skipped):
+        for weight, weight_name in target.to_load.items():
             variable = weight.obj
-            weight_name = target.names[weight]
             if id(variable) in converted:
                 keys, conversion = converted[id(variable)]
                 self.items.append(
@@ -201,25 +206,31 @@ class Planner:
                 )
 
     def _add_key(self, target: Target, key: str, source: str) -> None:
-        weights = [weight for weight in target.weights if weight not in target.skipped]
-        if len(weights) > 1:
-            names = text.some(target.names[weight] for weight in weights)
+        """Plans for a target that gets one stored tensor."""
+        if len(target.to_load) > 1:
+            names = text.some(target.to_load.values())
             self.problems.append(
                 f"{source} is one tensor, and its target has several weights: {names}."
             )
-        elif weights:
-            (weight,) = weights
+            return
+        for weight, name in target.to_load.items():
+            refusal = None
             if not self._has_tree:
-                why = tf1.why_not_directly(key, weight.obj, self.bundle.entries)
-                if why is not None:
-                    return self.problems.append(why)
-            self.items.append(item_for(target.names[weight], weight.obj, source, [key]))
+                refusal = tf1.why_not_directly(key, weight.obj, self.bundle.entries)
+            if refusal:
+                self.problems.append(refusal)
+            else:
+                self.items.append(item_for(name, weight.obj, source, [key]))
 
     def finish(self) -> None:
         """Adds the casts and the resizes, and the problems that only the whole shows."""
-        names = [name for target in self._targets for name in target.names.values()]
+        names: list[str] = []
+        matched: set[int] = set()
+        for target in self._targets:
+            names += target.names.values()
+            matched |= target.matched
         for position, pattern in enumerate(self._skip):
-            if not any(position in target.matched for target in self._targets):
+            if position not in matched:
                 self.problems.append(f"skip: {pattern!r} matches none of {text.some(names, 12)}.")
         sources: dict[int, str] = {}
         for item in self.items:
@@ -244,14 +255,15 @@ class Planner:
 
     def skipped(self) -> list[str]:
         names = []
-        for t in self._targets:
-            for weight in t.weights:
-                if weight in t.skipped:
-                    names.append(t.names[weight])
+        for target in self._targets:
+            names += [name for weight, name in target.names.items() if weight in target.skipped]
         return names
 
+    def used_keys(self) -> set[str]:
+        return {request.key for request in Plan(self.items).requests}
+
     def unused(self) -> list[str]:
-        used = {request.key for item in self.items for request in item.requests}
+        used = self.used_keys()
         if not self._has_tree:
             return [key for key in self.bundle.entries if key not in used]
         return [name for weight, name in self.saved_weights.items() if weight.key not in used]

@@ -53,16 +53,19 @@ class Target:
             stem = f"{obj.name}/"
         self.names = {w: _take(stem + w.name_under(self.root), taken) for w in self.weights}
         self.skipped: set[Weight] = set()
-        self.matched: set[int] = set()  # The places in `skip` of what has matched.
+        self.matched: set[int] = set()  # The positions in `skip` of what has matched.
         for position, pattern in enumerate(skip):
             if weights := self._matching(pattern):
                 self.skipped.update(weights)
                 self.matched.add(position)
+        self.to_load = {w: name for w, name in self.names.items() if w not in self.skipped}
 
     def _add_missed_weights(self, obj: compat.Trackable, left_out: list[int]) -> None:
         """No weight is passed over in silence: one that the walk has missed gets no value."""
         known = [*(w.node_id for w in self.root.below()), *self.graph.below(left_out)]
-        accounted = {id(part) for node_id in known for part in _parts_of(self.objects[node_id])}
+        accounted: set[int] = set()
+        for node_id in known:
+            accounted.update(id(part) for part in _parts_of(self.objects[node_id]))
         for variable in _declared_weights(obj):
             if id(variables.unwrapped(variable)) not in accounted:
                 self._add_weight(variable)
@@ -90,8 +93,11 @@ class Target:
         name = pattern.rstrip("/")
         if name in self._by_scope:  # Before any glob, since a name may have brackets.
             return self._by_scope[name]
-        scopes = [scope for scope in self._by_scope if fnmatch.fnmatchcase(scope, name)]
-        return [weight for scope in scopes for weight in self._by_scope[scope]]
+        matching = []
+        for scope, weights in self._by_scope.items():
+            if fnmatch.fnmatchcase(scope, name):
+                matching += weights
+        return matching
 
     @functools.cached_property
     def _by_scope(self) -> dict[str, list[Weight]]:
@@ -113,20 +119,23 @@ class Target:
         return self._named.get(id(obj))
 
     def _weights_of(self, obj: compat.Trackable) -> list[Weight]:
+        """Returns the weights that a variable, a layer or a container of those stands for."""
         if isinstance(obj, walk.CONTAINERS):
-            return [weight for member in walk.members(obj) for weight in self._weights_of(member)]
-        named = self.named(obj)
-        return self._as_weights(
-            [obj, *_declared_weights(obj)]
-            + [weight.obj for weight in (named.all_weights if isinstance(named, Unit) else ())]
-        )
+            weights = []
+            for member in walk.members(obj):
+                weights += self._weights_of(member)
+            return weights
+        objects = [obj, *_declared_weights(obj)]
+        if isinstance(unit := self.named(obj), Unit):
+            objects += [weight.obj for weight in unit.all_weights]
+        return self._as_weights(objects)
 
     def _as_weights(self, objects: Iterable[object]) -> list[Weight]:
         known = dict.fromkeys(map(self.named, objects))
         return [named for named in known if isinstance(named, Weight)]
 
     def as_in(self, saved: Unit, live: Unit) -> Unit:
-        """`live` with the weights and the parts, in their order, that `saved` would list for it."""
+        """Returns `live` with the weights and the parts that `saved` would list, in its order."""
         if saved.layout is Layout.OBJECTS:
             return live
         if saved.layout in (Layout.EXPORTED, Layout.TRAINABLE_FIRST):
@@ -160,20 +169,23 @@ class Target:
             name.strip("_"): value for name, value in getattr(obj, "__dict__", {}).items()
         }
         parts = []
+        taken: set[Weight] = set()
         for part in saved.parts:
             if part.attribute:
                 parts.append(self._part(attributes.get(part.attribute), live, part.attribute))
-        taken = {weight for part in parts for weight in part.weights}
+                taken.update(parts[-1].weights)
         if isinstance(obj, walk.CONTAINERS):
             members = obj
         else:
             members = getattr(obj, "layers", ())
-        listed = [self._part(member, live, None) for member in walk.members(members)]
-        parts += [part for part in listed if not taken.issuperset(part.weights)]
+        for member in walk.members(members):
+            part = self._part(member, live, None)
+            if not taken.issuperset(part.weights):
+                parts.append(part)
         return [part for part in parts if part.weights]
 
     def _part(self, obj: compat.Trackable, parent: Unit, attribute: str | None) -> Unit:
-        """With all the weights below it. `as_in` takes it apart once its source is known."""
+        """Returns a unit with all the weights below `obj`, for `as_in` to take apart later."""
         known = self.named(obj)
         if not isinstance(known, Unit):
             known = Unit(0, parent, [attribute or ""], obj=obj)
@@ -184,8 +196,11 @@ class Target:
 
 
 def _take(name: str, taken: set[str]) -> str:
-    options = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
-    free = next(option for option in options if option not in taken)
+    """Returns `name`, with a number if it is taken, and takes that."""
+    free = name
+    numbers = itertools.count(2)
+    while free in taken:
+        free = f"{name}#{next(numbers)}"
     taken.add(free)
     return free
 
@@ -197,7 +212,7 @@ def _parts_of(obj: compat.Trackable) -> list[compat.Trackable]:
 
 
 def _declared_weights(obj: compat.Trackable) -> list[compat.Trackable]:
-    """Returns those that a layer or a module says it has.
+    """Returns the weights that a layer or a module says it has.
 
     Legacy Keras counts its metrics' among them.
     """

@@ -73,11 +73,11 @@ def why_not_directly(key: str, variable: Any, entries: Mapping[str, index.Entry]
 
 
 def key_for(names: Sequence[str], stored: Members) -> str | None:
-    """For a weight with these names. Keras 3 calls a depthwise layer's only kernel just that."""
+    """Finds a weight by any of its names. Keras 3 calls a depthwise kernel just a kernel."""
     names = [name.lower() for name in names]
     if "kernel" in names and "pointwise_kernel" not in stored:
         names.append("depthwise_kernel")
-    return next(filter(None, map(stored.get, names)), None)
+    return next((stored[name] for name in names if name in stored), None)
 
 
 def advice(weight_name: str) -> str:

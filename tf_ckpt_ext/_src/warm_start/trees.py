@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -47,8 +48,8 @@ class Named:
         """Every spelling of its path."""
         if self is root or self.parent is None:
             return [""]
-        stems = self.parent.names_under(root)
-        return [f"{stem}/{label}".lstrip("/") for stem in stems for label in self.labels]
+        spellings = itertools.product(self.parent.names_under(root), self.labels)
+        return [f"{stem}/{label}".lstrip("/") for stem, label in spellings]
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +62,10 @@ class Weight(Named):
     @property
     def adapts(self) -> str | None:
         """If it is a LoRA adapter, the attribute of the weight that it adds to."""
-        return next((match[1] for match in map(ADAPTER.fullmatch, self.attributes) if match), None)
+        for attribute in self.attributes:
+            if match := ADAPTER.fullmatch(attribute):
+                return match[1]
+        return None
 
     @property
     def adapters(self) -> list[Weight]:
@@ -104,7 +108,8 @@ class Unit(Named):
     def scopes(self) -> list[str]:
         """What the names of all its variables have in their paths, which includes its own name."""
         first, *rest = (weight.variable_name.split("/")[:-1] for weight in self.all_weights)
-        return [scope for scope in first if all(scope in other for other in rest)]
+        common = set(first).intersection(*rest)
+        return [scope for scope in first if scope in common]
 
     @functools.cached_property
     def adapters(self) -> list[Weight]:
@@ -112,7 +117,10 @@ class Unit(Named):
 
     @functools.cached_property
     def _by_attribute(self) -> dict[str, Weight]:
-        return {name: weight for weight in reversed(self.weights) for name in weight.attributes}
+        by_attribute: dict[str, Weight] = {}
+        for weight in reversed(self.weights):  # So that the first wins.
+            by_attribute.update(dict.fromkeys(weight.attributes, weight))
+        return by_attribute
 
     @functools.cached_property
     def _by_leaf(self) -> dict[str, list[Weight]]:
@@ -124,7 +132,9 @@ class Unit(Named):
         indexes: list[dict[str, list[Unit | Weight]]] = [{}, {}, {}]
         for named in self.below():
             paths = named.names_under(self)
-            ends = {end for path in paths for end in endings(path.split("/"))}
+            ends = set()
+            for path in paths:
+                ends.update(endings(path.split("/")))
             if isinstance(named, Weight):
                 ends.update([named.variable_name, named.key])
             for index, names in zip(indexes, [paths[:1], set(paths), ends], strict=True):
@@ -185,6 +195,10 @@ def unique(labels: Iterable[str | None]) -> list[str]:
 @functools.cache
 def _kinds() -> dict[str, str]:
     """By stem. A cell is of the kind of its layer, and a layer that holds others is of none."""
-    classes = (cls for cls in vars(tf.keras.layers).values() if isinstance(cls, type))
-    names = [cls.__name__ for cls in classes if not issubclass(cls, tf.keras.layers.Wrapper)]
-    return {stem(name): name.removesuffix("Cell") for name in names if name not in _HOLDERS}
+    kinds = {}
+    for cls in vars(tf.keras.layers).values():
+        if not isinstance(cls, type) or issubclass(cls, tf.keras.layers.Wrapper):
+            continue
+        if cls.__name__ not in _HOLDERS:
+            kinds[stem(cls.__name__)] = cls.__name__.removesuffix("Cell")
+    return kinds
