@@ -12,7 +12,6 @@ import shutil
 import sys
 import tempfile
 import time
-import unicodedata
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -20,10 +19,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors, verification
-from tf_ckpt_ext._src.cli import inspection, rehearsal, runs
+from tf_ckpt_ext._src.cli import formatting, inspection, rehearsal, runs
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.snapshots import contents
 from tf_ckpt_ext._src.storage import layout, locate
+from tf_ckpt_ext._src.storage.bundle import Bundle
 from tf_ckpt_ext._src.warm_start import keras_files
 
 GOOD = 0
@@ -43,20 +43,20 @@ def run(arguments: argparse.Namespace) -> int:
         _emit(f"tf-ckpt: {error}".split("\n"), sys.stderr)
         if arguments.json:
             print(json.dumps({"error": str(error)}))
-        is_damage = isinstance(error, errors.CorruptCheckpointError | errors.SnapshotError)
-        if is_damage:
+        if isinstance(error, errors.CorruptCheckpointError | errors.SnapshotError):
             return BAD
         return MISUSE
-    _emit(_as_json(data) if arguments.json else lines, sys.stdout)
+    if arguments.json:
+        lines = formatting.json_lines(data)
+    _emit(lines, sys.stdout)
     return code
 
 
 def _emit(lines: Sequence[str], stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     for line in lines:
-        print(
-            text.printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream
-        )
+        encodable = text.printable(line).encode(encoding, "backslashreplace").decode(encoding)
+        print(encodable, file=stream)
 
 
 def take_over_warnings() -> None:
@@ -108,31 +108,28 @@ def _ls(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     else:
         rows = list(map(runs.summary, run_directories))
         lines = _run_lines(rows)
-    problems = [row["problem"] for row in rows if "problem" in row]
-    lines += [line for problem in problems for line in ["", *problem.split("\n")]]
-    return BAD if problems else GOOD, rows, lines
+    code = GOOD
+    for row in rows:
+        if "problem" in row:
+            code = BAD
+            lines += ["", *row["problem"].split("\n")]
+    return code, rows, lines
 
 
 def _checkpoint_lines(rows: Sequence[runs.Row]) -> list[str]:
     cells = []
+    remarks = []
     for row in rows:
-        cells.append(
-            [
-                row["name"],
-                _number(row["step"]),
-                time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"]))
-                if row["time"]
-                else "-",
-                _size(row["size"]),
-                _state(row),
-                _metrics(row),
-            ]
-        )
-    metrics = "METRICS" if any(row["metrics"] for row in rows) else ""
-    lines = _table(["NAME", ">STEP", "TIME", ">SIZE", "STATE", metrics], cells)
-    lines += [f"tce.fit: {_progress(row)}." for row in rows if row.get("fit")]
-    checks = filter(None, (row.get("resume_check") for row in rows))
-    return lines + [f"The check of the last resume: {check}." for check in checks]
+        step = formatting.number(row["step"])
+        when = formatting.local_time(row["time"])
+        size = formatting.size(row["size"])
+        cells.append([row["name"], step, when, size, _state(row), _metrics(row)])
+        if row.get("fit"):
+            remarks.append(f"tce.fit: {_progress(row)}.")
+        if row.get("resume_check"):
+            remarks.append(f"The check of the last resume: {row['resume_check']}.")
+    header = ["NAME", ">STEP", "TIME", ">SIZE", "STATE", "METRICS"]
+    return formatting.table_with_notes(header, cells) + remarks
 
 
 def _state(row: runs.Row) -> str:
@@ -151,21 +148,15 @@ def _state(row: runs.Row) -> str:
 def _run_lines(rows: Sequence[runs.Row]) -> list[str]:
     cells = []
     for row in rows:
-        cells.append(
-            [
-                row["run"],
-                row["name"],
-                _progress(row) if row.get("fit") else row["state"],
-                row.get("resume_check") or "-",
-                row["best"] or "-",
-                _metrics(row),
-            ]
-        )
-    return _table(["RUN", "LATEST", "STATE", "LAST RESUME", "BEST", "METRICS"], cells)
+        state = _progress(row) if row.get("fit") else row["state"]
+        last_resume = row.get("resume_check") or "-"
+        best = row["best"] or "-"
+        cells.append([row["run"], row["name"], state, last_resume, best, _metrics(row)])
+    return formatting.table(["RUN", "LATEST", "STATE", "LAST RESUME", "BEST", "METRICS"], cells)
 
 
 def _metrics(row: runs.Row) -> str:
-    return " ".join(f"{name}={_number(value)}" for name, value in row["metrics"].items())
+    return " ".join(f"{name}={formatting.number(value)}" for name, value in row["metrics"].items())
 
 
 def _progress(row: runs.Row) -> str:
@@ -180,32 +171,42 @@ def _progress(row: runs.Row) -> str:
 
 def _show(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     if contents.is_snapshot(arguments.path):
-        facts = inspection.snapshot(arguments.path)
-        shown = {**facts, "size": _size(facts["size"])}
-        return GOOD, facts, [f"{name:<14}{value}" for name, value in shown.items()]
+        return _show_snapshot(arguments.path)
     if arguments.tensor is not None:
-        values = keras_files.read(arguments.path, lambda b: inspection.values(b, arguments.tensor))
-        data = None
-        if arguments.json:
-            data = {"name": arguments.tensor, "values": values.tolist()}
-        return GOOD, data, np.array2string(values, threshold=10_000).split("\n")
-    prefix, rows = keras_files.read(
-        arguments.path,
-        lambda b: (b.prefix, inspection.tensors(b, arguments.filter, arguments.stats, progress)),
-    )
+        return _show_values(arguments)
+
+    def read(bundle: Bundle) -> tuple[str, list[inspection.Row]]:
+        rows = inspection.tensors(bundle, arguments.filter, arguments.stats, progress)
+        return bundle.prefix, rows
+
+    prefix, rows = keras_files.read(arguments.path, read)
     stats = ["min", "max", "mean", "nans"] if arguments.stats else []
     cells = []
     for row in rows:
-        cells.append(
-            [row["name"], row["dtype"], str(row["shape"]), _size(row["size"])]
-            + [_number(row[name]) for name in stats]
-            + [row.get("variable", "")]
-        )
-    titles = ["NAME", "DTYPE", "SHAPE", ">SIZE", *(f">{name.upper()}" for name in stats)]
-    titles.append("VARIABLE" if any("variable" in row for row in rows) else "")
-    lines = _table(titles, cells)
-    lines.append(f"{len(rows):,} tensors, {_size(sum(row['size'] for row in rows))}, in {prefix}")
+        facts = [row["name"], row["dtype"], str(row["shape"]), formatting.size(row["size"])]
+        numbers = [formatting.number(row[name]) for name in stats]
+        cells.append([*facts, *numbers, row.get("variable", "")])
+    titles = [f">{name.upper()}" for name in stats]
+    header = ["NAME", "DTYPE", "SHAPE", ">SIZE", *titles, "VARIABLE"]
+    lines = formatting.table_with_notes(header, cells)
+    total = formatting.size(sum(row["size"] for row in rows))
+    lines.append(f"{len(rows):,} tensors, {total}, in {prefix}")
     return GOOD, {"prefix": prefix, "tensors": rows}, lines
+
+
+def _show_snapshot(path: str) -> Result:
+    facts = inspection.snapshot(path)
+    shown = {**facts, "size": formatting.size(facts["size"])}
+    return GOOD, facts, [f"{name:<14}{value}" for name, value in shown.items()]
+
+
+def _show_values(arguments: argparse.Namespace) -> Result:
+    name = arguments.tensor
+    values = keras_files.read(arguments.path, lambda bundle: inspection.values(bundle, name))
+    data = None
+    if arguments.json:  # A list of all the values can be large.
+        data = {"name": name, "values": values.tolist()}
+    return GOOD, data, np.array2string(values, threshold=10_000).split("\n")
 
 
 def _verify(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
@@ -218,26 +219,25 @@ def _verify(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
 def _diff(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
     _refuse_snapshot(arguments.a)
     _refuse_snapshot(arguments.b)
-    difference = locate.read(
-        arguments.a,
-        lambda a: locate.read(arguments.b, lambda b: inspection.difference(a, b, progress)),
-    )
-    cells = [[name, kind] for kind in ("removed", "added") for name in difference[kind]]
-    cells += [[change["name"], _change(change)] for change in difference["changed"]]
-    if not cells and difference["passed_over"]:
-        return (
-            GOOD,
-            difference,
-            ["identical, but for the state of iterators, which is not compared"],
+
+    def compare_with_second(first: Bundle) -> inspection.Row:
+        return locate.read(
+            arguments.b, lambda second: inspection.difference(first, second, progress)
         )
-    if not cells:
-        return GOOD, difference, ["identical"]
-    rows = [[name, change, difference["variables"].get(name, "")] for name, change in cells]
-    return (
-        BAD,
-        difference,
-        _table(["NAME", "CHANGE", "VARIABLE" if difference["variables"] else ""], rows),
-    )
+
+    difference = locate.read(arguments.a, compare_with_second)
+    changes = dict.fromkeys(difference["removed"], "removed")
+    changes.update(dict.fromkeys(difference["added"], "added"))
+    for change in difference["changed"]:
+        changes[change["name"]] = _change(change)
+    if changes:
+        variables = difference["variables"]
+        cells = [[name, change, variables.get(name, "")] for name, change in changes.items()]
+        return BAD, difference, formatting.table_with_notes(["NAME", "CHANGE", "VARIABLE"], cells)
+    verdict = "identical"
+    if difference["passed_over"]:
+        verdict += ", but for the state of iterators, which is not compared"
+    return GOOD, difference, [verdict]
 
 
 def _change(change: runs.Row) -> str:
@@ -246,7 +246,7 @@ def _change(change: runs.Row) -> str:
             return "{} {} -> {}".format(kind, *change[kind])
     if change["largest_difference"] is None:
         return "differs"
-    return f"largest difference {_number(change['largest_difference'])}"
+    return f"largest difference {formatting.number(change['largest_difference'])}"
 
 
 def _rehearse(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
@@ -254,72 +254,19 @@ def _rehearse(arguments: argparse.Namespace, progress: _ProgressLine) -> Result:
         _emit([line], sys.stderr)
 
     folder = tempfile.mkdtemp(prefix="tf-ckpt-rehearsal-")
+    kept = None
     try:
         outcome = rehearsal.rehearse(
             arguments.words, pathlib.Path(folder), arguments.environment, say, arguments.signal
         )
     finally:
         if arguments.keep:
+            kept = folder
             say(f"The runs are kept in {folder}.")
         else:
             shutil.rmtree(folder, ignore_errors=True)
-    data = {**dataclasses.asdict(outcome), "kept": folder if arguments.keep else None}
+    data = {**dataclasses.asdict(outcome), "kept": kept}
     return GOOD if outcome.verdict == rehearsal.IDENTICAL else BAD, data, outcome.lines()
 
 
 _COMMANDS = {"ls": _ls, "show": _show, "verify": _verify, "diff": _diff, "rehearse": _rehearse}
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """A title that starts with ">" is set to the right."""
-    cells = [
-        [title.lstrip(">") for title in header],
-        *([*map(text.printable, row)] for row in rows),
-    ]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-
-    def pad(cell: str, width: int, title: str) -> str:
-        gap = " " * (width - _width(cell))
-        if title.startswith(">"):
-            return gap + cell
-        return cell + gap
-
-    return ["  ".join(map(pad, row, widths, header)).rstrip() for row in cells]
-
-
-def _width(cell: str) -> int:
-    spacing = [character for character in cell if not unicodedata.combining(character)]
-    wide = [character for character in spacing if unicodedata.east_asian_width(character) in "WF"]
-    return len(spacing) + len(wide)
-
-
-def _number(value: object) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return str(value)
-
-
-def _size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            if unit == "B":
-                return f"{size:.0f} B"
-            return f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"
-
-
-def _as_json(data: object) -> list[str]:
-    """Strict JSON has no NaN, infinity, bytes or complex number, so those become strings."""
-
-    def plain(leaf: object) -> object:
-        if isinstance(leaf, bytes):
-            return leaf.decode(errors="backslashreplace")
-        is_finite = isinstance(leaf, float) and math.isfinite(leaf)
-        if is_finite or isinstance(leaf, int | str | None):
-            return leaf
-        return str(leaf)
-
-    return json.dumps(tf.nest.map_structure(plain, data), indent=2).split("\n")

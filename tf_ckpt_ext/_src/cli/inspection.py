@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,10 @@ def tensors(
 ) -> list[Row]:
     rows = []
     names = _variable_names(bundle)
-    keys = [
-        k for k in sorted(bundle.entries) if pattern.search(k) or pattern.search(names.get(k, k))
-    ]
+    keys = []
+    for key in sorted(bundle.entries):
+        if pattern.search(key) or pattern.search(names.get(key, key)):
+            keys.append(key)
     for done, key in enumerate(keys):
         entry = bundle.entries[key]
         row = {
@@ -61,29 +63,38 @@ def tensors(
 
 
 def _variable_names(bundle: Bundle) -> dict[str, str]:
-    """By key, the names that the user knows the variables of an object-based checkpoint by."""
-    if isinstance(bundle, KerasFile):
-        places = {key: key.rpartition("/") for key in bundle.entries}
-        return {k: f"{n}/{p[2]}" for k, p in places.items() if (n := bundle.groups.get(p[0]))}
-    names = saved_graph.variable_names(bundle)
-    return {key: name for key, name in names.items() if name not in ("", "Variable")}
+    """Returns the names that the user knows a file's variables by, by key."""
+    if not isinstance(bundle, KerasFile):
+        names = saved_graph.variable_names(bundle)
+        return {key: name for key, name in names.items() if name not in ("", "Variable")}
+    names = {}
+    for key in bundle.entries:
+        group, _, position = key.rpartition("/")
+        if layer_name := bundle.groups.get(group):
+            names[key] = f"{layer_name}/{position}"
+    return names
 
 
 class NoSuchTensor(errors.CheckpointError):
     """The user has named a tensor that cannot be shown."""
 
 
-def values(bundle: Bundle, key: str) -> np.ndarray:
-    if key not in bundle.entries and key + naming.VARIABLE_SUFFIX in bundle.entries:
-        key += naming.VARIABLE_SUFFIX
-    named = [stored for stored, name in _variable_names(bundle).items() if name == key]
-    if key not in bundle.entries and len(named) == 1:
-        key = named[0]
-    if key not in bundle.entries:
-        raise NoSuchTensor(f"{bundle.prefix} has no tensor {key}. `tf-ckpt show` lists them.")
+def values(bundle: Bundle, name: str) -> np.ndarray:
+    key = _key_for(bundle, name)
     if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.has_all_slices(key):
         raise NoSuchTensor(f"{key} has no values that can be shown.")
     return np.asarray(bundle.read([TensorRequest(key)])[0].numpy())
+
+
+def _key_for(bundle: Bundle, name: str) -> str:
+    """Finds a tensor by its key, its path or its variable's name."""
+    for key in (name, name + naming.VARIABLE_SUFFIX):
+        if key in bundle.entries:
+            return key
+    keys = [key for key, known in _variable_names(bundle).items() if known == name]
+    if len(keys) != 1 or keys[0] not in bundle.entries:
+        raise NoSuchTensor(f"{bundle.prefix} has no tensor {name}. `tf-ckpt show` lists them.")
+    return keys[0]
 
 
 def _parts(bundle: Bundle, key: str) -> list[tf.Tensor]:
@@ -137,14 +148,8 @@ def difference(old: Bundle, new: Bundle, progress: ProgressCallback) -> Row:
     changed: list[Row] = []
     for done, key in enumerate(shared):
         progress(new.prefix, done, len(shared))
-        before = old.entries[key]
-        after = new.entries[key]
-        if before.shape != after.shape:
-            changed.append({"name": key, "shape": [list(before.shape), list(after.shape)]})
-        elif before.dtype != after.dtype:
-            changed.append({"name": key, "dtype": [before.dtype.name, after.dtype.name]})
-        elif key != object_graph.KEY and (change := _change(old, new, key)) is not None:
-            changed.append({"name": key, "largest_difference": None if change is True else change})
+        if change := _change(old, new, key):
+            changed.append({"name": key, **change})
     iterators = sorted((old.entries.keys() & new.entries.keys()) - old_keys - new_keys)
     names = {**_variable_names(old), **_variable_names(new)}
     different = (old_keys ^ new_keys).union(change["name"] for change in changed)
@@ -168,30 +173,40 @@ def is_iterator_state(bundle: Bundle, key: str) -> bool:
     return bundle.entries[key].dtype == tf.variant or key.endswith("_ANCHOR")
 
 
-def _change(old: Bundle, new: Bundle, key: str) -> float | bool | None:
-    """Returns None if the values are equal.
-
-    Else their largest difference, or True if not numbers.
-    """
-    before = _numbers(old, key)
-    after = _numbers(new, key)
-    if before is None or after is None or before.size != after.size:
+def _change(old: Bundle, new: Bundle, key: str) -> Row:
+    """Says how a tensor differs between two checkpoints. Empty if it does not."""
+    before = old.entries[key]
+    after = new.entries[key]
+    if before.shape != after.shape:
+        return {"shape": [list(before.shape), list(after.shape)]}
+    if before.dtype != after.dtype:
+        return {"dtype": [before.dtype.name, after.dtype.name]}
+    if key == object_graph.KEY:
+        return {}
+    old_numbers = _numbers(old, key)
+    new_numbers = _numbers(new, key)
+    if old_numbers is None or new_numbers is None or old_numbers.size != new_numbers.size:
         if _encoded(old, key) == _encoded(new, key):
-            return None
-        return True
-    largest = None
-    with np.errstate(all="ignore"):
-        for start in range(0, before.size, _CHUNK):
-            a = before[start : start + _CHUNK]
-            b = after[start : start + _CHUNK]
-            differs = (a != b) & ~((a != a) & (b != b))  # NaN in the same place is no change.
-            if differs.any():
-                a = a[differs]
-                b = b[differs]
-                exact = a.dtype.kind in "iu"  # Large integers differ by less than a float shows.
-                if exact:
-                    gaps = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
-                else:
-                    gaps = np.abs(_wide(a) - _wide(b))
-                largest = float(np.max([gaps.max(), largest or 0]))
-    return largest
+            return {}
+        return {"largest_difference": None}
+    gaps = list(_largest_gaps(old_numbers, new_numbers))
+    if not gaps:
+        return {}
+    return {"largest_difference": float(np.max(gaps))}
+
+
+def _largest_gaps(before: np.ndarray, after: np.ndarray) -> Iterator[float]:
+    """Yields the largest difference in each chunk that has any."""
+    for start in range(0, before.size, _CHUNK):
+        a = before[start : start + _CHUNK]
+        b = after[start : start + _CHUNK]
+        differs = (a != b) & ~((a != a) & (b != b))  # NaN in the same place is no change.
+        if differs.any():
+            yield float(_distances(a[differs], b[differs]).max())
+
+
+@np.errstate(all="ignore")
+def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype.kind in "iu":  # Large integers differ by less than a float shows.
+        return np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
+    return np.abs(_wide(a) - _wide(b))

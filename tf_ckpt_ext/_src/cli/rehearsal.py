@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Origin, Seen, Stop, Trial
+from tf_ckpt_ext._src.cli.watching import CannotRehearse, Content, Origin, Sighting, Stop, Trial
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.storage import layout
@@ -179,10 +179,10 @@ class _Runs:
             raise trial.failure(_TOO_SHORT)
         seconds = max(0.0, trial.signalled_at - trial.seen[-1].time)
         loss = {"signal": name, "lost_seconds": seconds}
-        if not seconds or (first.step is not None and second.step is not None):
-            loss["lost_steps"] = round(
-                seconds * ((second.step or 0) - (first.step or 0)) / interval
-            )
+        if not seconds:
+            loss["lost_steps"] = 0
+        elif first.step is not None and second.step is not None:
+            loss["lost_steps"] = round(seconds * (second.step - first.step) / interval)
         return Origin(trial.directory, trial.seen), loss
 
     def _start(self, name: str, title: str, origin: Origin | None) -> Trial:
@@ -209,13 +209,13 @@ def _copy_before(whole: Trial, copies: Sequence[Origin], count: int) -> Origin:
     return unfinished[0]
 
 
-def _position(seen: Seen, whole: Trial) -> int | None:
-    """Which checkpoint of the uninterrupted run has this content."""
+def _position(seen: Sighting, whole: Trial) -> int | None:
+    """Returns the position of the uninterrupted run's last checkpoint with this content."""
     equal = (n for n, other in enumerate(whole.seen) if other.content == seen.content)
     return max(equal, default=None)
 
 
-def _is_earlier(seen: Seen, other: Seen, whole: Trial) -> bool:
+def _is_earlier(seen: Sighting, other: Sighting, whole: Trial) -> bool:
     first = _position(seen, whole)
     second = _position(other, whole)
     if first is not None and second is not None:
@@ -225,23 +225,30 @@ def _is_earlier(seen: Seen, other: Seen, whole: Trial) -> bool:
     other_name = layout.parse(other.name)
     is_beside = os.path.dirname(seen.name) == os.path.dirname(other.name)
     is_one_series = is_beside and name.series == other_name.series
-    return is_one_series and (name.step or 0) < (other_name.step or 0)
+    return is_one_series and layout.step_or_zero(seen.name) < layout.step_or_zero(other.name)
 
 
 def _differing(first: Content, second: Content) -> list[str]:
-    keys = sorted(key for key in {*first, *second} if first.get(key) != second.get(key))
-    return [key.removesuffix(naming.VARIABLE_SUFFIX) for key in keys]
+    """Returns the paths of the tensors that differ."""
+    paths = []
+    for key in sorted({*first, *second}):
+        if first.get(key) != second.get(key):
+            paths.append(key.removesuffix(naming.VARIABLE_SUFFIX))
+    return paths
 
 
 def _differences(
-    expected: Mapping[str, Seen], actual: Mapping[str, Seen]
+    expected: Mapping[str, Sighting], actual: Mapping[str, Sighting]
 ) -> list[tuple[str, list[str]]]:
-    nothing = Seen("", {})
-    pairs = [
-        (expected.get(f, nothing), actual.get(f, nothing)) for f in sorted({*expected, *actual})
-    ]
-    named = [(old.name or new.name, _differing(old.content, new.content)) for old, new in pairs]
-    return [(name, tensors) for name, tensors in named if tensors]
+    """Compares the last checkpoints of each folder. Returns names, each with what differs."""
+    nothing = Sighting("", {})
+    differences = []
+    for folder in sorted({*expected, *actual}):
+        old = expected.get(folder, nothing)
+        new = actual.get(folder, nothing)
+        if tensors := _differing(old.content, new.content):
+            differences.append((old.name or new.name, tensors))
+    return differences
 
 
 def _first_difference(whole: Trial, resumed: Trial) -> tuple[str, list[str]] | None:

@@ -36,15 +36,12 @@ def summary(directory: str) -> Row:
     """Returns the row of a run's latest checkpoint, with the metrics of its best if it has one."""
     rows = checkpoints(directory)
     latest = next((row for row in rows if row["latest"]), rows[-1])
-    best = next((row for row in rows if row["best"]), None)
-    problems = "\n".join(row["problem"] for row in rows if "problem" in row)
-    return {
-        **latest,
-        "run": directory,
-        "best": best and best["name"],
-        "metrics": (best or latest)["metrics"],
-        **({"problem": problems} if problems else {}),
-    }
+    summary = {**latest, "run": directory, "best": None}
+    if best := next((row for row in rows if row["best"]), None):
+        summary.update(best=best["name"], metrics=best["metrics"])
+    if problems := [row["problem"] for row in rows if "problem" in row]:
+        summary["problem"] = "\n".join(problems)
+    return summary
 
 
 def _fit_status(bundle: Bundle) -> Row | None:
@@ -52,14 +49,21 @@ def _fit_status(bundle: Bundle) -> Row | None:
     if not fields.get("progress"):
         return None
     progress = Progress.decode(fields["progress"], f"The progress of tce.fit in {bundle.prefix}")
-    status = "unfinished" if progress.epoch < progress.epochs else "finished"
-    if progress.stopped_among is not None:
-        status = f"stopped by {progress.stopper}"
     return {
         "epoch": progress.epoch + 1 if progress.is_in_epoch else progress.epoch,
         "epochs": progress.epochs or None,  # A record may lack it.
-        "status": status if progress.epochs or progress.stopped_among is not None else None,
+        "status": _describe_status(progress),
     }
+
+
+def _describe_status(progress: Progress) -> str | None:
+    if progress.stopped_among is not None:
+        return f"stopped by {progress.stopper}"
+    if not progress.epochs:
+        return None
+    if progress.epoch < progress.epochs:
+        return "unfinished"
+    return "finished"
 
 
 def checkpoints(path: str) -> list[Row]:
@@ -73,14 +77,17 @@ def checkpoints(path: str) -> list[Row]:
         locate.read(prefixes[0], survey.describe)  # Raises, unless a save is under way.
     readable = {saved.prefix: saved for saved in survey.Survey().look(view, prefixes)}
     noted = ledger.read(view)
-    rows = [_row(view, prefix, noted, is_latest=prefix in latest) for prefix in prefixes]
+    rows = []
     on_disk = []
-    for row in rows:
-        saved = _add_contents(row, view, readable.get(row["prefix"]))
+    for prefix in prefixes:
+        row = _row(view, prefix, noted, is_latest=prefix in latest)
+        rows.append(row)
+        saved = _add_contents(row, view, readable.get(prefix))
         if saved and row["set_aside"] in (None, layout.SPARED):
             on_disk.append(saved)
-    rankings = policies.rankings_of(on_disk)
-    best = {saved.prefix for ranking in rankings for saved in ranking.best(on_disk)[:1]}
+    best: set[str] = set()
+    for ranking in policies.rankings_of(on_disk):
+        best.update(saved.prefix for saved in ranking.best(on_disk)[:1])
     return [{**row, "best": row["prefix"] in best} for row in rows]
 
 

@@ -32,7 +32,9 @@ _STEP_COUNTER = re.compile(r"(^|/)_?(iterations|iter|(global_)?step)(/\.ATTRIBUT
 Content = dict[str, object]  # By key, something that is equal just when the tensors are.
 
 
-class Seen(NamedTuple):
+class Sighting(NamedTuple):
+    """A checkpoint that the command has written, as it was when it was found."""
+
     name: str  # The prefix, relative to the run's directory.
     content: Content
     step: int | None = None  # By a variable that counts steps.
@@ -49,7 +51,7 @@ class Origin(NamedTuple):
     """A directory as a kill leaves it, with the checkpoints that were written up to then."""
 
     directory: pathlib.Path
-    seen: list[Seen]
+    seen: list[Sighting]
 
 
 class CannotRehearse(errors.CheckpointError):
@@ -78,10 +80,10 @@ def content_of(prefix: str, *, exact: bool) -> Content:
 
 def _step_of(prefix: str) -> int | None:
     bundle = Bundle(prefix)
-    counters = [
-        key for key, entry in bundle.entries.items() if entry.dtype.is_integer and not entry.shape
-    ]
-    requests = [TensorRequest(key) for key in counters if _STEP_COUNTER.search(key)]
+    requests = []
+    for key, entry in bundle.entries.items():
+        if entry.dtype.is_integer and not entry.shape and _STEP_COUNTER.search(key):
+            requests.append(TensorRequest(key))
     return max(map(int, bundle.read(requests)), default=None)
 
 
@@ -106,7 +108,7 @@ class Trial:
         self._log = folder / f"{name}.log"
         self._stamps: dict[pathlib.Path, tuple[int, int]] = {}
         self._frozen_seconds = 0.0
-        self.seen: list[Seen] = []
+        self.seen: list[Sighting] = []
         self.signalled_at = 0.0
         if origin is None:
             self.directory.mkdir()
@@ -177,34 +179,42 @@ class Trial:
             ending = "Its output ends:\n" + "\n".join(output.splitlines())
         return CannotRehearse(f"{cause} {ending}".strip())
 
-    def last_checkpoints(self) -> dict[str, Seen]:
+    def last_checkpoints(self) -> dict[str, Sighting]:
         """By folder, the checkpoint that was written last."""
-        names = [seen.name for seen in self.seen if layout.exists(str(self.directory / seen.name))]
-        last = {os.path.dirname(name): name for name in names}
+        last = {}
+        for seen in self.seen:
+            if layout.exists(str(self.directory / seen.name)):
+                last[os.path.dirname(seen.name)] = seen.name
         return {
-            folder: Seen(name, content_of(str(self.directory / name), exact=True))
+            folder: Sighting(name, content_of(str(self.directory / name), exact=True))
             for folder, name in last.items()
         }
 
     def _look(self) -> bool:
         """Returns whether there is a new checkpoint."""
         count = len(self.seen)
-        stamps = {}
-        for folder, folders, _ in os.walk(self.directory):
-            folders[:] = [name for name in folders if not layout.is_staging_name(name)]
-            for name in filter(_is_checkpoint, DirectoryView(folder).v2_files):
-                with contextlib.suppress(OSError):
-                    status = os.stat(os.path.join(folder, f"{name}.index"))
-                    stamps[pathlib.Path(folder, name)] = status.st_mtime_ns, status.st_ino
+        stamps = _index_stamps(self.directory)
         fresh = [prefix for prefix, stamp in stamps.items() if stamp != self._stamps.get(prefix)]
         for prefix in sorted(fresh, key=lambda p: (stamps[p][0], len(p.name), p.name)):
             with contextlib.suppress(errors.CheckpointError, tf.errors.OpError, OSError):
                 content = content_of(str(prefix), exact=False)
                 name = str(prefix.relative_to(self.directory))
                 now = time.monotonic() - self._frozen_seconds
-                self.seen.append(Seen(name, content, _step_of(str(prefix)), now))
+                self.seen.append(Sighting(name, content, _step_of(str(prefix)), now))
                 self._stamps[prefix] = stamps[prefix]
         return len(self.seen) > count
+
+
+def _index_stamps(directory: pathlib.Path) -> dict[pathlib.Path, tuple[int, int]]:
+    """Returns the time and the inode of each checkpoint's index, by prefix, at any depth."""
+    stamps = {}
+    for folder, folders, _ in os.walk(directory):
+        folders[:] = [name for name in folders if not layout.is_staging_name(name)]
+        for name in filter(_is_checkpoint, DirectoryView(folder).v2_files):
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(folder, f"{name}.index"))
+                stamps[pathlib.Path(folder, name)] = status.st_mtime_ns, status.st_ino
+    return stamps
 
 
 def _is_checkpoint(name: str) -> bool:
