@@ -69,7 +69,9 @@ class Container(tf.keras.layers.Layer, compat.DropoutCellMixin):
             **kwargs: Any,
         ) -> Step:
             # Straight to `call`: a scope of our own would rename the cells' variables.
-            return self.call(inputs, state, **kwargs, **({} if scope is None else {"scope": scope}))
+            if scope is not None:
+                kwargs["scope"] = scope
+            return self.call(inputs, state, **kwargs)
 
         def get_initial_state(
             self,
@@ -150,8 +152,9 @@ def zero_state(cell: Cell, batch_size: int | tf.Tensor | None, dtype: DType) -> 
     if hasattr(cell, "zero_state"):
         return cell.zero_state(batch_size, dtype)
     if hasattr(cell, "get_initial_state"):
-        legacy = {"inputs": None, "dtype": dtype} if LEGACY else {}
-        return cell.get_initial_state(batch_size=batch_size, **legacy)
+        if LEGACY:
+            return cell.get_initial_state(inputs=None, batch_size=batch_size, dtype=dtype)
+        return cell.get_initial_state(batch_size=batch_size)
     if isinstance(cell.state_size, list):
         sizes = list(cell.state_size)
     else:
@@ -163,7 +166,9 @@ def call(cell: Cell, inputs: Tensors, states: Tensors, training: Flag, **kwargs:
     """Calls any kind of cell, with `training` if it takes that."""
     if training is not None and compat.takes_training(cell):
         kwargs["training"] = training
-    return (cell if callable(cell) else cell.call)(inputs, states, **kwargs)
+    if callable(cell):
+        return cell(inputs, states, **kwargs)
+    return cell.call(inputs, states, **kwargs)
 
 
 def serialize(obj: object) -> object:

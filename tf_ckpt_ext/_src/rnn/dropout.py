@@ -73,8 +73,10 @@ class DropoutWrapper(wrappers.Wrapper):
             self._dropout_seed = self._seeds.tracked  # So that Keras lists it among the variables.
 
     def _own_children(self) -> wrappers.Children:
-        seeds = vars(self).get("_seeds")
-        return {**super()._own_children(), **({"dropout_seed": seeds.variable} if seeds else {})}
+        own = super()._own_children()
+        if seeds := vars(self).get("_seeds"):
+            own["dropout_seed"] = seeds.variable
+        return own
 
     def zero_state(self, batch_size: int | tf.Tensor | None, dtype: base.DType) -> base.Tensors:
         self._next_sequence()
@@ -136,32 +138,29 @@ class DropoutWrapper(wrappers.Wrapper):
         self, drop: Callable[[base.Tensors], base.Tensors], states: base.Tensors
     ) -> base.Tensors:
         if self._dropout_state_filter_visitor is None:
-            chosen = _all_but_memory(self.cell, states)
+            gets_dropout = _all_but_memory(self.cell, states)
         else:
-            shallow = compat.traverse_shallow(self._dropout_state_filter_visitor, states)
-            parts = zip(
-                tf.nest.flatten(shallow), compat.flatten_up_to(shallow, states), strict=True
-            )
-            chosen = [bool(flag) for flag, part in parts for _ in tf.nest.flatten(part)]
-        flat = zip(chosen, tf.nest.flatten(states), strict=True)
-        return tf.nest.pack_sequence_as(
-            states, [drop(part) if flag else part for flag, part in flat]
-        )
+            gets_dropout = _chosen_by(self._dropout_state_filter_visitor, states)
+        tensors = []
+        for tensor, is_chosen in zip(tf.nest.flatten(states), gets_dropout, strict=True):
+            tensors.append(drop(tensor) if is_chosen else tensor)
+        return tf.nest.pack_sequence_as(states, tensors)
 
     def get_config(self) -> dict[str, Any]:
-        names = [
-            "input_keep_prob",
-            "output_keep_prob",
-            "state_keep_prob",
-            "variational_recurrent",
-            "seed",
-        ]
-        return {**super().get_config(), **{name: getattr(self, f"_{name}") for name in names}}
+        return {
+            **super().get_config(),
+            "input_keep_prob": self._input_keep_prob,
+            "output_keep_prob": self._output_keep_prob,
+            "state_keep_prob": self._state_keep_prob,
+            "variational_recurrent": self._variational_recurrent,
+            "seed": self._seed,
+        }
 
 
 def _probability(value: float | tf.Tensor, name: str) -> float | tf.Tensor:
-    is_variable = isinstance(value, tf.Variable | compat.KerasVariable)
-    constant = None if is_variable else tf.get_static_value(value)
+    if isinstance(value, tf.Variable | compat.KerasVariable):
+        return value
+    constant = tf.get_static_value(value)
     if constant is None:
         return value
     if not 0 <= constant <= 1:
@@ -173,8 +172,18 @@ def _drops(keep_prob: float | tf.Tensor) -> bool:
     return not isinstance(keep_prob, float) or keep_prob < 1
 
 
+def _chosen_by(visitor: Callable[[base.Tensors], base.Tensors], states: base.Tensors) -> list[bool]:
+    """Returns one flag for each tensor in `states`. The visitor may answer for a whole part."""
+    answers = compat.traverse_shallow(visitor, states)
+    parts = compat.flatten_up_to(answers, states)
+    flags = []
+    for answer, part in zip(tf.nest.flatten(answers), parts, strict=True):
+        flags += [bool(answer)] * len(tf.nest.flatten(part))
+    return flags
+
+
 def _all_but_memory(cell: base.Cell, states: base.Tensors) -> list[bool]:
-    """Returns one flag for each tensor in `states`."""
+    """Returns one flag for each tensor in `states`, which is False for an LSTM's memory."""
     while isinstance(cell, wrappers.Wrapper):
         cell = cell.cell
     if isinstance(cell, base.keras.layers.LSTMCell):

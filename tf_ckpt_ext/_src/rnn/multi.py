@@ -80,30 +80,34 @@ class MultiRNNCell(base.Container):
         training: base.Flag = None,
         scope: str | tf.compat.v1.VariableScope | None = None,
     ) -> base.Step:
-        if not self._state_is_tuple:
-            given = tf.split(tf.nest.flatten(states)[0], [c.state_size for c in self.cells], 1)
-        elif tf.nest.is_nested(states) and len(states) == len(self.cells):
-            given = states
-        elif len(self.cells) == 1:  # Legacy Keras unpacks a state of one part.
-            given = [states]
-        else:
-            raise ValueError(
-                f"Expected state to be a tuple of length {len(self.cells)}, but received: {states}"
-            )
+        cell_states = self._split(states)
         new_states = []
         with self._scope(scope):
-            for number, (cell, state) in enumerate(zip(self.cells, given, strict=True)):
-                with (
-                    tf.compat.v1.variable_scope(f"cell_{number}")
-                    if base.LEGACY
-                    else contextlib.nullcontext()
-                ):
-                    inputs, new_state = _step(cell, inputs, state, training)
+            for number, cell in enumerate(self.cells):
+                with _cell_scope(number):
+                    inputs, new_state = _step(cell, inputs, cell_states[number], training)
                 new_states.append(new_state)
+        return inputs, self._join(new_states, like=states)
+
+    def _split(self, states: base.Tensors) -> Sequence[base.Tensors]:
+        """Returns each cell's state."""
+        if not self._state_is_tuple:
+            sizes = [cell.state_size for cell in self.cells]
+            return tf.split(tf.nest.flatten(states)[0], sizes, 1)
+        if tf.nest.is_nested(states) and len(states) == len(self.cells):
+            return list(states)
+        if len(self.cells) == 1:  # Legacy Keras unpacks a state of one part.
+            return [states]
+        raise ValueError(
+            f"Expected state to be a tuple of length {len(self.cells)}, but received: {states}"
+        )
+
+    def _join(self, cell_states: list[base.Tensors], like: base.Tensors) -> base.Tensors:
+        """Returns the cells' states in the form in which they were given."""
         if self._state_is_tuple:
-            return inputs, new_states if isinstance(states, list) else tuple(new_states)
-        joined = tf.concat(new_states, 1)
-        return inputs, [joined] if tf.nest.is_nested(states) else joined
+            return cell_states if isinstance(like, list) else tuple(cell_states)
+        joined = tf.concat(cell_states, 1)
+        return [joined] if tf.nest.is_nested(like) else joined
 
     def _scope(
         self, scope: str | tf.compat.v1.VariableScope | None
@@ -126,6 +130,12 @@ class MultiRNNCell(base.Container):
     ) -> MultiRNNCell:
         cells = [base.deserialize(cell, custom_objects) for cell in config["cells"]]
         return cls(**{**config, "cells": cells})
+
+
+def _cell_scope(number: int) -> contextlib.AbstractContextManager:
+    if base.LEGACY:
+        return tf.compat.v1.variable_scope(f"cell_{number}")
+    return contextlib.nullcontext()
 
 
 def _step(

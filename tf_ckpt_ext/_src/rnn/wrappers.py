@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ class Wrapper(base.Container):
         self.cell = cell
         self._is_tf_rnn_cell = compat.is_tf1_cell(cell)
         is_python_state = isinstance(cell, tf.train.experimental.PythonState)
-        if self._tracked_cell() and compat.saveable_factories(cell) and not is_python_state:
+        if self._has_trackable_cell() and compat.saveable_factories(cell) and not is_python_state:
             # The cell has state of its own, besides its children's. That is ours now as well.
             methods = list(compat.SAVEABLE_METHODS)
             if compat.has_serialize_to_tensors(cell):
@@ -53,21 +52,25 @@ class Wrapper(base.Container):
         return contextlib.nullcontext()
 
     def get_config(self) -> dict[str, Any]:
-        functions = {name: getattr(self, f"_{name}") for name in self._FUNCTIONS}
-        parts = {"cell": self.cell, **{name: f for name, f in functions.items() if f is not None}}
-        return {**super().get_config(), **{k: base.serialize(v) for k, v in parts.items()}}
+        config = {**super().get_config(), "cell": base.serialize(self.cell)}
+        for name in self._FUNCTIONS:
+            if (function := getattr(self, f"_{name}")) is not None:
+                config[name] = base.serialize(function)
+        return config
 
     @classmethod
     def from_config(
         cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
     ) -> Wrapper:
-        names = [name for name in ("cell", *cls._FUNCTIONS) if name in config]
-        parts = {name: base.deserialize(config[name], custom_objects) for name in names}
-        return cls(**{**config, **parts})
+        arguments = dict(config)
+        for name in ("cell", *cls._FUNCTIONS):
+            if name in config:
+                arguments[name] = base.deserialize(config[name], custom_objects)
+        return cls(**arguments)
 
     # The checkpoint's side. TensorFlow asks these to learn an object's children.
 
-    def _tracked_cell(self) -> bool:
+    def _has_trackable_cell(self) -> bool:
         return isinstance(vars(self).get("cell"), compat.Trackable)
 
     def _own_children(self) -> Children:
@@ -85,11 +88,12 @@ class Wrapper(base.Container):
         by_name = dict(inner)
         # Numbered outwards from the cell, so that wrappers added outside move none of them.
         for name, child in self._own_children().items():
-            by_name[
-                next(f"{name}_{n}" for n in itertools.count() if f"{name}_{n}" not in by_name)
-            ] = child
+            number = 0
+            while f"{name}_{number}" in by_name:
+                number += 1
+            by_name[f"{name}_{number}"] = child
         # The edge that stock's wrappers have. It would save a cell's own state twice.
-        if self._tracked_cell() and vars(self).keys().isdisjoint(compat.SAVEABLE_METHODS):
+        if self._has_trackable_cell() and vars(self).keys().isdisjoint(compat.SAVEABLE_METHODS):
             innermost = self.cell
             while isinstance(innermost, Wrapper):
                 innermost = innermost.cell
@@ -101,22 +105,23 @@ class Wrapper(base.Container):
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Children:
         if save_type != "checkpoint" or "cell" not in vars(self):
             return super()._trackable_children(save_type, **kwargs)
-        return self._children_over(
-            compat.tracked_children(self.cell) if self._tracked_cell() else {}
-        )
+        if not self._has_trackable_cell():
+            return self._children_over({})
+        return self._children_over(compat.tracked_children(self.cell))
 
     def _lookup_dependency(
         self, name: str, cached_dependencies: Children | None = None
     ) -> compat.Trackable | None:
         if not cached_dependencies:  # Asked by attribute assignment, about our own.
             return super()._lookup_dependency(name)
-        own_state = name == "cell" and self._tracked_cell()
-        return cached_dependencies.get(name, self.cell if own_state else None)
+        if name == "cell" and self._has_trackable_cell():  # One with state of its own has no edge.
+            return cached_dependencies.get(name, self.cell)
+        return cached_dependencies.get(name)
 
     @property
     def _deferred_dependencies(self) -> dict[str, list]:
         """The cell's, since that is where its variables will be assigned when it is built."""
-        if not self._tracked_cell():
+        if not self._has_trackable_cell():
             return super()._deferred_dependencies
         compat.initialize_tracking(self.cell)
         return compat.deferred_dependencies(self.cell)
