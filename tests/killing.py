@@ -9,6 +9,7 @@ Each process is forked from this one, which has imported TensorFlow and never ru
 
 import contextlib
 import errno
+import functools
 import gc
 import itertools
 import os
@@ -105,7 +106,7 @@ def without_posix():
     del os.link
 
 
-def interrupted_save(kind, directory, earlier, posix, nth, fault):
+def interrupted_save(kind, earlier, posix, fault, directory, nth):
     if not posix:
         without_posix()
     program = Program(kind, directory)
@@ -161,10 +162,32 @@ def check_rollback(directory, allowed):
     assert names == expected and tce.verify(directory).ok, names
 
 
-def check(kind, directory, allowed, posix=True, size=1000):
+def check(kind, directory, allowed, size=1000):
+    Program(kind, directory, size).check(allowed)
+
+
+def stop_everywhere(directory, interrupted):
+    """Returns the folders of saves that were stopped at each operation. The last one finished."""
+    shutil.rmtree(directory, ignore_errors=True)
+    folders = []
+    for nth in itertools.count():
+        folders.append(os.path.join(directory, str(nth)))
+        if wait(start(interrupted, folders[-1], nth)) == FINISHED:
+            return folders
+
+
+def check_saves(kind, folders, earlier, posix):
     if not posix:
         without_posix()
-    Program(kind, directory, size).check(allowed)
+    for folder in folders[:-1]:
+        check(kind, folder, {earlier, earlier + 1})
+    check(kind, folders[-1], {earlier + 1})
+
+
+def check_rollbacks(folders):
+    for folder in folders[:-1]:
+        check_rollback(folder, {1, 3})
+    check_rollback(folders[-1], {1})
 
 
 def at_every_operation(directory):
@@ -177,21 +200,15 @@ def at_every_operation(directory):
         ("incremental", 2, True, "kill"),
     ]
     for kind, earlier, posix, fault in cases:
-        for nth in itertools.count():
-            shutil.rmtree(directory, ignore_errors=True)
-            code = wait(start(interrupted_save, kind, directory, earlier, posix, nth, fault))
-            allowed = {earlier + 1} if code == FINISHED else {earlier, earlier + 1}
-            wait(start(check, kind, directory, allowed, posix))
-            if code == FINISHED:
-                break
-        assert nth > 15
-        print(f"{kind}, {fault}: survived at each of {nth} operations")
-    for nth in itertools.count():
-        shutil.rmtree(directory, ignore_errors=True)
-        code = wait(start(interrupted_rollback, directory, nth))
-        wait(start(check_rollback, directory, {1} if code == FINISHED else {1, 3}))
-        if code == FINISHED:
-            return print(f"rollback, kill: survived at each of {nth} operations")
+        save = functools.partial(interrupted_save, kind, earlier, posix, fault)
+        folders = stop_everywhere(directory, save)
+        wait(start(check_saves, kind, folders, earlier, posix))
+        operations = len(folders) - 1
+        assert operations > 15
+        print(f"{kind}, {fault}: survived at each of {operations} operations")
+    folders = stop_everywhere(directory, interrupted_rollback)
+    wait(start(check_rollbacks, folders))
+    print(f"rollback, kill: survived at each of {len(folders) - 1} operations")
 
 
 def keep_saving(kind, directory, reports):
@@ -255,7 +272,7 @@ def power_cuts(directory, cuts):
             shutil.copyfile(image, copy)
             os.kill(pid, signal.SIGKILL), wait(pid), os.close(reports)
         with mounted(copy, f"{directory}/after") as run:
-            wait(start(check, kind, run, {known, known + 1}, True, 200_000))
+            wait(start(check, kind, run, {known, known + 1}, 200_000))
     shutil.rmtree(directory)
     print(f"{cuts} power cuts, none lost")
 

@@ -26,9 +26,18 @@ from tf_ckpt_ext._src.runtime import background
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"
-# `make test-fast` leaves out what is marked `slow`, every use of `python`, and most of a `table`.
+# The fast tests leave out what is marked `slow`, every use of `python`, and most of a `table`.
 IS_FAST = bool(os.environ.get("TF_CKPT_FAST_TESTS"))
 WRONG_TYPES = [None, 7, "x", [1], {"a": [None]}, True]
+# Looking for garbage among TensorFlow's modules would be a third of a short script's time.
+_IMPORTS = """
+import gc, sys
+gc.disable()
+import numpy as np
+import tensorflow as tf
+import tf_ckpt_ext as tce
+gc.freeze(), gc.enable()
+"""
 _SLOW = "It is slow. `make test` runs it."
 slow = unittest.skipIf(IS_FAST, _SLOW)
 
@@ -61,8 +70,7 @@ def python(*arguments, code=0, before=(), cwd=None, **env):
 
 
 def script(source, *arguments, **options):
-    imports = "import sys\nimport numpy as np\nimport tensorflow as tf\nimport tf_ckpt_ext as tce\n"
-    return python("-c", imports + textwrap.dedent(source), *arguments, **options)
+    return python("-c", _IMPORTS + textwrap.dedent(source), *arguments, **options)
 
 
 @contextlib.contextmanager
