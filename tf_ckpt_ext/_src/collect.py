@@ -49,9 +49,10 @@ def object_saveables(
         return _stored_saveables(obj.stored, stem)
     # From the type: asking a sync-on-read variable for what it lacks makes all workers read it.
     legacy_name = compat.legacy_saveable_name(type(obj))
-    special = own_saveable(
-        obj, stem + ("py_state" if isinstance(obj, _PythonState) else legacy_name or "")
-    )
+    suffix = legacy_name or ""
+    if isinstance(obj, _PythonState):
+        suffix = "py_state"
+    special = own_saveable(obj, stem + suffix)
     full_name = variables.name_of(obj)
     own = []
     attributes = []
@@ -70,7 +71,10 @@ def object_saveables(
 
 
 def _spec_names(own: Saveables) -> list[str]:
-    return list(dict.fromkeys(spec.name for saveable in own for spec in saveable.specs))
+    names = []
+    for saveable in own:
+        names += [spec.name for spec in saveable.specs]
+    return list(dict.fromkeys(names))
 
 
 def _stored_saveables(
@@ -85,7 +89,9 @@ def _stored_saveables(
         if value.pipeline_record:
             tensors[saveables.pipeline_record_key(key)] = tf.constant(value.pipeline_record)
     specs = [saveables.SaveSpec(tensor, "", key) for key, tensor in tensors.items()]
-    return [saveables.SaveableObject(None, specs, stem)] if specs else [], attributes
+    if not specs:
+        return [], attributes
+    return [saveables.SaveableObject(None, specs, stem)], attributes
 
 
 def own_saveable(obj: object, name: str) -> compat.SaveableObject | None:

@@ -85,7 +85,8 @@ class CheckpointDirectory:
     def _prefixes(self, view: DirectoryView) -> set[str]:
         """The run's checkpoints, listed or not, without those that were damaged or rolled back."""
         names = {*view.v2_files, *(record.name for record in view.journals.values())}
-        names -= {name for record in view.journals.values() for name in record.set_aside}
+        for record in view.journals.values():
+            names.difference_update(record.set_aside)
         prefixes = set(self.history.listed)
         for prefix in map(view.path, names):
             name = layout.parse(prefix)
@@ -266,14 +267,12 @@ class CheckpointDirectory:
         )
 
     def _warn_of_backlog(self, on_disk: Sequence[Saved], doomed: Sequence[str]) -> None:
-        waiting = [saved for saved in on_disk if not saved.is_evaluated]
         is_ranked = any(saved.rules.best_metric in saved.metrics for saved in on_disk)
-        for saved in waiting:
+        for saved in on_disk:
+            if saved.is_evaluated:
+                continue
             is_doomed = saved.prefix in doomed
-            lacks_metric = saved.has_report and saved.rules.best_metric not in (
-                None,
-                *saved.metrics,
-            )
+            lacks_metric = saved.has_report and not saved.has_best_metric
             # Of several reports, one with the metric may be yet to come.
             if lacks_metric and (is_doomed or not is_ranked):
                 warn.once(

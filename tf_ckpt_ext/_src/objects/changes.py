@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,8 +27,10 @@ class Edit(NamedTuple):
 
 
 def encode(settings: Settings, version: int = _RECORD.version) -> str:
-    groups = itertools.groupby(sorted(settings), lambda key: key[:2])
-    owners = [(*owner, {key.name: settings[key] for key in keys}) for owner, keys in groups]
+    by_owner: dict[tuple[str, str], dict[str, settings_lib.Scalar]] = {}
+    for key in sorted(settings):
+        by_owner.setdefault((key.kind, key.owner), {})[key.name] = settings[key]
+    owners = [(*owner, values) for owner, values in by_owner.items()]
     return _RECORD.encode(owners=owners, version=version)
 
 
@@ -44,27 +45,40 @@ def decode(record: str | bytes, what: str) -> Settings:
 
 
 def between(old: Settings, new: Settings) -> list[Edit]:
-    """What only one side has is passed over, but for layers: a release of Keras may add options."""
-    common = [key for key in new if key in old and repr(old[key]) != repr(new[key])]
-    built_once = {key.owner for key in common if key.kind == LAYER and key.name == "built"}
-    keys = [key for key in common if not (key.owner in built_once and key.name in _SET_BY_BUILD)]
-    if old and not built_once:  # A build may make layers.
-        keys += sorted(k for k in old.keys() ^ new.keys() if (k.kind, k.name) == (LAYER, "class"))
+    """Returns the edits from `old` to `new`.
+
+    What only one side has is passed over, but for layers: a release of Keras may add options.
+    """
+    changed = [key for key in new if key in old and repr(old[key]) != repr(new[key])]
+    newly_built = {key.owner for key in changed if (key.kind, key.name) == (LAYER, "built")}
+    keys = [key for key in changed if not (key.owner in newly_built and key.name in _SET_BY_BUILD)]
+    if old and not newly_built:  # A build may make layers.
+        one_sided = sorted(old.keys() ^ new.keys())
+        keys += [key for key in one_sided if (key.kind, key.name) == (LAYER, "class")]
     return [Edit(key, old.get(key), new.get(key), _describe(key, old, new)) for key in keys]
 
 
 def _describe(key: Key, old: Settings, new: Settings) -> str:
-    kind = {**old, **new}.get(key._replace(name="class"))
-    owner = {
-        LAYER: f"the {kind} at {key.owner}: " if key.owner else "the model: ",
-        OPTIMIZER: f"{kind}: " if key.owner == "optimizer" else f"the {kind} at {key.owner}: ",
-        CALLBACK: f"{key.owner.partition('/')[0]}: ",
-    }.get(key.kind, "")
+    class_key = key._replace(name="class")
+    setting = _owner_phrase(key, new.get(class_key, old.get(class_key))) + key.name
     was = old.get(key, "absent")
     now = new.get(key, "absent")
     if any(str(value).startswith(settings_lib.HIDDEN) for value in (was, now)):
-        return text.printable(f"{owner}{key.name} has changed")
-    return text.printable(f"{owner}{key.name} was {was}, is {now}")
+        return text.printable(f"{setting} has changed")
+    return text.printable(f"{setting} was {was}, is {now}")
+
+
+def _owner_phrase(key: Key, class_name: object) -> str:
+    """Returns what a message puts before a setting's name."""
+    if key.kind == CALLBACK:
+        return f"{key.owner.partition('/')[0]}: "
+    if (key.kind, key.owner) == (LAYER, ""):
+        return "the model: "
+    if (key.kind, key.owner) == (OPTIMIZER, "optimizer"):
+        return f"{class_name}: "
+    if key.kind in (LAYER, OPTIMIZER):
+        return f"the {class_name} at {key.owner}: "
+    return ""
 
 
 def listed(changes: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -24,6 +24,9 @@ _RECORD = records.Kind(
         "wirings": records.Optional([(int, [(str, str, [int])])]),
         "adapter_scales": records.Optional([(int, float)]),
     }
+)
+_ABSTRACT_OPTIMIZER = re.compile(
+    r"(?!LossScaleOptimizer$)_?(Base|TF|Backend)?(LossScale)?Optimizer(V\d)?"
 )
 _FRAMEWORK_MODULES = ("keras.", "tf_keras.", "tensorflow.")
 
@@ -67,24 +70,32 @@ class Identity:
         """Returns the entries to add to a checkpoint, by key."""
         if not self.layers and not self.optimizers:
             return {}
-        rows = {}
-        for name in _RECORD.fields:
-            rows[name] = [
-                [node_id, *(row if isinstance(row, tuple) else [row])]
-                for node_id, row in getattr(self, name).items()
-            ]
-        return {KEY: _RECORD.encode(**rows), **self.words}
+        record = _RECORD.encode(
+            layers=_as_rows(self.layers),
+            optimizers=_as_rows(self.optimizers),
+            vocabularies=_as_rows(self.vocabularies),
+            wirings=list(self.wirings.items()),
+            adapter_scales=list(self.adapter_scales.items()),
+        )
+        return {KEY: record, **self.words}
+
+
+def _as_rows(by_node: Mapping[int, tuple]) -> list[tuple]:
+    return [(node_id, *fields) for node_id, fields in by_node.items()]
 
 
 def read(bundle: Bundle) -> Identity:
     rows = bundle.record(KEY, _RECORD)
     if rows is None:
         return Identity()
+    wirings: dict[int, wiring.Wiring] = {}
+    for node_id, calls in rows.get("wirings") or ():
+        wirings[node_id] = [wiring.LayerCall(*call) for call in calls]
     return Identity(
         {node_id: Layer(*row) for node_id, *row in rows["layers"]},
         {node_id: Optimizer(*row) for node_id, *row in rows["optimizers"]},
         {node_id: VocabularyDigest(*row) for node_id, *row in rows["vocabularies"]},
-        {n: [wiring.LayerCall(*call) for call in calls] for n, calls in rows.get("wirings") or ()},
+        wirings,
         dict(rows.get("adapter_scales") or ()),
     )
 
@@ -104,14 +115,18 @@ def identify_objects(objects: Sequence[object]) -> Identity:
             if vocabularies.can_have(obj) and tf.executing_eagerly():
                 _add_vocabulary(recorded, node_id, obj)
         elif is_optimizer(obj):
-            slot_indices = compat.slot_positions(obj, objects) or []
-            nodes = {}
-            for node, slot_index in enumerate(slot_indices):
-                if slot_index is not None:
-                    nodes[slot_index] = node
-            weights = [nodes.get(slot_index) for slot_index in range(max(nodes, default=-1) + 1)]
+            weights = weights_by_slot(obj, objects)
             recorded.optimizers[node_id] = identify_optimizer(obj)._replace(weights=weights)
     return recorded
+
+
+def weights_by_slot(optimizer: object, objects: Sequence[object]) -> list[int | None]:
+    """For each position of an optimizer's slots, returns where its weight is in `objects`."""
+    by_slot = {}
+    for index, slot_index in enumerate(compat.slot_positions(optimizer, objects) or ()):
+        if slot_index is not None:
+            by_slot[slot_index] = index
+    return [by_slot.get(slot_index) for slot_index in range(max(by_slot, default=-1) + 1)]
 
 
 def _add_vocabulary(recorded: Identity, node_id: int, layer: tf.keras.layers.Layer) -> None:
@@ -126,7 +141,8 @@ def adapter_scale(layer: object) -> float | None:
     if not (isinstance(layer, compat.KerasLayer) and vars(layer).get("lora_enabled")):
         return None
     # A layer of the user's own may have adapters without Keras's two attributes.
-    alpha, rank = (vars(layer).get(name) for name in ("lora_alpha", "lora_rank"))
+    alpha = vars(layer).get("lora_alpha")
+    rank = vars(layer).get("lora_rank")
     if alpha and rank:
         return float(alpha / rank)
     return 1.0
@@ -149,8 +165,9 @@ def is_optimizer(obj: object) -> bool:
 
 
 def identify_optimizer(optimizer: object) -> Optimizer:
-    classes = [cls for cls in type(optimizer).__mro__ if hasattr(cls, "apply_gradients")]
-    names = [cls.__name__ for cls in classes if cls.__module__.startswith(_FRAMEWORK_MODULES)]
-    bases = re.compile(r"_?(Base|TF|Backend)?(LossScale)?Optimizer(V\d)?")
-    lineage = [name for name in names if name == "LossScaleOptimizer" or not bases.fullmatch(name)]
+    lineage = []
+    for cls in type(optimizer).__mro__:
+        is_stock = hasattr(cls, "apply_gradients") and cls.__module__.startswith(_FRAMEWORK_MODULES)
+        if is_stock and not _ABSTRACT_OPTIMIZER.fullmatch(cls.__name__):
+            lineage.append(cls.__name__)
     return Optimizer(type(optimizer).__name__, lineage, [])

@@ -41,9 +41,10 @@ def owners_of(restored: Iterable[compat.Trackable]) -> list[RestoredLayer]:
     for variable in restored:
         if variables.name_of(variable).rpartition("/")[2] in ("mean", "variance"):
             ids.add(id(variables.unwrapped(variable)))
-    layers = _live_instances(_Normalization) if ids else []
+    if not ids:
+        return []
     owners = []
-    for layer in layers:
+    for layer in _live_instances(_Normalization):
         if any(id(variables.unwrapped(weight)) in ids for weight in layer.weights):
             owners.append(RestoredLayer(layer, True))
     return owners

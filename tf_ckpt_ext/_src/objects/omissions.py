@@ -37,11 +37,9 @@ def report(nodes: Sequence[object_graph.Node]) -> None:
     """Raises for what cannot be saved, and warns once of state that is not."""
     composites = object_graph.composites(nodes)
     for node in composites:
-        obj = node.obj
-        if isinstance(obj, children.StandIn):
-            if obj.refusal:
-                raise object_graph.refusal(node, f"it {obj.refusal}.")
-            obj = obj.original
+        if isinstance(node.obj, children.StandIn) and node.obj.refusal:
+            raise object_graph.refusal(node, f"it {node.obj.refusal}.")
+        obj = children.original_of(node.obj)
         for name, omission in _omissions(node, obj):
             if warn.is_new(obj, name):
                 path = f"{node.path}/{name}".strip("/") or "The root"
@@ -132,17 +130,15 @@ def _reached_without(
 
 
 def _is_model(obj: object) -> bool:
-    return isinstance(obj, (tf.Module, compat.AnyLayer)) and not isinstance(
-        obj, compat.AnyOptimizer
-    )
+    is_module = isinstance(obj, (tf.Module, compat.AnyLayer))
+    return is_module and not isinstance(obj, compat.AnyOptimizer)
 
 
 def _listed_variables(owner: object) -> list[compat.Trackable]:
-    """Its own, and those of the losses that it holds, which are no part of the object graph."""
-    attributes = [item for _, item in _own_attributes(owner)]
-    losses = [loss for _, loss in walk.find(attributes, (_Loss,), "")]
-    listed = [getattr(obj, "variables", None) for obj in (owner, *losses)]
-    listed += [list(vars(loss).values()) for loss in losses]
+    """Returns an object's variables, with those of its losses, which the object graph lacks."""
+    listed = [getattr(owner, "variables", None)]
+    for _, loss in walk.find(dict(_own_attributes(owner)), (_Loss,), ""):
+        listed += [getattr(loss, "variables", None), *vars(loss).values()]
     if not tf.executing_eagerly():
         listed += compat.legacy_rnn_states(owner)
     return [variable for _, variable in walk.find(listed, variables.KINDS, "")]

@@ -41,9 +41,8 @@ Settings = dict[Key, Scalar]
 
 
 def describe_optimizer(optimizer: object) -> dict[str, Scalar]:
-    return {
-        key.name: value for key, value in keyed(OPTIMIZER, "", optimizer_config(optimizer)).items()
-    }
+    described = keyed(OPTIMIZER, "", optimizer_config(optimizer))
+    return {key.name: value for key, value in described.items()}
 
 
 def optimizer_config(optimizer: object) -> dict[str, object]:
@@ -53,10 +52,10 @@ def optimizer_config(optimizer: object) -> dict[str, object]:
 def assign_to(optimizers: Mapping[str, object], values: Settings) -> None:
     """Sets optimizers' numbers again, for those that are variables and have been overwritten."""
     for (kind, path, name), value in values.items():
-        is_number = kind == OPTIMIZER and isinstance(value, float)
-        holder: Any = getattr(optimizers.get(path), name, None) if is_number else None
-        if variables.is_variable(holder):
-            holder.assign(value)
+        if kind == OPTIMIZER and isinstance(value, float):
+            holder: Any = getattr(optimizers.get(path), name, None)
+            if variables.is_variable(holder):
+                holder.assign(value)
 
 
 def keyed(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
+from tf_ckpt_ext._src.runtime import walk
 
 INPUT = "InputLayer"
 
@@ -18,7 +19,7 @@ class LayerCall(NamedTuple):
 
     name: str
     class_name: str
-    operands: Sequence[int]  # The places of earlier calls.
+    operands: Sequence[int]  # The positions of earlier calls.
 
 
 # The inputs in their order, each call after its operands, and a last call that takes the outputs.
@@ -34,22 +35,22 @@ def inspect_wiring(layer: tf.keras.layers.Layer) -> Wiring:
         return ()
     if layer not in _by_model:
         calls = _calls(layer)
-        _by_model[layer] = calls if any(len(set(call.operands)) > 1 for call in calls) else ()
+        has_branches = any(len(set(call.operands)) > 1 for call in calls)
+        _by_model[layer] = calls if has_branches else ()
     return _by_model[layer]
 
 
 def _calls(model: tf.keras.Model) -> list[LayerCall]:
-    inputs, outputs = (list(map(compat.call_of, ends)) for ends in (model.inputs, model.outputs))
+    inputs = [compat.call_of(tensor) for tensor in model.inputs]
+    outputs = [compat.call_of(tensor) for tensor in model.outputs]
     positions = {node: position for position, node in enumerate(inputs)}
     calls = [LayerCall(compat.operation_of(node).name, INPUT, []) for node in inputs]
-    stack = outputs[::-1]
-    while stack:  # Some models are too deep for recursion.
-        node = stack.pop()
-        if node in positions:
-            continue
-        if waiting := [parent for parent in node.parent_nodes if parent not in positions]:
-            stack += [node, *waiting[::-1]]
-        else:
+
+    def operands_of(node: Any) -> Sequence[Any]:
+        return () if node in positions else node.parent_nodes
+
+    for node in walk.sources_first(outputs, operands_of):
+        if node not in positions:
             positions[node] = len(calls)
             operation = compat.operation_of(node)
             operands = [positions[parent] for parent in node.parent_nodes]

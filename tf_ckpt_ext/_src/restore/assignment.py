@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.objects import layer_state
 from tf_ckpt_ext._src.restore.pending import PendingValues
-from tf_ckpt_ext._src.restore.plan import Item, Plan
+from tf_ckpt_ext._src.restore.plan import Item, Plan, requests_of
 from tf_ckpt_ext._src.runtime import cluster, garbage, interrupts, threads
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables import capture, replicas, shapes, shares
@@ -119,7 +119,9 @@ class Assignment:
 
     def _restore_positions(self) -> list[Item]:
         """Moves the pipelines, which can still fail. Returns the items that are left to assign."""
-        read = {id(variable) for seek_plan in self._seeks for variable in seek_plan.reads}
+        read: set[int] = set()
+        for seek_plan in self._seeks:
+            read.update(id(variable) for variable in seek_plan.reads)
         first = []
         if read:
             first = [item for item in self._items if _is_input(item, read)]
@@ -143,7 +145,7 @@ class Assignment:
         """Takes items off `stack` as they are assigned, so that it can go on after Ctrl-C."""
         requests = []
         if self._options.memory_limit:
-            requests = [request for item in stack for request in item.requests]
+            requests = requests_of(stack)
             garbage.return_free_memory()
             self._values.load(requests)
         while stack:
@@ -168,8 +170,10 @@ def undo_for(saveables: Sequence[compat.SaveableObject]) -> Action:
     parts: list[compat.SaveableObject] = []
     for saveable in saveables:
         variable = replicas.variable_of(saveable)
-        copies = () if variable is None else variable.values
-        parts += [VariableSaveable(copy, saveable.name) for copy in copies] or [saveable]
+        if variable is None:
+            parts.append(saveable)
+        else:
+            parts += [VariableSaveable(copy, saveable.name) for copy in variable.values]
     values = [_values_on_host(part) for part in parts]
 
     def undo() -> None:

@@ -138,7 +138,7 @@ def _why_nothing_matches(restore: Coordinator, match: Match) -> str | None:
     is_empty = not live.keys() - {naming.SAVE_COUNTER}
     if is_empty and not restore.restore_options.strict:
         return None
-    if all(map(graph.is_incidental, graph.below([0]))):
+    if not graph.has_weights(0):
         return None
     saved_names = text.some(graph.edges(0), 8)
     live_names = text.some(live, 8) or "nothing"
@@ -165,15 +165,16 @@ def warn_of_untaken_weights(restore: Coordinator, match: Match) -> None:
         # A later `compile` takes an optimizer.
         if is_built and not vocabularies.can_have(owner) and name != "optimizer":
             node_ids.append(node_id)
-    untaken = [
-        node_id
-        for node_id in graph.below(node_ids, restore.matched_proto_ids if node_ids else ())
-        if not graph.is_incidental(node_id) and warn.is_new(restore, ("untaken", node_id))
-    ]
+    if not node_ids:
+        return
+    untaken = []
+    for node_id in graph.below(node_ids, restore.matched_proto_ids):
+        if not graph.is_incidental(node_id) and warn.is_new(restore, ("untaken", node_id)):
+            untaken.append(graph.describe(node_id))
     if untaken:
         logging.warning(
             "%s has weights that their built layer does not take, so the model is not the one "
             "that was saved: %s.",
             restore.values.prefix,
-            text.some(map(graph.describe, untaken), 6),
+            text.some(untaken, 6),
         )

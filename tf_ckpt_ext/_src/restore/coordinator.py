@@ -48,9 +48,9 @@ class Coordinator(compat.RestoreCoordinator):
         )
         self.expect_partial = True  # Until it is applied, there is nothing to warn of.
         # The slots that lack their variable or their owner yet, each with the variable's node.
-        self.open_slots = [
-            (variable, slot) for variable, slots in self.slot_restorations.items() for slot in slots
-        ]
+        self.open_slots = []
+        for variable_id, slots in self.slot_restorations.items():
+            self.open_slots += [(variable_id, slot) for slot in slots]
         self.slot_restorations.clear()
         self.checked_optimizers: set[int] = set()  # By node: those whose slots have been checked.
         self.replaced: set[int] = set()  # The nodes whose values a later restore has made obsolete.
@@ -142,6 +142,6 @@ class Coordinator(compat.RestoreCoordinator):
             return False
         if children.is_unbuilt(obj) or identity.is_optimizer(obj):
             return True
-        return match_objects.can_grow(obj) and not any(
-            below in bound for below in self.graph.below([node_id])
-        )
+        if not match_objects.can_grow(obj):
+            return False
+        return not any(below in bound for below in self.graph.below([node_id]))

@@ -117,11 +117,10 @@ def _unbuilt_objects(
     """Returns the layers and optimizers to wait for, by id, each with its nodes and its path."""
     unbuilt: dict[int, tuple[Live, list[int], str]] = {}
     paths = {}
-    for node in required:
-        if type(node.obj) not in object_graph.LEAVES:
-            paths[id(node.obj)] = node.path
-            if children.is_unbuilt(node.obj):
-                unbuilt[id(node.obj)] = node.obj, [], node.path
+    for node in object_graph.composites(required):
+        paths[id(node.obj)] = node.path
+        if children.is_unbuilt(node.obj):
+            unbuilt[id(node.obj)] = node.obj, [], node.path
     lacking = {id(waiting.owner) for waiting in match.waiting}
     for node_id, obj in match.composites:
         was_built = isinstance(obj, compat.KerasOptimizer) and not obj.built and id(obj) in lacking

@@ -32,21 +32,18 @@ def add_to(plan: Plan, match: Match, graph: SavedGraph) -> None:
 
 
 def _initial_values(optimizer: Live, match: Match) -> list[tf.Tensor]:
-    """Only a build knows them, so a twin is built. Empty if none can be."""
+    """Returns an optimizer's variables as a twin's build makes them. Empty if none can be built."""
     live = list(match.matched.values())
-    slot_indices = compat.slot_positions(optimizer, live) or []
-    by_slot_index = {}
-    for slot_index, w in zip(slot_indices, live, strict=False):
-        if slot_index is not None:
-            by_slot_index[slot_index] = w
-    if by_slot_index and len(by_slot_index) == compat.slot_count(optimizer):
-        weights = [by_slot_index[slot_index] for slot_index in sorted(by_slot_index)]
-        with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # It has no config.
-            with compat.strategy_scope_of(weights[0]):
-                twin = type(optimizer).from_config(optimizer.get_config())
-            compat.build_optimizer(twin, weights)
-            if [v.shape for v in twin.variables] == [v.shape for v in optimizer.variables]:
-                return [tf.convert_to_tensor(variables.unwrapped(v)) for v in twin.variables]
+    indices = identity.weights_by_slot(optimizer, live)
+    weights = [live[index] for index in indices if index is not None]
+    if not weights or len(weights) != compat.slot_count(optimizer):
+        return []
+    with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # It has no config.
+        with compat.strategy_scope_of(weights[0]):
+            twin = type(optimizer).from_config(optimizer.get_config())
+        compat.build_optimizer(twin, weights)
+        if [v.shape for v in twin.variables] == [v.shape for v in optimizer.variables]:
+            return [tf.convert_to_tensor(variables.unwrapped(v)) for v in twin.variables]
     return []
 
 

@@ -17,6 +17,8 @@ from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.storage import index
 
+_NUMBERED_NAME = re.compile(r"(.*?)(?:_?(\d+))?", re.DOTALL)
+
 
 class Mismatches(NamedTuple):
     """Sentences on values that fit their targets."""
@@ -157,9 +159,7 @@ def _check_children(
         layers = graph.identity.layers
         edges = graph.edges(parent)
         saved = {edge: layers[node_id] for edge, node_id in edges.items() if node_id in layers}
-        yield from check_layer_order(
-            saved, live, lambda edge: not all(map(graph.is_incidental, graph.below([edges[edge]])))
-        )
+        yield from check_layer_order(saved, live, lambda edge: graph.has_weights(edges[edge]))
 
 
 def check_layer_order(
@@ -189,19 +189,21 @@ def _given_names(layers: Mapping[str, identity.Layer]) -> set[str]:
 
 def _is_renumbered(saved: Mapping[str, identity.Layer], live: Mapping[str, identity.Layer]) -> bool:
     """Whether the names come from a counter that has started elsewhere: block_2 for block_1."""
+    return _counted_from_zero(saved) == _counted_from_zero(live)
 
-    def pattern(layers: Mapping[str, identity.Layer]) -> dict[str, tuple[str, int]]:
-        parts = {
-            edge: re.fullmatch(r"(.*?)(?:_?(\d+))?", layer.name, re.DOTALL).groups("0")  # type: ignore[union-attr]
-            for edge, layer in layers.items()
-            if layer.is_named_by_user
-        }
-        first: dict[str, int] = {}
-        for stem, count in parts.values():
-            first[stem] = min(int(count), first.get(stem, int(count)))
-        return {edge: (stem, int(count) - first[stem]) for edge, (stem, count) in parts.items()}
 
-    return pattern(saved) == pattern(live)
+def _counted_from_zero(layers: Mapping[str, identity.Layer]) -> dict[str, tuple[str, int]]:
+    """Returns each given name as a stem and a number, with 0 for the lowest of that stem."""
+    names = {}
+    lowest: dict[str, int] = {}
+    for edge, layer in layers.items():
+        if layer.is_named_by_user:
+            match = _NUMBERED_NAME.fullmatch(layer.name)
+            assert match is not None
+            stem, digits = match.groups("0")
+            names[edge] = stem, int(digits)
+            lowest[stem] = min(int(digits), lowest.get(stem, int(digits)))
+    return {edge: (stem, number - lowest[stem]) for edge, (stem, number) in names.items()}
 
 
 def _check_ties(

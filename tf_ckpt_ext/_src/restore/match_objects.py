@@ -52,8 +52,9 @@ class Match:
 
     @property
     def composites(self) -> list[tuple[int, Live]]:
-        valued = [pair for pair in self.matched.items() if type(pair[1]) not in object_graph.LEAVES]
-        return [pair for pair in self.others if type(pair[1]) not in object_graph.LEAVES] + valued
+        """The pairs whose objects are not plain variables."""
+        pairs = [*self.others, *self.matched.items()]
+        return [pair for pair in pairs if type(pair[1]) not in object_graph.LEAVES]
 
     @property
     def bindings(self) -> list[tuple[int, Live]]:

@@ -37,8 +37,10 @@ class PendingValues:
         self._is_checked = False
 
     def _as_stored(self, requests: Iterable[TensorRequest]) -> list[TensorRequest]:
-        own = self._own
-        return [r._replace(key=own[r.key]) if r.key in own else r for r in requests]
+        """Returns the requests with this worker's own keys in place of the chief's."""
+        if not self._own:
+            return list(requests)
+        return [r._replace(key=self._own.get(r.key, r.key)) for r in requests]
 
     def size_of(self, requests: Iterable[TensorRequest]) -> int:
         return self._bundle.size_of(self._as_stored(requests))
@@ -67,8 +69,7 @@ class PendingValues:
 
     def provide(self, request: TensorRequest, tensor: tf.Tensor) -> None:
         """Takes a value that the user's own builder has read, in place of the stored one."""
-        is_slice = bool(request.slice_spec)
-        if is_slice:
+        if request.slice_spec:
             shape = index.parse_slice(request.slice_spec)[0]
         else:
             shape = tuple(tensor.shape)

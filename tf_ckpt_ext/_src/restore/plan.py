@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -68,7 +69,11 @@ class Plan:
 
     @property
     def requests(self) -> list[TensorRequest]:
-        return [request for item in self.items for request in item.requests]
+        return requests_of(self.items)
+
+
+def requests_of(items: Iterable[Item]) -> list[TensorRequest]:
+    return [request for item in items for request in item.requests]
 
 
 def item_for(
@@ -133,9 +138,9 @@ def mismatch(
     problems: Sequence[Problem], opening: str, *closing: str, types: Sequence[type] = ()
 ) -> errors.MismatchError:
     lines = [opening, *(f"  {text.printable(problem.message)}" for problem in problems), *closing]
-    first_of_kind = {p.stock_types: p.stock_phrase for p in reversed(problems)}
+    first_of_kind = {problem.stock_types: problem.stock_phrase for problem in reversed(problems)}
     phrase = " ".join(filter(None, first_of_kind.values()))
-    types = [*types, *(stock_type for kind in first_of_kind for stock_type in kind)]
+    types = list(itertools.chain(types, *first_of_kind))
     return errors.MismatchError("\n".join(lines))._with_tf_types(*types, phrase=phrase)
 
 

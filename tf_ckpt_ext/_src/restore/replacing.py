@@ -25,7 +25,7 @@ def end_earlier_waits(
         for key in restore.waits.keys() & node_ids.keys():
             wait = restore.waits[key]
             held = set(restore.graph.below(wait.node_ids)) - restore.matched_proto_ids
-            keys = {key for node_id in held for key in restore.graph.keys(node_id)}
+            keys = restore.graph.keys_of_all(held)
             owner = wait.owner()
             if owner is not None and _supersedes(later, owner, node_ids[key], keys):
                 restore.replaced |= held

@@ -13,9 +13,13 @@ from tf_ckpt_ext._src.storage.bundle import Bundle
 
 
 def variable_names(bundle: Bundle) -> dict[str, str]:
-    """By key, the names that the variables of an object-based checkpoint had."""
+    """Returns the names that the variables of an object-based checkpoint had, by key."""
     graph = compat.TrackableObjectGraph.FromString(bundle.text(object_graph.KEY) or b"")
-    return {a.checkpoint_key: a.full_name for node in graph.nodes for a in node.attributes}
+    names = {}
+    for node in graph.nodes:
+        for attribute in node.attributes:
+            names[attribute.checkpoint_key] = attribute.full_name
+    return names
 
 
 class SavedGraph:
@@ -67,8 +71,18 @@ class SavedGraph:
         reached = walk.reachable(node_ids, self.owned_by, without=without)
         return [node_id for node_id in reached if self.nodes[node_id].attributes]
 
+    def has_weights(self, node_id: int) -> bool:
+        """Returns whether there is a value at or below a node that somebody would miss."""
+        return not all(self.is_incidental(below) for below in self.below([node_id]))
+
+    def keys_of_all(self, node_ids: Iterable[int]) -> set[str]:
+        keys: set[str] = set()
+        for node_id in node_ids:
+            keys.update(self.keys(node_id))
+        return keys
+
     def keys_below(self, node_ids: Iterable[int]) -> set[str]:
-        return {key for node_id in self.below(node_ids) for key in self.keys(node_id)}
+        return self.keys_of_all(self.below(node_ids))
 
     def owned_by(self, node_id: int) -> list[int]:
         """An optimizer owns its slots, and not the weights of its model."""

@@ -25,7 +25,8 @@ class Ranking(NamedTuple):
 
     def score(self, metrics: Mapping[str, float]) -> float:
         """Lower is better. NaN is never best."""
-        return metrics.get(self.metric, math.nan) * (1 if self.mode == "min" else -1)
+        value = metrics.get(self.metric, math.nan)
+        return value if self.mode == "min" else -value
 
     def ranks(self, saved: Saved) -> bool:
         return saved.progress >= self.since and not math.isnan(self.score(saved.metrics))
@@ -72,9 +73,13 @@ class Saved(NamedTuple):
         return self.number or 0
 
     @property
+    def has_best_metric(self) -> bool:
+        """True also if its manager ranked by none."""
+        return self.rules.best_metric in (None, *self.metrics)
+
+    @property
     def is_evaluated(self) -> bool:
-        has_metric = self.rules.best_metric in (None, *self.metrics)
-        return self.has_report and has_metric and not self.has_unreadable_report
+        return self.has_report and self.has_best_metric and not self.has_unreadable_report
 
 
 class History(NamedTuple):
@@ -94,7 +99,9 @@ class Pruning(NamedTuple):
 def rankings_of(on_disk: Iterable[Saved], *own: Ranking) -> list[Ranking]:
     """Returns the latest ranking by each metric. The one that was last in force comes last."""
     ordered = sorted(on_disk, key=lambda saved: saved.written)
-    recorded = [ranking for saved in ordered for ranking in saved.rules.rankings]
+    recorded: list[Ranking] = []
+    for saved in ordered:
+        recorded += saved.rules.rankings
     latest: dict[str, Ranking] = {}
     for ranking in [*recorded, *own]:
         latest.pop(ranking.metric, None)
@@ -149,7 +156,9 @@ class Retention:
     def best(self, on_disk: Sequence[Saved]) -> set[str]:
         rankings = self.rankings(on_disk)
         of_all_time = [ranking._replace(since=0) for ranking in rankings if ranking.since]
-        prefixes = {s.prefix for ranking in rankings + of_all_time for s in ranking.best(on_disk)}
+        prefixes: set[str] = set()
+        for ranking in rankings + of_all_time:
+            prefixes.update(saved.prefix for saved in ranking.best(on_disk))
         if rankings:
             prefixes.update(saved.prefix for saved in on_disk if saved.has_unreadable_report)
         return prefixes | _extremes_of_unknown_rankings(on_disk, rankings)
@@ -183,7 +192,9 @@ class Retention:
         return prefixes
 
     def rankings(self, on_disk: Iterable[Saved]) -> list[Ranking]:
-        return rankings_of(on_disk, *filter(None, [self.ranking]))
+        if self.ranking is None:
+            return rankings_of(on_disk)
+        return rankings_of(on_disk, self.ranking)
 
     def rules(self, on_disk: Sequence[Saved], unreadable: Iterable[str]) -> Rules:
         """Returns what the next checkpoint records."""
@@ -200,11 +211,13 @@ class Retention:
 def _extremes_of_unknown_rankings(on_disk: Sequence[Saved], known: Sequence[Ranking]) -> set[str]:
     """Where the ranking was not recorded, either end of any saved metric may be the best."""
     unknown = []
+    metrics: set[str] = set()
     for saved in on_disk:
         if saved.rules.unranked_metrics and not any(r.metric in saved.metrics for r in known):
             unknown.append(saved)
+            metrics.update(saved.rules.unranked_metrics)
     prefixes: set[str] = set()
-    for metric in {metric for saved in unknown for metric in saved.rules.unranked_metrics}:
+    for metric in metrics:
         for mode in ("min", "max"):
             prefixes.update(saved.prefix for saved in Ranking(metric, mode, 1).best(unknown))
     return prefixes

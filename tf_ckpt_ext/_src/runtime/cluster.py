@@ -45,10 +45,14 @@ def _tasks() -> tuple[list[tuple[str, int]], tuple[str, int]]:
     server = compat.collective_server(compat.context())
     if server is None:
         return [("", 0)], ("", 0)
-    jobs = [job for job in server.cluster.job if job.name in ("chief", "worker")]
-    tasks = sorted((job.name, task) for job in jobs for task in job.tasks)
+    tasks = []
+    for job in server.cluster.job:
+        if job.name in ("chief", "worker"):
+            tasks += [(job.name, task) for task in job.tasks]
     this = (server.job_name, server.task_index)
-    return tasks if this in tasks else [this], this
+    if this not in tasks:  # An evaluator, say, which works on its own.
+        return [this], this
+    return sorted(tasks), this
 
 
 def workers() -> int:

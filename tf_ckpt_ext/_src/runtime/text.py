@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
 
 def some(names: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
@@ -18,7 +19,13 @@ def some(names: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
 
 def printable(text: str) -> str:
     """Escapes control characters, with which a name from a file could drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def literal(value: str | list[str] | dict[str, str]) -> str:
@@ -28,7 +35,9 @@ def literal(value: str | list[str] | dict[str, str]) -> str:
 
 def natural(name: str) -> tuple[int | str, ...]:
     """Sorts dense, dense_9, dense_10 as they were numbered."""
-    return tuple(int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name)))
+    parts: list[Any] = re.split(r"(\d+)", name)
+    parts[1::2] = [int(digits) for digits in parts[1::2]]
+    return tuple(parts)
 
 
 def in_order(path: str) -> list[tuple[int | str, ...]]:

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.runtime import digests, threads
+from tf_ckpt_ext._src.runtime import digests, threads, walk
 from tf_ckpt_ext._src.storage import aliases, diagnosis, files, index, layout, records
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
@@ -230,9 +230,9 @@ class Bundle:
         """
         if self.is_v1:
             reader = tf.train.load_checkpoint(self.kernel_prefix)
-            yield from (
-                (key, np.ravel(reader.get_tensor(key))) for key in self.entries if key in keys
-            )
+            for key in self.entries:
+                if key in keys:
+                    yield key, np.ravel(reader.get_tensor(key))
             return
         wanted = sorted(extent for extent in self._index.extents if extent.key in keys)
         for shard, extents in itertools.groupby(wanted, lambda extent: extent.shard):
@@ -260,13 +260,14 @@ class Bundle:
         self, requests: Sequence[TensorRequest], io_device: str | None = None
     ) -> list[tf.Tensor]:
         entries = [self.entries[request.key] for request in requests]
-        by_host: dict[str, list[int]] = {}
-        for position, request in enumerate(requests):
-            # Only this process can open a pinned checkpoint.
-            host = "" if self._pinned_prefix else io_device or request.host
-            by_host.setdefault(host, []).append(position)
+
+        def host_of(position: int) -> str:
+            if self._pinned_prefix:  # Only this process can open it.
+                return ""
+            return io_device or requests[position].host
+
         batches = []
-        for host, positions in by_host.items():
+        for host, positions in walk.grouped(range(len(requests)), host_of).items():
             sizes = [entries[n].size + _BYTES_PER_LOOKUP for n in positions]
             parts = min(threads.cores(), max(1, sum(sizes) // _BYTES_PER_THREAD))
             batches += [(host, run) for run in threads.balance(positions, sizes, parts)]
@@ -297,8 +298,11 @@ class Bundle:
         total = 0
         for request in requests:
             entry = self.entries[request.key]
-            share = index.elements(request.slice_spec) if request.slice_spec else None
-            total += entry.size * share // max(1, math.prod(entry.shape)) if share else entry.size
+            if request.slice_spec:
+                elements = index.elements(request.slice_spec)
+                total += entry.size * elements // max(1, math.prod(entry.shape))
+            else:
+                total += entry.size
         return total
 
     def has_all_slices(self, key: str) -> bool:

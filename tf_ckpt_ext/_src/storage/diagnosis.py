@@ -61,8 +61,9 @@ def other_kind(
 ) -> str | None:
     """If the file is empty or of another kind, says so."""
     head = files.read(path, 0, 1024)
-    matching = (kind for start, kind in kinds if head is not None and re.match(start, head))
-    return next(matching, None)
+    if head is None:
+        return None
+    return next((kind for start, kind in kinds if re.match(start, head)), None)
 
 
 def refuse_foreign(path: str) -> None:
@@ -76,10 +77,11 @@ def refuse_foreign(path: str) -> None:
 
 def describe_other_files(directory: str) -> str:
     """What a directory without checkpoints holds instead, if that is of a kind that we know."""
-    paths = (
-        files.join(directory, name) for name in sorted(files.listing(directory))[-_MOST_FILES:]
-    )
-    sentences = [f"{path} {kind}." for path in paths if (kind := other_kind(path, _OTHER_FORMATS))]
+    sentences = []
+    for name in files.listing(directory)[-_MOST_FILES:]:
+        path = files.join(directory, name)
+        if kind := other_kind(path, _OTHER_FORMATS):
+            sentences.append(f"{path} {kind}.")
     return " ".join(sentences[-3:])
 
 
@@ -146,9 +148,13 @@ def _sharers(path: str) -> list[str]:
     if not files.has_other_links(path):
         return []
     directory, name = files.split(path)
-    others = (files.join(directory, other) for other in files.listing(directory) if other != name)
-    same = (other for other in others if files.is_same_file(path, other))
-    return list(filter(None, map(layout.v2_prefix, same)))
+    prefixes = []
+    for other in files.listing(directory):
+        other_path = files.join(directory, other)
+        prefix = layout.v2_prefix(other_path)
+        if prefix and other != name and files.is_same_file(path, other_path):
+            prefixes.append(prefix)
+    return prefixes
 
 
 def error(problems: Sequence[str], *, missing: bool = False) -> errors.CorruptCheckpointError:

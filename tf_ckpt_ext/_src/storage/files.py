@@ -117,7 +117,9 @@ def split(path: str) -> tuple[str, str]:
     if is_local(path):
         return os.path.split(path)
     directory, _, name = path.rpartition("/")
-    return directory + "/" * directory.endswith(":/"), name
+    if directory.endswith(":/"):  # The root of a file system, as in ram://name.
+        directory += "/"
+    return directory, name
 
 
 def with_name(path: str, name: str) -> str:
@@ -227,9 +229,9 @@ def is_directory(path: str) -> bool:
 
 def is_same_file(first: str, second: str) -> bool:
     """True also for two hard links, and for two spellings where the file system ignores case."""
-    paths = [local for path in (first, second) if (local := on_disk(path))]
-    with contextlib.suppress(OSError):
-        return len(paths) == 2 and os.path.samefile(*paths)
+    if (one := on_disk(first)) and (other := on_disk(second)):
+        with contextlib.suppress(OSError):
+            return os.path.samefile(one, other)
     return False
 
 

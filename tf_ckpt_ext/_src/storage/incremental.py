@@ -81,7 +81,9 @@ class Writer:
         self, values: Sequence[Value], contents: dict[_Name, _Content], linked: Sequence[_Part]
     ) -> tuple[list[writing.Shard], list[writing.Shard]]:
         """Returns those of the values that are as at the last save, and those of the others."""
-        done = {name for part in linked for name in part.contents}
+        done: set[_Name] = set()
+        for part in linked:
+            done.update(part.contents)
         same = {name for name, content in contents.items() if self._contents.get(name) == content}
         large = []
         small = []
@@ -135,11 +137,10 @@ def _contents(values: Sequence[Value]) -> dict[_Name, _Content]:
         with compat.eagerly_on(value.host):
             return tensor.dtype, compat.shape_tuple(tensor), digests.fingerprint(tensor)
 
-    hashed = [
-        value
-        for value in values
-        if value.tensor.dtype not in (tf.string, tf.variant)
-        and writing.size_of(value.tensor) >= _WORTH_HASHING
-    ]
+    hashed = []
+    for value in values:
+        is_numeric = value.tensor.dtype not in (tf.string, tf.variant)
+        if is_numeric and writing.size_of(value.tensor) >= _WORTH_HASHING:
+            hashed.append(value)
     contents = threads.each(fingerprint, hashed, threads.cores())
     return {value[:2]: content for value, content in zip(hashed, contents, strict=True)}

@@ -149,10 +149,9 @@ def read(path: files.Path, use: Callable[[Bundle], _Result]) -> _Result:
         prefix = resolve(path, view)
         return _use(prefix, use, view)
 
+    directory = path if files.is_directory(path) else files.split(path)[0]
     try:
-        return _retry_during_write(
-            path if files.is_directory(path) else files.split(path)[0], attempt
-        )
+        return _retry_during_write(directory, attempt)
     except _UNUSABLE as error:
         if prefix is None:
             raise
@@ -283,6 +282,5 @@ def resolve(path: str, view: DirectoryView) -> str:
     prefix = layout.v2_prefix(path)
     if prefix is None:
         diagnosis.refuse_foreign(path)
-    if prefix is None:
         return path
     return prefix

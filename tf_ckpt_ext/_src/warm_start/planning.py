@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.restore import identity_checks
-from tf_ckpt_ext._src.restore.plan import Item, Plan
+from tf_ckpt_ext._src.restore.plan import Item, requests_of
 from tf_ckpt_ext._src.restore.saved_graph import SavedGraph
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -260,7 +260,7 @@ class Planner:
         return names
 
     def used_keys(self) -> set[str]:
-        return {request.key for request in Plan(self.items).requests}
+        return {request.key for request in requests_of(self.items)}
 
     def unused(self) -> list[str]:
         used = self.used_keys()
