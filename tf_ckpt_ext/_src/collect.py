@@ -32,7 +32,7 @@ def variable_saveables(variable: compat.Trackable, key: str) -> Saveables:
         return [saveables.VariableSaveable(variable, key)]
     if isinstance(variable, compat.KerasVariable):
         return [saveables.UninitializedSaveable(variable, key)]
-    if isinstance(variable, tf.distribute.DistributedValues | compat.ShardedVariable):
+    if isinstance(variable, variables.DISTRIBUTED):
         return list(_from_factory(compat.gather_saveables(variable)[_VALUE], key))
     return list(compat.saveables_for_op(variable, key))
 

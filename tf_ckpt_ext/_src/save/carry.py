@@ -31,8 +31,7 @@ class Carrier:
         node_id = self._node_ids.get(id(obj))
         if node_id is None:
             return by_name
-        is_container = children.is_container(obj)
-        if is_container:
+        if children.is_container(obj):
             can_grow = self._can_grow.get(id(obj), False)
         else:
             can_grow = match_objects.can_grow(obj)
@@ -129,9 +128,9 @@ class Carrier:
         carried = [n for n, obj in self._objects.items() if getattr(obj, "stored", None)]
         left = [] if restore.expect_partial else self._left_behind
         node_ids = graph.below(left, {*restore.matched_proto_ids, *restore.replaced, *carried})
-        dropped = [
-            n for n in node_ids + ([] if is_carrying else carried) if not graph.is_incidental(n)
-        ]
+        if not is_carrying:
+            node_ids += carried
+        dropped = [graph.describe(n) for n in node_ids if not graph.is_incidental(n)]
         if carried and not dropped:  # TensorFlow would say at exit that they were never restored.
             compat.RestoreCoordinator.expect_partial.fset(restore, True)
         if dropped:
@@ -140,7 +139,7 @@ class Carrier:
                 "This save leaves out values of %s that nothing has taken: %s. If that is meant, "
                 "call expect_partial() on the status of the restore.",
                 restore.values.prefix,
-                text.some(map(graph.describe, dropped), 6),
+                text.some(dropped, 6),
             )
 
 

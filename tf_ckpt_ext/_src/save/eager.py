@@ -135,7 +135,8 @@ class _CapturedObjects(Captured):
         if self._shards is None:
             self._extras.write(prefix, self._all_values() + added, self._io_device)
         else:
-            writing.write(prefix, list(filter(None, [*self._shards, added])), self._io_device)
+            shards = [shard for shard in [*self._shards, added] if shard]
+            writing.write(prefix, shards, self._io_device)
 
     def _trainable_weights(self) -> list[TrainableWeight]:
         weights = []

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tf_ckpt_ext._src import compat
 
 KINDS = (compat.KerasVariable, tf.Variable)
+DISTRIBUTED = (tf.distribute.DistributedValues, compat.ShardedVariable)
 PLAIN = (compat.ResourceVariable, compat.UnliftedVariable)
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.objects import seeds
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.save.saving import Captured
 from tf_ckpt_ext._src.saveables import capture, shapes
 from tf_ckpt_ext._src.saveables import saveables as saveables_lib
@@ -36,22 +37,17 @@ class Evaluated(saveables_lib.SaveableObject):
             raise ValueError(f"In a graph, only tce.Saver can save the Python state {inner.name}.")
         specs = []
         for spec in inner.specs:
-            lazy = saveables_lib.is_lazy(spec)
-            if lazy and evaluate:
+            if evaluate and saveables_lib.is_lazy(spec):
                 tensor = capture.evaluate(spec)
             else:
                 tensor = compat.spec_source(spec)
+            if tensor is None:
+                continue
             is_unplaced = isinstance(spec, saveables_lib.SaveSpec) and not spec.device
-            if tensor is not None:
-                specs.append(
-                    saveables_lib.SaveSpec(
-                        tensor,
-                        spec.slice_spec,
-                        spec.name,
-                        spec.dtype,
-                        None if is_unplaced else spec.device,
-                    )
-                )
+            device = None if is_unplaced else spec.device
+            specs.append(
+                saveables_lib.SaveSpec(tensor, spec.slice_spec, spec.name, spec.dtype, device)
+            )
         super().__init__(inner.op, specs, inner.name)
         self._inner = inner
         self._reshape = reshape
@@ -133,18 +129,13 @@ class SaverBuilder(_SingleEvaluation):
         preferred_shard: int,
         restore_sequentially: bool,
     ) -> list[tf.Tensor]:
-        if reads_its_own_way(self, "restore_op"):
+        if _overrides(self, "restore_op"):
             return super().bulk_restore(
                 filename_tensor, saveables, preferred_shard, restore_sequentially
             )
         specs = [spec for saveable in saveables for spec in saveable.specs]
-        # One op reads all, but for seeds: with an op of its own, one that is absent can be skipped.
-        groups: dict[str, list[compat.SaveSpec]] = {}
-        for spec in specs:
-            name = capture.as_text(spec.name)
-            groups.setdefault(name if seeds.is_seed_key(name) else "", []).append(spec)
         tensors: dict[int, tf.Tensor] = {}
-        for group in groups.values():
+        for group in walk.grouped(specs, _read_op_for).values():
             with tf.compat.v1.device("cpu:0"):
                 read = tf.raw_ops.RestoreV2(
                     prefix=filename_tensor,
@@ -156,14 +147,20 @@ class SaverBuilder(_SingleEvaluation):
         return [tensors[id(spec)] for spec in specs]
 
 
-def reads_its_own_way(builder: _Base, *methods: str) -> bool:
+def _read_op_for(spec: compat.SaveSpec) -> str:
+    """One op reads all, but for seeds: with an op of its own, one that is absent can be skipped."""
+    name = capture.as_text(spec.name)
+    return name if seeds.is_seed_key(name) else ""
+
+
+def reads_its_own_way(builder: _Base) -> bool:
     """Returns whether a user's builder overrides how tensors are read."""
-    known = (_Base, compat.BulkSaverBuilder, SaverBuilder)
-    return any(
-        getattr(getattr(builder, method), "__func__", None)
-        not in [getattr(k, method) for k in known]
-        for method in methods or ("restore_op", "bulk_restore")
-    )
+    return _overrides(builder, "restore_op") or _overrides(builder, "bulk_restore")
+
+
+def _overrides(builder: _Base, method: str) -> bool:
+    known = [getattr(cls, method) for cls in (_Base, compat.BulkSaverBuilder, SaverBuilder)]
+    return getattr(getattr(builder, method), "__func__", None) not in known
 
 
 def is_default(builder: _Base) -> bool:

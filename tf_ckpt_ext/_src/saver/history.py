@@ -33,7 +33,7 @@ class Sparers:
 
 
 def _keys_of_values(entries: Mapping[str, index.Entry]) -> list[str]:
-    """Without those that come and go in an unchanged program, or that nobody would miss."""
+    """Returns a file's keys, without those that come and go, or that nobody would miss."""
     keys = []
     for key, entry in entries.items():
         is_ours = key.startswith(records.PREFIX) or "_array_" in key
@@ -43,9 +43,22 @@ def _keys_of_values(entries: Mapping[str, index.Entry]) -> list[str]:
 
 
 def dated(prefixes: Sequence[str], view: DirectoryView) -> Dated:
-    """Returns those that exist, with the times of their files."""
-    with_files = ((prefix, view.checkpoint_files(files.absolute(prefix))) for prefix in prefixes)
-    return [(prefix, files.modified(paths[-1])) for prefix, paths in with_files if paths]
+    """Returns the checkpoints that exist, with the times of their files."""
+    existing = []
+    for prefix in prefixes:
+        if paths := view.checkpoint_files(files.absolute(prefix)):
+            existing.append((prefix, files.modified(paths[-1])))
+    return existing
+
+
+def adopted(view: DirectoryView, directory: str, known: Dated) -> Dated:
+    """Returns what the state file lists and a Saver does not, in its spelling of the directory."""
+    own = {files.canonical(path) for path, _ in known}
+    prefixes = []
+    for listed in files.inside(view.catalog.listed, view.directory):
+        if files.canonical(listed) not in own:
+            prefixes.append(files.join(directory, files.split(listed)[1]))
+    return dated(prefixes, view)
 
 
 def prune_for_saver(

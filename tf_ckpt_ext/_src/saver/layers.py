@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator, Mapping
 
 from tf_ckpt_ext._src import compat
@@ -10,6 +9,7 @@ from tf_ckpt_ext._src.objects import identity, object_graph, vocabularies
 from tf_ckpt_ext._src.objects.layer_state import RestoredLayer
 from tf_ckpt_ext._src.restore import identity_checks
 from tf_ckpt_ext._src.restore.plan import Plan, Problem
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saver import var_lists
 from tf_ckpt_ext._src.storage import records
 from tf_ckpt_ext._src.storage.bundle import Bundle
@@ -32,9 +32,8 @@ Wholes = Mapping[str, compat.Trackable]
 def _by_path(wholes: Wholes) -> dict[str, compat.Trackable]:
     objects = {}
     for name, whole in wholes.items():
-        for node in var_lists.walk_whole(whole):
-            if type(node.obj) not in object_graph.LEAVES:
-                objects[f"{name}/{node.path}".rstrip("/")] = node.obj
+        for node in object_graph.composites(var_lists.walk_whole(whole)):
+            objects[f"{name}/{node.path}".rstrip("/")] = node.obj
     return objects
 
 
@@ -91,10 +90,8 @@ def _other_objects(record: records.Record, objects: Wholes) -> Iterator[str]:
 
 
 def _moved_layers(record: records.Record, layers: Wholes) -> Iterator[str]:
-    by_parent: dict[str, list[str]] = collections.defaultdict(list)
-    for path in layers.keys() & record["layers"].keys():
-        by_parent[path.rpartition("/")[0]].append(path)
-    for paths in by_parent.values():
+    common = layers.keys() & record["layers"].keys()
+    for paths in walk.grouped(common, lambda path: path.rpartition("/")[0]).values():
         saved = {path: identity.Layer(*record["layers"][path]) for path in paths}
         live = {path: identity.identify_layer(layers[path]) for path in paths}
         yield from identity_checks.check_layer_order(

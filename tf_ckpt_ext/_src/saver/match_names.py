@@ -10,6 +10,7 @@ from tf_ckpt_ext._src.objects import legacy, seeds
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore import saved_graph
 from tf_ckpt_ext._src.restore.plan import Item, Plan, Problem
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.storage.bundle import Bundle
 
@@ -42,7 +43,7 @@ def _with_absent_keys(items: Sequence[Item], absent: set[str], bundle: Bundle) -
     plan = Plan([])
     stored = _keys_by_variable_name(absent, bundle, plan)
     absent = absent - stored.keys()
-    stored_names = {name for key in bundle.entries for name in key.split("/")}
+    stored_names = set("/".join(bundle.entries).split("/"))
     for item in items:
         names = [request.key for request in item.requests]
         if len(names) == 1 and names[0] in absent and seeds.is_seed_key(names[0]):
@@ -64,10 +65,10 @@ def _were_never_saved(keys: Sequence[str], stored_names: Container[str]) -> bool
 
 def doubled_model(plan: Plan, bundle: Bundle) -> list[Problem]:
     """Names the cause if the variables that the file lacks are twins of all that it has."""
-    present: collections.Counter[tuple[str, str]] = collections.Counter()
-    lacking = present.copy()
     if all(request.key in bundle.entries for request in plan.requests):
         return []
+    present: collections.Counter[tuple[str, str]] = collections.Counter()
+    lacking = present.copy()
     for request in plan.requests:
         if request.dtype is not None and request.dtype.is_floating:
             counter = present if request.key in bundle.entries else lacking
@@ -82,12 +83,16 @@ def doubled_model(plan: Plan, bundle: Bundle) -> list[Problem]:
 
 
 def _keys_by_variable_name(names: set[str], bundle: Bundle, plan: Plan) -> dict[str, str]:
-    keys: dict[str, list[str]] = {}
-    for key, name in saved_graph.variable_names(bundle).items():
-        if name in names:
-            keys.setdefault(name, []).append(key)
-    for name in sorted(keys):
-        if len(keys[name]) > 1:  # TensorFlow takes the last, right or wrong.
-            message = f"{name} is the name of several variables in this object-based checkpoint."
-            plan.problems.append(plan_lib.missing(name, f"{message} Use its key: {keys[name]}."))
-    return {name: candidates[0] for name, candidates in keys.items()}
+    """Returns the keys of those of `names` that variables had. Adds a problem if several did."""
+    name_by_key = saved_graph.variable_names(bundle)
+    candidates = walk.grouped(name_by_key, name_by_key.__getitem__)
+    keys = {}
+    for name in sorted(names & candidates.keys()):
+        keys[name] = candidates[name][0]
+        if len(candidates[name]) > 1:  # TensorFlow takes the last, right or wrong.
+            message = (
+                f"{name} is the name of several variables in this object-based checkpoint. "
+                f"Use its key: {candidates[name]}."
+            )
+            plan.problems.append(plan_lib.missing(name, message))
+    return keys

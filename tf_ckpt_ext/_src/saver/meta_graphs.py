@@ -33,14 +33,9 @@ def _find(path: str) -> str:
     """Returns the meta graph of whatever stands for a checkpoint, or `path` if it is one itself."""
     meta = path
     view = DirectoryView.around(path)
-    is_file = files.is_file(path)
-    is_v1 = is_file and files.is_file(compat.meta_graph_filename(path))
-    if not is_file or is_v1 or layout.v2_prefix(path) or locate.as_directory(path):
+    if not path.endswith(".meta") and _stands_for_checkpoint(path):
         try:
-            if path.endswith(".meta"):
-                meta = path
-            else:
-                meta = compat.meta_graph_filename(locate.resolve(path, view))
+            meta = compat.meta_graph_filename(locate.resolve(path, view))
         except errors.CheckpointNotFoundError as error:
             raise error._with_tf_types(OSError, phrase="File does not exist") from None
     if meta.endswith(".meta"):
@@ -49,6 +44,13 @@ def _find(path: str) -> str:
         absent = errors.CheckpointNotFoundError(f"There is no meta graph at {meta}.")
         raise absent._with_tf_types(OSError, phrase="File does not exist")
     return meta
+
+
+def _stands_for_checkpoint(path: str) -> bool:
+    """Any other file may be a meta graph with a suffix of the user's."""
+    if not files.is_file(path) or files.is_file(compat.meta_graph_filename(path)):
+        return True  # A prefix, a directory, or a checkpoint of the V1 format.
+    return bool(layout.v2_prefix(path) or locate.as_directory(path))
 
 
 def _require_known_ops(meta_graph: Any, name: str) -> tf.compat.v1.MetaGraphDef:

@@ -168,10 +168,16 @@ class Saver(tf.compat.v1.train.Saver):
         if var_list is None:
             var_list = unsaved.saveables_of(_v1.get_default_graph())
             self._whole_graph = var_list
-        saveables = var_lists.to_saveables(var_list) if var_list else []
-        self._iterators = [s for s in saveables if isinstance(s, IteratorSaveable)]
-        self._python_states = [s for s in saveables if var_lists.is_python_state(s)]
-        saveables = [s for s in saveables if not var_lists.is_python_state(s)]
+        self._iterators = []
+        self._python_states = []
+        saveables = []
+        for saveable in var_lists.to_saveables(var_list or []):
+            if var_lists.is_python_state(saveable):
+                self._python_states.append(saveable)
+            else:
+                saveables.append(saveable)
+            if isinstance(saveable, IteratorSaveable):
+                self._iterators.append(saveable)
         fed_keys = [state.name for state in self._python_states]
         for iterator in self._iterators:
             iterator._graph_ops()  # Now: the graph may be finalized later.
@@ -267,23 +273,26 @@ class Saver(tf.compat.v1.train.Saver):
         self, sess: object, save_path: str, step: object, state_name: str
     ) -> None:
         objects.refuse_in_function("Saver.save")
-        if not tf.executing_eagerly() and not self._is_built:
+        is_in_graph = not tf.executing_eagerly()
+        if is_in_graph and not self._is_built:
             raise RuntimeError("`build()` should be called before save if defer_build==True")
         if os.path.dirname(state_name):
             raise ValueError(f"'latest_filename' must not contain path components: {state_name}")
         if step is None and files.split(save_path)[1] == state_name and not self._sharded:
             raise ValueError(f"'latest_filename' collides with 'save_path': both are {save_path}.")
-        if not tf.executing_eagerly() and not isinstance(sess, compat.SessionInterface):
+        if is_in_graph and not isinstance(sess, compat.SessionInterface):
             raise TypeError(f"'sess' must be a Session; got {sess!r}.")
 
     def _numbered(self, sess: tf.compat.v1.Session | None, save_path: str, step: object) -> str:
         if step is None:
             return save_path
         if isinstance(step, numbers.Integral):
-            number = step
+            number = int(step)
         else:
             number = _v1.train.global_step(sess, step)
-        return f"{save_path}-{int(number):0{8 if self._pad_step_number else 1}d}"
+        if self._pad_step_number:
+            return f"{save_path}-{number:08d}"
+        return f"{save_path}-{number}"
 
     def _put_back_iterators(self, sess: tf.compat.v1.Session | None, prefix: str | None) -> None:
         """A MonitoredTrainingSession restores, runs `local_init_op`, and saves that step again.
@@ -301,8 +310,7 @@ class Saver(tf.compat.v1.train.Saver):
 
     def _warn_of_unsaved(self, sess: tf.compat.v1.Session | None) -> None:
         if self._whole_graph is not None and not self._is_empty:
-            graph = getattr(sess, "graph", None) or _v1.get_default_graph()
-            unsaved.warn_of_unsaved(graph, self._whole_graph)
+            unsaved.warn_of_unsaved(_graph_of(sess), self._whole_graph)
             self._whole_graph = None
         for iterator in self._iterators:
             if iterator._watch and iterator._watch.take_drop(sess):
@@ -363,11 +371,7 @@ class Saver(tf.compat.v1.train.Saver):
         state_path = files.canonical(view.path(view.state_name))
         known = self._last_checkpoints
         if self._adopt_existing and state_path not in self._adopted:
-            own = {files.canonical(path) for path, _ in known}
-            listed = files.inside(view.catalog.listed, view.directory)
-            new = [files.split(p)[1] for p in listed if files.canonical(p) not in own]
-            directory = files.split(prefix)[0]
-            known = history.dated([files.join(directory, name) for name in new], view) + known
+            known = history.adopted(view, files.split(prefix)[0], known) + known
         others = [pair for pair in known if not layout.is_same(pair[0], prefix)]
         kept, pruning, next_time = history.prune_for_saver(
             [*others, (prefix, time.time())],
@@ -518,10 +522,14 @@ class Saver(tf.compat.v1.train.Saver):
     def _ops(self, sess: tf.compat.v1.Session | None) -> session_ops.SaverOps:
         if not self.saver_def:
             raise RuntimeError("`build()` should be called before restore if defer_build==True")
-        graph = getattr(sess, "graph", None) or _v1.get_default_graph()
+        graph = _graph_of(sess)
         if self._restore_ops is None or self._restore_ops.graph is not graph:
             self._restore_ops = session_ops.SaverOps(graph, self.saver_def, self._iterators)
         return self._restore_ops
+
+
+def _graph_of(sess: tf.compat.v1.Session | None) -> tf.Graph:
+    return getattr(sess, "graph", None) or _v1.get_default_graph()
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -38,10 +39,12 @@ class SaverOps:
         self._iterators = iterators
         restore = graph.as_graph_element(saver_def.restore_op_name)
         self._sources = {op: _read_by(op) for op in _ungrouped(getattr(restore, "op", restore))}
-        self._reads = list({t.op: None for read in self._sources.values() for t in read})
+        read_tensors = itertools.chain(*self._sources.values())
+        self._reads = list(dict.fromkeys(tensor.op for tensor in read_tensors))
         self._items: dict[tf.Tensor, plan_lib.Item] = {}
         for read in self._reads:
-            names, slices = map(_constant, read.inputs[1:])
+            names = _constant(read.inputs[1])
+            slices = _constant(read.inputs[2])
             if read.inputs[0] is self._filename and names is not None and slices is not None:
                 for tensor, name, slice_spec in zip(read.outputs, names, slices, strict=True):
                     fit = _destination(tensor)
@@ -58,9 +61,12 @@ class SaverOps:
         keys = self._checked_keys(bundle, wholes)
         absent = self._items.keys() - keys.keys()
         restarting = []
-        for s in self._iterators:
-            if not ops.should_restore_position(s, bundle, options, session):
-                restarting.append(s)
+        resuming = []
+        for iterator in self._iterators:
+            if ops.should_restore_position(iterator, bundle, options, session):
+                resuming.append(iterator)
+            else:
+                restarting.append(iterator)
         reads = [read for read in self._reads if absent.isdisjoint(read.outputs)]
         assignments = self._assignments(keys, restarting)
         # Once the first op has assigned, a writer must not be able to stop the others.
@@ -74,7 +80,7 @@ class SaverOps:
             self._assign(session, bundle, assignments, restarting, feeds)
         if absent:
             _initialize_seeds(session, self.graph, self._sources.keys() - assignments)
-        _note_restore(session, [s for s in self._iterators if s not in restarting])
+        _note_restore(session, resuming)
 
     def _checked_keys(self, bundle: Bundle, wholes: Iterable[str]) -> dict[tf.Tensor, str]:
         """Returns the stored key for each output of a read op that has one."""
@@ -91,7 +97,9 @@ class SaverOps:
         self, keys: dict[tf.Tensor, str], restarting: Sequence[IteratorSaveable]
     ) -> list[tf.Operation]:
         """Returns the restore ops, without those of absent values and of restarting iterators."""
-        restarted = {spec.name for saveable in restarting for spec in saveable.specs}
+        restarted: set[str] = set()
+        for iterator in restarting:
+            restarted.update(spec.name for spec in iterator.specs)
         used = {tensor for tensor, key in keys.items() if key not in restarted}
         skipped = self._items.keys() - used
         return [op for op, sources in self._sources.items() if skipped.isdisjoint(sources)]
@@ -159,7 +167,9 @@ def _initialize_seeds(
     session: tf.compat.v1.Session, graph: tf.Graph, skipped: Iterable[tf.Operation]
 ) -> None:
     """Gives the seeds that a checkpoint lacks their first values, unless they have a value."""
-    names = {tensor.op.name for op in skipped for tensor in op.inputs}
+    names: set[str] = set()
+    for op in skipped:
+        names.update(tensor.op.name for tensor in op.inputs)
     for variable in graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
         if variable.name.partition(":")[0] in names:
             try:
@@ -191,8 +201,10 @@ def _read_by(op: tf.Operation) -> list[tf.Tensor]:
         earlier = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
         return [s for s in earlier if s.type not in ("RestoreV2", "VariableV2", "VarHandleOp")]
 
-    inputs = (tensor for user in walk.reachable([op], sources) for tensor in user.inputs)
-    return [tensor for tensor in inputs if tensor.op.type == "RestoreV2"]
+    read = []
+    for user in walk.reachable([op], sources):
+        read += [tensor for tensor in user.inputs if tensor.op.type == "RestoreV2"]
+    return read
 
 
 def _destination(tensor: tf.Tensor, reshaped: bool = False) -> tuple[tf.TensorShape | None, bool]:

@@ -13,11 +13,11 @@ from tf_ckpt_ext._src.data import iterator_ops
 from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.objects import children, identity, object_graph, omissions, seeds
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saveables import naming, python_state, saveables, variables
 
 VarList = Mapping[str, object] | Sequence[object]
 _PythonState = tf.train.experimental.PythonState
-_DISTRIBUTED_VARIABLES = (tf.distribute.DistributedValues, compat.ShardedVariable)
 
 
 def is_python_state(saveable: compat.SaveableObject) -> bool:
@@ -68,10 +68,11 @@ class Collector:
     def saveables(self, var_list: VarList) -> Saveables:
         if not isinstance(var_list, Mapping | list | tuple):
             return to_saveables(var_list)
-        values = var_list.values() if isinstance(var_list, Mapping) else var_list
+        values = walk.members(var_list)
         if not set(map(type, values)).issubset(variables.PLAIN):
             return to_saveables(var_list)
-        key = list(var_list) if isinstance(var_list, Mapping) else None, list(map(id, values))
+        names = list(var_list) if isinstance(var_list, Mapping) else None
+        key = names, list(map(id, values))
         if key != self._key:
             self._saveables = to_saveables(var_list)
             self._key = key
@@ -93,9 +94,8 @@ def _with_names(var_list: VarList) -> Iterable[tuple[str, object]]:
         elif isinstance(item, ResumableDataset):
             ours[id(item)] = "dataset", item
         elif is_composite(item) or isinstance(item, _PythonState):
-            _entry_saveables(
-                item, type(item).__name__
-            )  # Raises if it could not be saved by name either.
+            # This raises if it could not be saved by name either.
+            _entry_saveables(item, type(item).__name__)
             raise ValueError(
                 f"A {type(item).__name__} in a list has no name to be saved under. Pass a dict, "
                 "as in Saver({'name': it}), which saves it whole."
@@ -138,7 +138,7 @@ def _entry_saveables(value: compat.Trackable, name: str) -> Saveables:
         return [saveables.VariableSaveable(value, name)]
     if not isinstance(name, str) or isinstance(value, compat.SaveableObject):
         return list(compat.saveables_for_op(value, name))
-    if isinstance(value, (compat.KerasVariable, *_DISTRIBUTED_VARIABLES)):
+    if isinstance(value, (compat.KerasVariable, *variables.DISTRIBUTED)):
         return collect.variable_saveables(value, name)
     key = f"{name}_py_state" if isinstance(value, _PythonState) else name
     if own := collect.own_saveable(value, key):
@@ -150,11 +150,10 @@ def _entry_saveables(value: compat.Trackable, name: str) -> Saveables:
     collected = list(compat.saveables_for_op(nodes[0].obj, name)) if nodes else []
     for node in nodes[1:]:
         stem = f"{name}/{node.path}{naming.ATTRIBUTES}"
-        collected += (
-            _entry_saveables(node.obj, stem + naming.VARIABLE_VALUE)
-            if variables.is_variable(node.obj)
-            else collect.object_saveables(node.obj, stem)[0]
-        )
+        if variables.is_variable(node.obj):
+            collected += _entry_saveables(node.obj, stem + naming.VARIABLE_VALUE)
+        else:
+            collected += collect.object_saveables(node.obj, stem)[0]
     return collected
 
 
