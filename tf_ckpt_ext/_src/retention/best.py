@@ -38,10 +38,9 @@ def find(
             raise type(error)(
                 f"{prefix} may be the best checkpoint. {error} To rank the others, delete it."
             ) from None
-    best = ranking_for(on_disk).best(on_disk) if on_disk else []
-    if not best:
-        return None
-    return best[0].prefix
+    if on_disk and (best := ranking_for(on_disk).best(on_disk)):
+        return best[0].prefix
+    return None
 
 
 def _describe(bundle: Bundle) -> Saved:

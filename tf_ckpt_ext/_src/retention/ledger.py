@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from absl import logging
 
@@ -54,6 +54,12 @@ class Ledger:
             self.spared.remove(entry)
         self.spared.append(Entry(reason, series, name, fingerprint(prefix), False, diverged_keys))
 
+    def amend(self, name: str, /, **fields: Any) -> None:
+        """Changes the entries of a checkpoint, which may be spared for several reasons."""
+        for position, entry in enumerate(self.spared):
+            if entry.name == name:
+                self.spared[position] = entry._replace(**fields)
+
     def is_non_finite(self, prefix: str) -> bool:
         noted = self.non_finite.get(files.split(prefix)[1])
         return noted is not None and noted == fingerprint(prefix)
@@ -83,11 +89,13 @@ def read(view: DirectoryView) -> Ledger:
     def is_here(name: str) -> bool:
         return not files.split(name)[0] and bool(view.paths(view.path(name)))
 
-    entries = [entry for row in record["spared"] if is_here((entry := Entry(*row)).name)]
-    return Ledger(
-        [entry for entry in entries if fingerprint(view.path(entry.name)) == entry.fingerprint],
-        {name: noted for name, noted in record["non_finite"].items() if is_here(name)},
-    )
+    spared = []
+    for row in record["spared"]:
+        entry = Entry(*row)
+        if is_here(entry.name) and fingerprint(view.path(entry.name)) == entry.fingerprint:
+            spared.append(entry)
+    non_finite = {name: noted for name, noted in record["non_finite"].items() if is_here(name)}
+    return Ledger(spared, non_finite)
 
 
 def warn_if_not_finite(bundle: Bundle) -> None:

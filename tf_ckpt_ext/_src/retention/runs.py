@@ -61,8 +61,10 @@ def warn_if_step_went_back(staged: commit.Staged) -> None:
     """For a name without a number, which is overwritten."""
     with contextlib.suppress(errors.CheckpointError):
         old = _stored_step(Bundle(staged.prefix, staged.view))
-        new = _stored_step(Bundle(staged.staged_prefix)) if old else None
-        if old and new is not None and new < old:
+        if not old:
+            return
+        new = _stored_step(Bundle(staged.staged_prefix))
+        if new is not None and new < old:
             logging.warning(
                 "%s was at step %d, and is overwritten with step %d. If this run was to resume, "
                 "it has not been restored, or an initializer ran after the restore.",

@@ -37,7 +37,9 @@ class Plan(NamedTuple):
     def added_to(
         self, update: commit.Update, view: DirectoryView, also_prune: Iterable[str]
     ) -> commit.Update:
-        doomed = [path for prefix in self.to_delete for path in view.checkpoint_files(prefix)]
+        doomed = []
+        for prefix in self.to_delete:
+            doomed += view.checkpoint_files(prefix)
         return dataclasses.replace(
             update,
             prune=[*doomed, *also_prune],
@@ -114,9 +116,8 @@ class Sparer:
         irreplaceable = {view.path(entry.name) for entry in ledger.spared}
         to_delete = unwanted - irreplaceable
 
-        for position, entry in enumerate(ledger.spared):
-            if view.path(entry.name) in unwanted:
-                ledger.spared[position] = entry._replace(is_overdue=True)
+        for prefix in unwanted & irreplaceable:
+            ledger.amend(files.split(prefix)[1], is_overdue=True)
         after = ledger.encode()
 
         side_files = {}
@@ -142,10 +143,7 @@ class Sparer:
         if last:
             is_new_run = runs.has_gone_back(new, last, is_resumed=series in self._resumed)
         else:
-            newest = runs.newest_number(view, series)
-            is_new_run = (
-                newest is not None and new.number <= newest and not _is_newest_again(staged, newest)
-            )
+            is_new_run = _starts_over(staged, new.number, runs.newest_number(view, series))
         if is_new_run:
             self.lineage.start_from([])
             self._copied_in.clear()
@@ -225,15 +223,10 @@ class Sparer:
         if not (is_spared or name in self._copied_in) or not staged.view.paths(staged.prefix):
             return kept_as
         if _is_same_again(staged):
-            ledger.spared = [
-                entry._replace(is_overdue=False) if entry.name == name else entry
-                for entry in ledger.spared
-            ]
+            ledger.amend(name, is_overdue=False)
             return kept_as
         new_name = kept_as or staged.view.name_to_set_aside(name, layout.SPARED)
-        for position, entry in enumerate(ledger.spared):
-            if entry.name == name:
-                ledger.spared[position] = entry._replace(name=new_name, is_overdue=not kept_as)
+        ledger.amend(name, name=new_name, is_overdue=not kept_as)
         logging.warning(
             "The spared %s is now %s, since its name is needed.", staged.prefix, new_name
         )
@@ -251,9 +244,12 @@ def _is_same_again(staged: commit.Staged) -> bool:
     return ledger_lib.fingerprint(staged.prefix) == ledger_lib.fingerprint(staged.staged_prefix)
 
 
-def _is_newest_again(staged: commit.Staged, newest: int) -> bool:
-    """As after a restore by other means, which a managed session follows with a save."""
-    return layout.parse(staged.prefix).step == newest and _is_same_again(staged)
+def _starts_over(staged: commit.Staged, number: int, newest: int | None) -> bool:
+    """Returns whether a writer's first save falls among the numbers of an earlier run."""
+    if newest is None or number > newest:
+        return False
+    # After a restore by other means, a managed session saves the newest again.
+    return not (layout.parse(staged.prefix).step == newest and _is_same_again(staged))
 
 
 def _missing_from(prefix: str, keys: set[str]) -> list[str]:
@@ -262,4 +258,8 @@ def _missing_from(prefix: str, keys: set[str]) -> list[str]:
         return []
     stored = Bundle(prefix).entries.keys()
     others = stored - keys
-    return sorted(key for key in keys - stored if not any(k.startswith(key) for k in others))
+    missing = []
+    for key in sorted(keys - stored):
+        if not any(other.startswith(key) for other in others):
+            missing.append(key)
+    return missing

@@ -66,14 +66,17 @@ def records_of(new: Saved) -> dict[str, str]:
     by_key = {}
     if new.metrics:
         by_key[_METRICS_KEY] = _METRICS.encode(metrics=new.metrics)
-    fields = {
-        **new.rules._asdict(),
-        "step": new.step,
-        "rankings": [ranking[:3] for ranking in new.rules.rankings],
-        "since": {ranking.metric: ranking.since for ranking in new.rules.rankings},
-    }
-    if new.metrics or new.step is not None or any(new.rules):
-        by_key[_RETENTION_KEY] = _RETENTION.encode(**{f: fields[f] for f in _RETENTION.fields})
+    rules = new.rules
+    if new.metrics or new.step is not None or any(rules):
+        by_key[_RETENTION_KEY] = _RETENTION.encode(
+            step=new.step,
+            rankings=[(ranking.metric, ranking.mode, ranking.keep) for ranking in rules.rankings],
+            since={ranking.metric: ranking.since for ranking in rules.rankings},
+            keep_every_n_steps=rules.keep_every_n_steps,
+            best_metric=rules.best_metric,
+            backlog=rules.backlog,
+            contenders=rules.contenders,
+        )
     return by_key
 
 
@@ -94,12 +97,17 @@ def describe(bundle: Bundle) -> Saved:
 
 
 def _rules(record: records.Record) -> Rules:
-    fields: records.Record = {
-        name: record.get(name) for name in Rules._fields if name in _RETENTION.fields
-    }
     since = record.get("since") or {}
-    rankings = [Ranking(m, mode, keep, since.get(m, 0)) for m, mode, keep in record["rankings"]]
-    return Rules(**fields)._replace(rankings=rankings)
+    rankings = []
+    for metric, mode, keep in record["rankings"]:
+        rankings.append(Ranking(metric, mode, keep, since.get(metric, 0)))
+    return Rules(
+        rankings,
+        keep_every_n_steps=record.get("keep_every_n_steps"),
+        best_metric=record["best_metric"],
+        backlog=record.get("backlog"),
+        contenders=record.get("contenders"),
+    )
 
 
 def with_reports(saved: Saved, reports: Reports) -> Saved:

@@ -79,26 +79,36 @@ class Exchange:
         return encoded
 
     def _conclude(self, results: Sequence[Any]) -> None:
+        """On the chief: makes the values to add from what each worker has sent."""
         sent = results[1:]
         workers = len(results)
         added = {}
-        keys = set()
         for key, (saved, *rows) in self.copies.items():
             if any(key in theirs for theirs in sent) or _differ(saved, rows):
-                same = [saved] * len(rows)
-                for theirs in sent:
-                    rows += map(_decode, theirs.pop(key)) if key in theirs else same
-                with compat.eagerly_on():
-                    added[replicas.PREFIX + key] = tf.stack(rows)
+                added[replicas.PREFIX + key] = _stack_copies(key, saved, rows, sent)
+        keys = set()
         for rank, theirs in enumerate(sent, 1):
-            added.update(
-                {shares.key_for(rank, key): _decode(one) for key, (one, *_) in theirs.items()}
-            )
-            keys.update(theirs)
+            for key in sorted(theirs.keys() - self.copies.keys()):
+                added[shares.key_for(rank, key)] = _decode(theirs[key][0])
+                keys.add(key)
         self.added = capture.variable_values(list(added), list(added.values()))
         if workers > 1:
             record = shares.RECORD.encode(workers=workers, keys=sorted(keys))
             self.added += capture.strings({shares.KEY: record})
+
+
+def _stack_copies(
+    key: str, saved: tf.Tensor, chiefs: Sequence[tf.Tensor], sent: Sequence[_Sent]
+) -> tf.Tensor:
+    """Returns a row for each replica. A worker that has sent none has the `saved` value in all."""
+    rows = list(chiefs)
+    for theirs in sent:
+        if key in theirs:
+            rows += [_decode(row) for row in theirs[key]]
+        else:
+            rows += [saved] * len(chiefs)
+    with compat.eagerly_on():
+        return tf.stack(rows)
 
 
 def _refuse_too_large(encoded: _Sent) -> None:

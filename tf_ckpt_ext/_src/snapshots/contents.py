@@ -176,10 +176,12 @@ def _distributed(path: str, recorded: bytes, names: list[str]) -> Snapshot:
     return Snapshot(path, spec, None, proto.compression, elements, parts, by_part, distributed=True)
 
 
-def _chunks(path: str) -> dict[tuple[int, ...], str]:
-    """Returns their names, by stream, number and count of elements. A gap is an error."""
-    matches = filter(None, map(_CHUNK.fullmatch, files.listing(files.join(path, "chunks"))))
-    chunks = {tuple(map(int, match.groups())): match[0] for match in matches}
+def _chunks(path: str) -> dict[tuple[int, int, int], str]:
+    """Returns the chunks' names, by stream, number and count of elements. A gap is an error."""
+    chunks = {}
+    for name in files.listing(files.join(path, "chunks")):
+        if match := _CHUNK.fullmatch(name):
+            chunks[int(match[1]), int(match[2]), int(match[3])] = name
     present = {(stream, number) for stream, number, _ in chunks}
     for stream, number in sorted(present):
         if number and (stream, number - 1) not in present:
@@ -193,16 +195,16 @@ def _source_size(path: str) -> int | None:
     try:
         length, start = index.varint(data, 1)  # The graph is the message's first field.
         graph = graphs.parse(data[start : start + length])
-        (source, _), *rest = graph.stages if graph else []
+        if graph is None:
+            return None
+        (source, _), *rest = graph.stages
     except (IndexError, ValueError, DecodeError):
         return None
-    if graph is None or not _ONE_FOR_ONE.issuperset(graphs.stage_name(node) for node, _ in rest):
+    if not _ONE_FOR_ONE.issuperset(graphs.stage_name(node) for node, _ in rest):
         return None
     if source.op == "RangeDataset":
         return len(range(*(graph.constant(source, name) for name in ("start", "stop", "step"))))
-    slices = None
-    if source.op == "TensorSliceDataset":
-        slices = graph.constant(source, "components")
-    if slices is None:
+    slices = graph.constant(source, "components")
+    if source.op != "TensorSliceDataset" or slices is None:
         return None
     return len(slices)

@@ -95,19 +95,21 @@ def compression_name(compression: str | None) -> str:
 
 
 def _agreed_spec(snapshot: Snapshot, given: object) -> object:
+    """Returns the element spec to read with. If both are there, the two must be the same."""
     stored = snapshot.element_spec
-    if given is None and stored is None:
-        raise contents.failure(snapshot.path, f"{SPEC} is missing: pass element_spec.")
     spec = stored if given is None else given
+    if spec is None:
+        raise contents.failure(snapshot.path, f"{SPEC} is missing: pass element_spec.")
     dtypes = [part.dtype for part in compat.flat_structure(spec)]
-    if snapshot.parts and snapshot.dtypes not in (None, dtypes):
-        stored = stored if given is not None and stored is not None else snapshot.dtypes
-    elif given is None or stored is None or given == stored:
-        return spec
-    raise contents.failure(
-        snapshot.path,
-        f"User specified element_spec {spec}, but the actual element_spec is {stored}.",
-    )
+    has_other_dtypes = snapshot.parts and snapshot.dtypes not in (None, dtypes)
+    are_both_there = given is not None and stored is not None
+    if has_other_dtypes or (are_both_there and given != stored):
+        actual = stored if are_both_there else snapshot.dtypes
+        raise contents.failure(
+            snapshot.path,
+            f"User specified element_spec {spec}, but the actual element_spec is {actual}.",
+        )
+    return spec
 
 
 class _Loaded(compat.VariantDataset):

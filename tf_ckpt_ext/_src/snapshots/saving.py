@@ -134,14 +134,15 @@ def _install(source: str, directory: str) -> None:
     """Each save has a folder of its own, so replacing the metadata switches to it at once."""
     staged = loading.inspect(source)
     loading.read_through(staged, staged.element_spec)  # The writer does not report every failure.
-    recorded, spec = (files.read_or_empty(files.join(source, name)) for name in (METADATA, SPEC))
+    recorded = files.read_or_empty(files.join(source, METADATA))
+    spec = files.read_or_empty(files.join(source, SPEC))
     run = _metadata(source).run_id
     previous = _metadata(directory).run_id
     folder = files.join(directory, run)
-    sizes = {
-        "/".join([files.split(files.split(file)[0])[1], files.split(file)[1]]): files.size(file)
-        for file in staged.data_files
-    }
+    sizes = {}
+    for file in staged.data_files:
+        shard, name = files.split(file)
+        sizes[f"{files.split(shard)[1]}/{name}"] = files.size(file)
     digest = digests.short(b"".join(threads.each(_digest, staged.data_files, threads.cores())))
     manifest = MANIFEST_RECORD.encode(element_spec=spec.hex(), sizes=sizes, digest=digest)
     files.make_directory(folder)

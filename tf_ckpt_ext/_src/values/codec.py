@@ -25,6 +25,7 @@ MAX_DEPTH = 100
 MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 MUTABLE = frozenset((list, set, collections.deque, *MAPPINGS, np.ndarray, *generators.KINDS))
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in MAPPINGS}
+_SETS: dict[str, type] = {"set": set, "frozenset": frozenset}
 _NUMPY_GENERATORS = {"Generator": np.random.Generator, "RandomState": np.random.RandomState}
 _SUPPORTED = (
     "numbers, strings, bytes, None, enums, lists, tuples, namedtuples, dicts, sets, deques, "
@@ -170,12 +171,11 @@ class Encoder:
     def encode_array(self, value: Any, path: str) -> Json:
         if value.dtype.hasobject:
             raise _refusal(path, "is an array of Python objects")
-        is_extension = value.dtype.type.__module__ != "numpy"  # Such as bfloat16.
-        if is_extension:
+        if value.dtype.type.__module__ == "numpy":
+            dtype = encode(np.lib.format.dtype_to_descr(value.dtype))
+        else:  # Such as bfloat16.
             dtype = value.dtype.name
-        else:
-            dtype = np.lib.format.dtype_to_descr(value.dtype)
-        header = [dtype if isinstance(dtype, str) else encode(dtype), list(value.shape)]
+        header = [dtype, list(value.shape)]
         if type(value) is not np.ndarray or self._arrays is None:
             kind = "array" if type(value) is np.ndarray else "scalar"
             return {kind: [*header, base64.b64encode(np.asarray(value).tobytes()).decode()]}
@@ -218,8 +218,8 @@ class Decoder:
     def _decode(self, kind: str, content: Json) -> Any:
         if kind == "tuple":
             return tuple(map(self.decode, content))
-        if kind in ("set", "frozenset"):
-            return (set if kind == "set" else frozenset)(map(self._decode_key, content))
+        if kind in _SETS:
+            return _SETS[kind](map(self._decode_key, content))
         if kind == "deque":
             return collections.deque(map(self.decode, content[0]), content[1])
         if kind == "columns":

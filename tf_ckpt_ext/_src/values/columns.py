@@ -7,7 +7,6 @@ column for each field. A column is a list of its kind and its content.
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -82,7 +81,9 @@ def _encode_alike(
         return _encode_dicts(encoder, values, path, depth)
     fields = _encode_fields(encoder, values, range(len(first)), path, depth)
     cls = type(first)
-    return ["tuples", None if cls is tuple else [cls.__module__, cls.__name__, cls._fields], fields]
+    if cls is tuple:
+        return ["tuples", None, fields]
+    return ["tuples", [cls.__module__, cls.__name__, cls._fields], fields]
 
 
 def _encode_each(encoder: Encoder, values: Sequence[Any], path: str, depth: int) -> Json:
@@ -164,4 +165,5 @@ def _decode_fields(decoder: Decoder, kind: str, content: Json) -> list[Any]:
         return dicts
     if content[0] is None:
         return list(fields)
-    return list(map(functools.partial(decoder.classes.namedtuple, *content[0]), map(list, fields)))
+    module, name, field_names = content[0]
+    return [decoder.classes.namedtuple(module, name, field_names, list(row)) for row in fields]

@@ -19,11 +19,14 @@ _SPAWNING = "seed_sequence"
 _NOT_SAVED = np.random.SeedSequence(0)
 
 
+def _is_pythons(generator: object) -> bool:
+    return hasattr(generator, "getstate")
+
+
 def state_of(generator: Any) -> Any:
+    if _is_pythons(generator):
+        return generator.getstate()
     if not isinstance(generator, np.random.Generator):
-        is_pythons = hasattr(generator, "getstate")
-        if is_pythons:
-            return generator.getstate()
         return generator.get_state(False)
     state = dict(generator.bit_generator.state)
     if sequence := _sequence_of(generator):
@@ -34,12 +37,14 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if not isinstance(generator, np.random.Generator):
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
-        return
-    generator.bit_generator.state = state
-    if _SPAWNING in state and (sequence := _sequence_of(generator)):
-        sequence.__init__(**state[_SPAWNING])  # type: ignore[misc]  # Its fields are read-only.
+    if _is_pythons(generator):
+        generator.setstate(state)
+    elif not isinstance(generator, np.random.Generator):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+        if _SPAWNING in state and (sequence := _sequence_of(generator)):
+            sequence.__init__(**state[_SPAWNING])  # type: ignore[misc]  # Its fields are read-only.
 
 
 def _sequence_of(generator: np.random.Generator) -> np.random.SeedSequence | None:
