@@ -275,9 +275,10 @@ def loop_counters() -> list[tf.Tensor]:
 
 def next_call(iterator: tf.data.Iterator) -> tuple[object, ...]:
     """For `append_next_tensors`."""
-    shapes = [
-        None if dims(shape) is None else list(dims(shape)) for shape in _flat_shapes(iterator)
-    ]
+    shapes = []
+    for shape in _flat_shapes(iterator):
+        sizes = dims(shape)
+        shapes.append(None if sizes is None else list(sizes))
     attributes = ("output_types", _flat_types(iterator), "output_shapes", shapes)
     return (symbols.context(), "IteratorGetNext", None, iterator_resource(iterator), *attributes)
 

@@ -16,8 +16,10 @@ def keras_class(*paths: str) -> Any:
     class EitherKeras(abc.ABC):  # noqa: B024
         @classmethod
         def __subclasshook__(cls, other: type) -> bool:
-            packages = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
-            classes = [operator.attrgetter(path)(package) for package in packages for path in paths]
+            classes = []
+            for name in ("keras", "tf_keras"):
+                if package := sys.modules.get(name):
+                    classes += [operator.attrgetter(path)(package) for path in paths]
             return issubclass(other, tuple(classes))
 
     return EitherKeras

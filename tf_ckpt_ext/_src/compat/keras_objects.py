@@ -111,7 +111,14 @@ def registered(owner: object, registers: Sequence[str]) -> list[object]:
     """
     if not isinstance(owner, symbols.KerasLayer):
         return []
-    return [member for name in registers for member in attributes.reader(name)(owner)]
+    return _members_of(owner, registers)
+
+
+def _members_of(layer: object, registers: Sequence[str]) -> list[Any]:
+    members = []
+    for name in registers:
+        members += attributes.reader(name)(layer)
+    return members
 
 
 def is_functional(layer: object) -> bool:
@@ -149,10 +156,13 @@ def stored_variables(layer: Any) -> dict[str, object]:
         registers = ("_trainable_weights", "_non_trainable_weights")
     else:
         registers = VARIABLE_REGISTERS
-    own = {id(v): v for name in registers for v in attributes.reader(name)(layer)}
+    own = {id(variable): variable for variable in _members_of(layer, registers)}
     stored = set(map(id, store.values()))
     rest = (variable for key, variable in own.items() if key not in stored)
-    return {name: value if id(value) in own else next(rest, None) for name, value in store.items()}
+    for name, value in store.items():
+        if id(value) not in own:  # A value that is computed from one of its variables.
+            store[name] = next(rest, None)
+    return store
 
 
 def after_build_method(layer: object) -> str:
@@ -240,21 +250,23 @@ def slot_count(optimizer: object) -> int:
 
 
 def slot_positions(optimizer: object, weights: Sequence[object]) -> list[int | None] | None:
-    """Returns each weight's place among those that an optimizer keeps slots for by position.
+    """Returns each weight's index among those that an optimizer keeps slots for by position.
 
     None if the optimizer does not know its weights yet, or keeps its slots by variable.
     """
     if isinstance(optimizer, symbols.KerasOptimizer):
-        places = {id(weight): n for n, weight in enumerate(_optimized_weights(optimizer))}
-        if not places:
+        by_id = {id(weight): n for n, weight in enumerate(_optimized_weights(optimizer))}
+        if not by_id:
             return None
-        return [places.get(id(weight)) for weight in weights]
-    if by_key := _positions_in_keras_2(optimizer):
-        return [
-            by_key.get(_legacy_key(optimizer, weight)) if isinstance(weight, tf.Variable) else None
-            for weight in weights
-        ]
-    return None
+        return [by_id.get(id(weight)) for weight in weights]
+    by_key = _positions_in_keras_2(optimizer)
+    if not by_key:
+        return None
+    indices: list[int | None] = [None] * len(weights)
+    for position, weight in enumerate(weights):
+        if isinstance(weight, tf.Variable):
+            indices[position] = by_key.get(_legacy_key(optimizer, weight))
+    return indices
 
 
 def forget_stale_children(optimizer: object) -> None:

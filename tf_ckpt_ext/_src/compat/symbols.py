@@ -168,11 +168,10 @@ DistributedIterator = _python("distribute.input_lib.DistributedIteratorBase")
 ShardedVariable = _python("distribute.sharded_variable.ShardedVariableMixin")
 
 # Keras
-DropoutCellMixin = (
-    load(f"{_KERAS}.layers.rnn.dropout_rnn_cell_mixin", "DropoutRNNCellMixin")
-    if LEGACY_KERAS
-    else load(f"{_KERAS}.layers.rnn.dropout_rnn_cell", "DropoutRNNCell")
-)
+if LEGACY_KERAS:
+    DropoutCellMixin = load(f"{_KERAS}.layers.rnn.dropout_rnn_cell_mixin", "DropoutRNNCellMixin")
+else:
+    DropoutCellMixin = load(f"{_KERAS}.layers.rnn.dropout_rnn_cell", "DropoutRNNCell")
 # Keras 3 can be in use beside legacy Keras, so these never depend on the switch.
 KerasLayer = load("keras", "Layer")
 KerasFeatureSpace = load("keras.utils", "FeatureSpace")

@@ -54,7 +54,7 @@ class Journal:
         if not self.moves:
             return True
         current = fingerprint(files.join(directory, self.moves[-1]))
-        return current != self.index_before and self._is_whole_in([directory])
+        return current != self.index_before and self._is_complete_in([directory])
 
     def owns_state(self, staging: str) -> bool:
         """Returns whether the state file is still this commit's to write."""
@@ -75,20 +75,23 @@ class Journal:
         return lacks_links and self.moves[-1].endswith(".index")
 
     def can_be_finished(self, staging: str) -> bool:
-        """False if another program has written here since, or if staged files have been lost."""
+        """Returns whether this interrupted commit may still be completed.
+
+        It may not if another program has since written the same checkpoint, or if a staged file is
+        missing or short.
+        """
         directory = files.split(staging)[0]
         if not self.moves:
             return self.owns_state(staging)
         current = fingerprint(files.join(directory, self.moves[-1]))
+        if current not in (self.index_before, self.index_after):
+            return False
+        folders = [staging]
         if self.moves_by_rename(directory):
-            folders = [staging, directory]
-        else:
-            folders = [staging]
-        return current in (self.index_before, self.index_after) and (
-            self.is_placed(directory) or self._is_whole_in(folders)
-        )
+            folders.append(directory)
+        return self.is_placed(directory) or self._is_complete_in(folders)
 
-    def _is_whole_in(self, folders: Sequence[str]) -> bool:
+    def _is_complete_in(self, folders: Sequence[str]) -> bool:
         """Returns whether each file is in one of `folders`, and as long as the index needs."""
         paths = {}
         for name in self.moves:
@@ -106,15 +109,16 @@ class Journal:
             parsed = index.parse(files.read_or_empty(last))
         except index.Malformed:
             return False
-        return all(
-            (files.size(paths.get(layout.data_file(self.name, shard, parsed.shards), "")) or 0)
-            >= needed
-            for shard, needed in parsed.shard_sizes().items()
-        )
+        for shard, needed in parsed.shard_sizes().items():
+            name = layout.data_file(self.name, shard, parsed.shards)
+            if files.size_or_zero(paths.get(name, "")) < needed:
+                return False
+        return True
 
     def stays_in_its_directory(self) -> bool:
         names = [self.name, *self.moves, *self.prune, *self.set_aside, *self.set_aside.values()]
-        names += [] if self.state_file is None else [self.state_file]
+        if self.state_file is not None:
+            names.append(self.state_file)
         return not any(files.split(name)[0] or name == ".." or "\0" in name for name in names)
 
 

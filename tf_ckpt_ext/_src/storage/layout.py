@@ -22,8 +22,9 @@ STALE = "stale"
 SPARED = "spared"
 REASONS = (DAMAGED, ROLLED_BACK, BEST, FINAL, STALE, SPARED)
 VALUED = (BEST, FINAL, SPARED)  # Those that are kept for their values.
+REPORT_INFIX = ".tf-ckpt-report-"
 # With its checkpoint's name. While it is being written, its own has a suffix.
-REPORT = re.compile(r"(.*)\.tf-ckpt-report-\w+\.json(\.\w+)?", re.DOTALL)
+REPORT = re.compile(rf"(.*){re.escape(REPORT_INFIX)}\w+\.json(\.\w+)?", re.DOTALL)
 
 _V2_FILE = re.compile(r"(.*)\.(index|data-\d{5,}-of-\d{5,})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
@@ -108,7 +109,10 @@ def v1_prefix(name: str) -> tuple[str, str]:
     shard = _V1_SHARD.fullmatch(name)
     if not shard:
         return name, f"{name}.meta"
-    return f"{shard[1]}-?????-of-{shard[3]}" if int(shard[3]) > 1 else name, f"{shard[1]}.meta"
+    base, _, count = shard.groups()
+    if int(count) > 1:
+        name = f"{base}-?????-of-{count}"
+    return name, f"{base}.meta"
 
 
 def members(name: str, names: Iterable[str]) -> list[str]:

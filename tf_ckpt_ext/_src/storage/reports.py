@@ -6,6 +6,7 @@ checkpoint's digest, so it never counts for another checkpoint of the same name.
 
 from __future__ import annotations
 
+import itertools
 import re
 import uuid
 from collections.abc import Collection, Mapping
@@ -14,12 +15,12 @@ from typing import NamedTuple
 from tf_ckpt_ext._src import errors
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.storage import files, layout, records, staging
+from tf_ckpt_ext._src.storage.layout import REPORT_INFIX
 from tf_ckpt_ext._src.storage.view import DirectoryView
 
 _RECORD = records.Kind({"metrics": {str: int | float}})
 _MOST_BYTES = 1 << 20
-_INFIX = ".tf-ckpt-report-"
-_NAME = re.compile(r".*\.tf-ckpt-report-([^\W_]+)(?:_(\d+)_\w+)?\.json", re.DOTALL)
+_NAME = re.compile(rf".*{re.escape(REPORT_INFIX)}([^\W_]+)(?:_(\d+)_\w+)?\.json", re.DOTALL)
 
 
 class _File(NamedTuple):
@@ -50,7 +51,7 @@ class Reports:
             )
         earlier = self._files(prefix, digest)
         order = max((file.order for file in earlier), default=0) + 1
-        name = f"{_owner(prefix)}{_INFIX}{digest}_{order}_{uuid.uuid4().hex[:8]}.json"
+        name = f"{_owner(prefix)}{REPORT_INFIX}{digest}_{order}_{uuid.uuid4().hex[:8]}.json"
         path = self._view.path(name)
         files.write(f"{path}.part", data)
         files.rename(f"{path}.part", path)
@@ -68,8 +69,8 @@ class Reports:
 
 def _names_by_owner(view: DirectoryView) -> dict[str, list[str]]:
     """Returns the names of the reports' files, by those of their checkpoints."""
-    names = [name for name in view.names if _INFIX in name]
-    return walk.grouped(names, lambda name: name.rpartition(_INFIX)[0])
+    names = [name for name in view.names if REPORT_INFIX in name]
+    return walk.grouped(names, lambda name: name.rpartition(REPORT_INFIX)[0])
 
 
 def _owner(prefix: str) -> str:
@@ -97,4 +98,4 @@ def orphans(view: DirectoryView, gone: Collection[str] = ()) -> list[str]:
         return []
     for name in {*view.v2_files, *view.checkpoint_names} - gone_names:
         suspects.pop(_owner(name), None)
-    return [view.path(name) for names in suspects.values() for name in names]
+    return [view.path(name) for name in itertools.chain(*suspects.values())]
