@@ -18,7 +18,7 @@ from tests import pipelines, util
 from tests.data.resumable_test import DataCase, advanced
 from tests.pipelines import D, epochs, generated, shuffled
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import bindings, description, graphs
+from tf_ckpt_ext._src.data.inspection import bindings, description, graphs
 
 KILLED = """
     import os

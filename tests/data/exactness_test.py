@@ -12,7 +12,7 @@ from tests import util
 from tests.data.resumable_test import advanced
 from tests.pipelines import D, epochs, in_turn, shuffled
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import exactness, graphs
+from tf_ckpt_ext._src.data.inspection import exactness, graphs
 
 
 def nine(_):

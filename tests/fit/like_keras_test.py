@@ -13,7 +13,7 @@ import tf_ckpt_ext as tce
 from tests import util
 from tests.fit.common import ARRAYS, KERAS_3_ONLY, FitCase, Trip, small, values
 from tests.fit.programs import LEGACY, VALIDATION, X, Y, rows
-from tf_ckpt_ext._src.data import exactness
+from tf_ckpt_ext._src.data.inspection import exactness
 from tf_ckpt_ext._src.retention import modes
 
 keras, layers, Dataset = tf.keras, tf.keras.layers, tf.data.Dataset

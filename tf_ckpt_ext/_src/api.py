@@ -1,8 +1,11 @@
 """The classes and functions that the package exports."""
 
 from tf_ckpt_ext._src.checkpoint import Checkpoint
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
-from tf_ckpt_ext._src.data.iterator_strings import deserialize_iterator, serialize_iterator
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators.iterator_strings import (
+    deserialize_iterator,
+    serialize_iterator,
+)
 from tf_ckpt_ext._src.data.reproducible import reproducible
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.fit.api import fit

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import iterator_ops
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators import iterator_ops
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset, ResumableSaveable
 from tf_ckpt_ext._src.objects import children, object_graph, untracked
 from tf_ckpt_ext._src.saveables import naming, python_state, saveables, variables

@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import exactness, graphs
+from tf_ckpt_ext._src.data.inspection import exactness, graphs
 from tf_ckpt_ext._src.random import swapping
 from tf_ckpt_ext._src.random.noise import noise
 from tf_ckpt_ext._src.runtime import text, warn

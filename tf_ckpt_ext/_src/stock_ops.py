@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import iterator_checks, iterator_ops
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators import iterator_checks, iterator_ops
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.objects import object_graph, untracked
 from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.storage.bundle import Bundle

@@ -1,1 +1,1 @@
-"""tf.data: iterator state, pipeline descriptions, resumable datasets and snapshots."""
+"""ResumableDataset and `reproducible`, which read a pipeline as a function of seed and epoch."""

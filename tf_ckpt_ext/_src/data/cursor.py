@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs, iterator_ops
 from tf_ckpt_ext._src.data.cache_locks import CacheLocks
+from tf_ckpt_ext._src.data.inspection import graphs
+from tf_ckpt_ext._src.data.iterators import iterator_ops
 from tf_ckpt_ext._src.runtime import interrupts
 
 END = object()

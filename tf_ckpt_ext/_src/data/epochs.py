@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import bindings
+from tf_ckpt_ext._src.data.inspection import bindings
 from tf_ckpt_ext._src.data.position import VariableRows
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.storage import records

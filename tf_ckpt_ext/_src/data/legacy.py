@@ -12,9 +12,10 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src.data import emit, exactness, graphs
+from tf_ckpt_ext._src.data.inspection import exactness, graphs
 from tf_ckpt_ext._src.data.position import Position, VariableRows
 from tf_ckpt_ext._src.data.reader import Reader
+from tf_ckpt_ext._src.data.rewriting import emit
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.storage.records import Record
 

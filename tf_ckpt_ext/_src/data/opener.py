@@ -10,9 +10,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import entry, graphs, rewrite
-from tf_ckpt_ext._src.data.entry import PassCounter, PassStart
-from tf_ckpt_ext._src.data.seeds import Seeds
+from tf_ckpt_ext._src.data.inspection import graphs
+from tf_ckpt_ext._src.data.rewriting import entry, rewrite
+from tf_ckpt_ext._src.data.rewriting.entry import PassCounter, PassStart
+from tf_ckpt_ext._src.data.rewriting.seeds import Seeds
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.random import stateless
 from tf_ckpt_ext._src.random.stateless import as_int64

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.data import description
 from tf_ckpt_ext._src.data.cursor import IteratorState, Place
-from tf_ckpt_ext._src.data.entry import PassStart
-from tf_ckpt_ext._src.data.seeds import Seeds
+from tf_ckpt_ext._src.data.inspection import description
+from tf_ckpt_ext._src.data.rewriting.entry import PassStart
+from tf_ckpt_ext._src.data.rewriting.seeds import Seeds
 from tf_ckpt_ext._src.storage import records
 
 # An epoch that has the variable, its place among those which that epoch writes, and its value.

@@ -12,13 +12,14 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.data import advice, description, opener, traits
-from tf_ckpt_ext._src.data import seeds as seeds_lib
+from tf_ckpt_ext._src.data import advice, opener
 from tf_ckpt_ext._src.data.cursor import DIGESTED, END, Cursor, Element, IteratorState, Place
-from tf_ckpt_ext._src.data.entry import PassCounter
 from tf_ckpt_ext._src.data.epochs import Epochs
+from tf_ckpt_ext._src.data.inspection import description, traits
 from tf_ckpt_ext._src.data.opener import Opener
 from tf_ckpt_ext._src.data.position import Position, VariableRows
+from tf_ckpt_ext._src.data.rewriting import seeds as seeds_lib
+from tf_ckpt_ext._src.data.rewriting.entry import PassCounter
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.runtime import cluster, warn
 from tf_ckpt_ext._src.runtime.interrupts import Action

@@ -8,8 +8,9 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import bindings, description, emit, rewrite, splits, wrapping
-from tf_ckpt_ext._src.data.plan import Plan
+from tf_ckpt_ext._src.data.inspection import bindings, description, wrapping
+from tf_ckpt_ext._src.data.rewriting import emit, rewrite, splits
+from tf_ckpt_ext._src.data.rewriting.plan import Plan
 from tf_ckpt_ext._src.random import stateless
 from tf_ckpt_ext._src.runtime import cluster
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, legacy, position, workers
+from tf_ckpt_ext._src.data import legacy, position, workers
 from tf_ckpt_ext._src.data.cursor import Place
+from tf_ckpt_ext._src.data.inspection import description
 from tf_ckpt_ext._src.data.position import Position
 from tf_ckpt_ext._src.data.reader import Reader
 from tf_ckpt_ext._src.data.source import Source

@@ -7,10 +7,11 @@ import sys
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import bindings as bindings_lib
-from tf_ckpt_ext._src.data import description, entry, graphs, loaders, splits, traits, wrapping
-from tf_ckpt_ext._src.data import plan as plan_lib
-from tf_ckpt_ext._src.data.seeds import Seeds
+from tf_ckpt_ext._src.data.inspection import bindings as bindings_lib
+from tf_ckpt_ext._src.data.inspection import description, graphs, traits, wrapping
+from tf_ckpt_ext._src.data.rewriting import entry, loaders, splits
+from tf_ckpt_ext._src.data.rewriting import plan as plan_lib
+from tf_ckpt_ext._src.data.rewriting.seeds import Seeds
 from tf_ckpt_ext._src.runtime import cluster
 
 _DEFAULT_CYCLE = "the default"

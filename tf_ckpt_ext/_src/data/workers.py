@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src.data.cursor import Element
-from tf_ckpt_ext._src.data.description import Description
+from tf_ckpt_ext._src.data.inspection.description import Description
 from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.saveables.positions import PipelineDiff
 

@@ -23,7 +23,7 @@ from tf_ckpt_ext._src.fit.call import Call
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
 from tf_ckpt_ext._src.fit.inputs import sources
 from tf_ckpt_ext._src.fit.inputs.batches import Reading
-from tf_ckpt_ext._src.fit.logs import Logs
+from tf_ckpt_ext._src.fit.logs.logs import Logs
 from tf_ckpt_ext._src.fit.run import Run
 from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.fit.validation import Validation

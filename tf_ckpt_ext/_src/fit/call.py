@@ -12,7 +12,7 @@ from tf_ckpt_ext._src.fit import model_settings
 from tf_ckpt_ext._src.fit.callbacks import Callbacks
 from tf_ckpt_ext._src.fit.inputs.batches import Source
 from tf_ckpt_ext._src.fit.last_call import LastCall
-from tf_ckpt_ext._src.fit.logs import Logs
+from tf_ckpt_ext._src.fit.logs.logs import Logs
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.fit.store import Store
 from tf_ckpt_ext._src.fit.validation import Validation

@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src.fit import csv_rows, model_settings
-from tf_ckpt_ext._src.fit.csv_rows import Row
+from tf_ckpt_ext._src.fit import model_settings
+from tf_ckpt_ext._src.fit.logs import csv_rows
+from tf_ckpt_ext._src.fit.logs.csv_rows import Row
 from tf_ckpt_ext._src.objects import changes, settings
 from tf_ckpt_ext._src.objects.settings import Key, Settings
 from tf_ckpt_ext._src.runtime import digests, text

@@ -11,7 +11,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import opener, traits
+from tf_ckpt_ext._src.data import opener
+from tf_ckpt_ext._src.data.inspection import traits
 from tf_ckpt_ext._src.data.source import Source
 from tf_ckpt_ext._src.fit import own_fit, tracing
 from tf_ckpt_ext._src.fit.inputs import arrays, loader_processes, py_dataset

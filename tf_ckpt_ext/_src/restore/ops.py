@@ -9,7 +9,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, stock_ops
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.objects import layer_state, object_graph
 from tf_ckpt_ext._src.restore import checks
 from tf_ckpt_ext._src.restore.coordinator import Coordinator

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors, stock_ops
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.objects import identity, object_graph, omissions
 from tf_ckpt_ext._src.runtime import background, garbage
 from tf_ckpt_ext._src.save import carry, eager, saving

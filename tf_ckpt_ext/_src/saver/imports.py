@@ -8,7 +8,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import graphs, iterator_ops
+from tf_ckpt_ext._src.data.inspection import graphs
+from tf_ckpt_ext._src.data.iterators import iterator_ops
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.saveables import saveables
 

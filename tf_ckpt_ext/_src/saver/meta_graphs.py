@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.data.inspection import graphs
 from tf_ckpt_ext._src.storage import diagnosis, files, layout, locate
 from tf_ckpt_ext._src.storage.view import DirectoryView
 

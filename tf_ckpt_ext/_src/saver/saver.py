@@ -15,8 +15,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import collect, compat, errors
-from tf_ckpt_ext._src.data import iterator_checks
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators import iterator_checks
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.objects import layer_state
 from tf_ckpt_ext._src.restore import assignment
 from tf_ckpt_ext._src.restore import plan as plan_lib

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import errors
-from tf_ckpt_ext._src.data import iterator_checks
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators import iterator_checks
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.restore import ops
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.runtime import walk

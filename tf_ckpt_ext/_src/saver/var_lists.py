@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat
 from tf_ckpt_ext._src.collect import Saveables
-from tf_ckpt_ext._src.data import iterator_ops
-from tf_ckpt_ext._src.data.iterator_saveable import IteratorSaveable
+from tf_ckpt_ext._src.data.iterators import iterator_ops
+from tf_ckpt_ext._src.data.iterators.iterator_saveable import IteratorSaveable
 from tf_ckpt_ext._src.data.resumable import ResumableDataset
 from tf_ckpt_ext._src.objects import children, identity, object_graph, omissions, seeds
 from tf_ckpt_ext._src.runtime import walk

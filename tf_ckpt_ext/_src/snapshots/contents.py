@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.data.inspection import graphs
 from tf_ckpt_ext._src.runtime import text
 from tf_ckpt_ext._src.storage import files, index, layout, records
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description
+from tf_ckpt_ext._src.data.inspection import description
 from tf_ckpt_ext._src.snapshots.contents import FIRST_FILE, Snapshot
 from tf_ckpt_ext._src.storage import files, index
 

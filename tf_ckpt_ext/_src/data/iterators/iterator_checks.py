@@ -11,7 +11,8 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import bindings, description, graphs, iterator_ops, traits, wrapping
+from tf_ckpt_ext._src.data.inspection import bindings, description, graphs, traits, wrapping
+from tf_ckpt_ext._src.data.iterators import iterator_ops
 from tf_ckpt_ext._src.saveables import naming
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.saveables.positions import PipelineDiff

@@ -5,7 +5,8 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs, iterator_ops
+from tf_ckpt_ext._src.data.inspection import graphs
+from tf_ckpt_ext._src.data.iterators import iterator_ops
 
 _WATCH = "_tf_ckpt_watch"
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import description, exactness, file_sizes, graphs
-from tf_ckpt_ext._src.data.dropped_state import DroppedState
+from tf_ckpt_ext._src.data.inspection import description, exactness, file_sizes, graphs
+from tf_ckpt_ext._src.data.inspection.dropped_state import DroppedState
 
 _PYTHON = ("PyFunc", "EagerPyFunc")
 _MOVE_GENERATORS = ("AssignVariableOp", "RngReadAndSkip")

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.data.inspection import graphs
 
 _Index = TypeVar("_Index", int, tf.Tensor)
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_ckpt_ext._src.data import graphs, splits
+from tf_ckpt_ext._src.data.inspection import graphs
+from tf_ckpt_ext._src.data.rewriting import splits
 
 
 class Loader(NamedTuple):

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import bindings as bindings_lib
-from tf_ckpt_ext._src.data import description, emit, exactness, graphs, splits
+from tf_ckpt_ext._src.data.inspection import bindings as bindings_lib
+from tf_ckpt_ext._src.data.inspection import description, exactness, graphs
+from tf_ckpt_ext._src.data.rewriting import emit, splits
 from tf_ckpt_ext._src.random import stateless
 from tf_ckpt_ext._src.runtime import walk
 

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from tf_ckpt_ext._src.data import file_sizes, graphs
+from tf_ckpt_ext._src.data.inspection import file_sizes, graphs
 from tf_ckpt_ext._src.runtime import digests, text, threads, walk
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 from tf_ckpt_ext._src.saveables.positions import PipelineDiff

@@ -8,7 +8,7 @@ import re
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.data.inspection import graphs
 
 _WORTH_LEAVING_OUT = 16 << 20
 _KERAS_GENERATOR = "seed_generator_state"

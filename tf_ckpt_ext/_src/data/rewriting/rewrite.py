@@ -9,9 +9,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import emit, entry, exactness, graphs
-from tf_ckpt_ext._src.data.emit import Frame, Key
-from tf_ckpt_ext._src.data.plan import FILTERS, Plan
+from tf_ckpt_ext._src.data.inspection import exactness, graphs
+from tf_ckpt_ext._src.data.rewriting import emit, entry
+from tf_ckpt_ext._src.data.rewriting.emit import Frame, Key
+from tf_ckpt_ext._src.data.rewriting.plan import FILTERS, Plan
 from tf_ckpt_ext._src.random import stateless
 from tf_ckpt_ext._src.random.stateless import Integer, as_int64
 

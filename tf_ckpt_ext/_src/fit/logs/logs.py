@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.fit.csv_log import CsvLog
-from tf_ckpt_ext._src.fit.marked_logs import EventLog, Mark, OrbaxLog
+from tf_ckpt_ext._src.fit.logs.csv_log import CsvLog
+from tf_ckpt_ext._src.fit.logs.marked_logs import EventLog, Mark, OrbaxLog
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.runtime import cluster
 from tf_ckpt_ext._src.storage import files, records

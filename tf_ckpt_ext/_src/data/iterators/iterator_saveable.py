@@ -9,14 +9,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import (
-    description,
-    graphs,
-    initializers,
-    iterator_checks,
-    iterator_ops,
-    traits,
-)
+from tf_ckpt_ext._src.data.inspection import description, graphs, traits
+from tf_ckpt_ext._src.data.iterators import initializers, iterator_checks, iterator_ops
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables import naming, saveables
 from tf_ckpt_ext._src.saveables.options import RestoreOptions

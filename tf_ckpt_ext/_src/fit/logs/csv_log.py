@@ -6,8 +6,9 @@ from typing import SupportsFloat
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.fit import csv_rows, legacy
-from tf_ckpt_ext._src.fit.csv_rows import Row
+from tf_ckpt_ext._src.fit import legacy
+from tf_ckpt_ext._src.fit.logs import csv_rows
+from tf_ckpt_ext._src.fit.logs.csv_rows import Row
 from tf_ckpt_ext._src.fit.progress import Progress
 from tf_ckpt_ext._src.storage import files, records
 

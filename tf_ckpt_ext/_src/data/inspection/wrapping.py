@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.data.inspection import graphs
 from tf_ckpt_ext._src.runtime import cluster
 
 

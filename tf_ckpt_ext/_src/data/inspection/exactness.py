@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs
+from tf_ckpt_ext._src.data.inspection import graphs
 from tf_ckpt_ext._src.random import swapping
 
 WRITES_TABLE = re.compile(r"LookupTable(Insert|Remove|Import)")

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.data import description, graphs, iterator_checks, iterator_ops, traits
-from tf_ckpt_ext._src.data.iterator_checks import IteratorChecks
+from tf_ckpt_ext._src.data.inspection import description, graphs, traits
+from tf_ckpt_ext._src.data.iterators import iterator_checks, iterator_ops
+from tf_ckpt_ext._src.data.iterators.iterator_checks import IteratorChecks
 from tf_ckpt_ext._src.saveables import positions
 from tf_ckpt_ext._src.saveables.options import RestoreOptions
 

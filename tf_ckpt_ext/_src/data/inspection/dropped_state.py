@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 
-from tf_ckpt_ext._src.data import exactness, graphs
+from tf_ckpt_ext._src.data.inspection import exactness, graphs
 
 # In the keys of a state: once for each shuffle or random source, and for each input of a sampler.
 _SEED_COUNTER = b"epoch_num_random_samples"

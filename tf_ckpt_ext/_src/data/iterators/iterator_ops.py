@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import graphs, traits
+from tf_ckpt_ext._src.data.inspection import graphs, traits
 
 KINDS = (compat.OwnedIterator, tf.compat.v1.data.Iterator, compat.NumpyIterator)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.data import exactness, graphs
+from tf_ckpt_ext._src.data.inspection import exactness, graphs
 from tf_ckpt_ext._src.random import stateless
 from tf_ckpt_ext._src.random.stateless import Integer
 from tf_ckpt_ext._src.runtime import walk

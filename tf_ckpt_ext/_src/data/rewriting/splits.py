@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_ckpt_ext._src.data import exactness, graphs
+from tf_ckpt_ext._src.data.inspection import exactness, graphs
 from tf_ckpt_ext._src.runtime import cluster, digests
 
 ADVICE = (

@@ -1,0 +1,1 @@
+"""Builds a pipeline again as a function of a seed and an epoch."""

@@ -1,0 +1,1 @@
+"""The callbacks' files, which a resume takes back to its checkpoint."""
