@@ -152,6 +152,23 @@ class BehaviourTest(FitCase):
         self.assertEqual(values(longer), values(whole))
         self.assertLen(list(self.dir.glob("run/ckpt-*.index")), 3)
 
+    @KERAS_3_ONLY
+    def test_a_new_run_traces_its_step_as_often_as_model_fit(self):
+        class Counting(keras.Sequential):
+            def train_step(self, data):
+                traced.append(self.name)
+                return super().train_step(data)
+
+        def make(name):
+            model = Counting([keras.layers.Dense(1)], name=name)
+            model.compile("adam", "mse")
+            return model
+
+        traced, data = [], {"x": X[:8], "y": Y[:8], "batch_size": 4, "verbose": 0}
+        make("stock").fit(**data)
+        self.fit(make("ours"), **data)
+        self.assertEqual(traced, ["stock", "stock", "ours", "ours"])
+
     def test_arrays_get_a_new_order_each_epoch(self):
         class Recording(keras.Model):
             def train_step(self, data):
