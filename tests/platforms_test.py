@@ -2,6 +2,7 @@
 
 import datetime
 import errno
+import functools
 import os
 import signal
 import threading
@@ -15,6 +16,7 @@ import tf_ckpt_ext as tce
 from tests import util
 from tests.fit.common import FitCase, small
 from tf_ckpt_ext._src import function
+from tf_ckpt_ext._src.fit.inputs import loader_processes
 from tf_ckpt_ext._src.manager import machine
 from tf_ckpt_ext._src.storage import files
 
@@ -201,6 +203,21 @@ class SignalTest(FitCase):
         self.assertAllClose(
             ours.history, small().fit(validation_data=Shifting(), **options).history
         )
+
+    @util.parameterized.parameters("on_epoch_begin", "on_epoch_end")
+    def test_a_batch_that_is_loaded_after_a_hook_shows_its_change(self, hook):
+        class Shifting(tf.keras.utils.PyDataset):
+            shift = 0
+
+            def __getitem__(self, index):
+                return index + self.shift
+
+        dataset = Shifting(workers=2, use_multiprocessing=True)
+        setattr(dataset, hook, functools.partial(setattr, dataset, "shift", 10))
+        with loader_processes.for_evaluation(dataset) as stand_in:
+            self.assertEqual(stand_in[1], 1)
+            getattr(stand_in, hook)()
+            self.assertEqual(stand_in[1], 11)
 
     def test_a_time_limit_on_a_thread_leaves_the_main_threads_handlers(self):
         entered, released = threading.Event(), threading.Event()

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import connection
 from typing import Any
 
@@ -85,13 +85,17 @@ class _ThroughLoaders(compat.PyDataset):
         return loading.result()
 
     def on_epoch_begin(self) -> None:
-        with self._lock:
-            self._dataset.on_epoch_begin()
-            self._loaders.shutdown()  # Their copies of the dataset are out of date.
-            self._loaders = Loaders(self._dataset, self.workers)
+        self._run_hook(self._dataset.on_epoch_begin)
 
     def on_epoch_end(self) -> None:
-        self._dataset.on_epoch_end()
+        self._run_hook(self._dataset.on_epoch_end)
+
+    def _run_hook(self, hook: Callable[[], None]) -> None:
+        """Runs a hook of the dataset, and replaces the processes, whose copies it has outdated."""
+        with self._lock:
+            hook()
+            self._loaders.shutdown()
+            self._loaders = Loaders(self._dataset, self.workers)
 
     def close(self) -> None:
         with self._lock:
