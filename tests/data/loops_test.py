@@ -54,6 +54,18 @@ class BehaviourTest(DataCase):
         step = tf.function(lambda: strategy.run(tf.reduce_sum, [next(iterator)]).values)
         self.assertAllEqual([step(), step()], [[1, 5], [9, 13]])
 
+    def test_the_end_of_an_epoch_says_nothing_of_a_programs_options(self):
+        options = tf.data.Options()
+        options.autotune.enabled = True
+        options.experimental_optimization.apply_default_optimizations = True
+        data = tce.ResumableDataset(D.range(3).prefetch(1).with_options(options))
+        before = set(threading.enumerate())
+        with self.assertSilent():
+            self.assertLen(list(data), 3)
+            for thread in set(threading.enumerate()) - before:
+                if not thread.daemon:
+                    thread.join()
+
     def test_next_in_a_function_with_one_thread(self):
         source = """
             tf.config.threading.set_inter_op_parallelism_threads(1)

@@ -120,9 +120,14 @@ class Cursor:
 
 def _empty(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
     """Ends an iterator's work inside an op, which unlike a destructor lets Python run meanwhile."""
+    options = tf.data.Options()  # Optimizing a pipeline that is never read would be most of this.
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
     resource = compat.iterator_resource(iterator)
     with compat.eagerly_on(resource.device), contextlib.suppress(tf.errors.OpError):
-        nothing = compat.variant(dataset.take(0))
+        # Given the dataset itself, TensorFlow would warn of each option that this overrides.
+        bare = compat.VariantDataset(compat.variant(dataset), dataset.element_spec)
+        nothing = compat.variant(bare.take(0).with_options(options))
         tf.raw_ops.MakeIterator(dataset=nothing, iterator=resource)
 
 

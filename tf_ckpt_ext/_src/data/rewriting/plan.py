@@ -72,7 +72,7 @@ class Plan:
         """The default cycle lengths on this machine."""
         return [length for _, length in self._cycles]
 
-    def cycle_index(self, node: graphs.Node, scope: graphs.Scope) -> int | None:
+    def cycle_index(self, node: graphs.Node) -> int | None:
         """Returns an interleave's index in `cycle_lengths`, if it has the default."""
         for index, (known, _) in enumerate(self._cycles):
             if known.name == node.name and known == node:

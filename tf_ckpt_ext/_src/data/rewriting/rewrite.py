@@ -90,7 +90,7 @@ class Rewriter(emit.Emitter):
         arguments = self._arguments(node, frame, key, input_start)
         if start is not None:
             entry.shorten(node, arguments, start)
-        if (index := self._plan.cycle_index(node, frame.scope)) is not None:
+        if (index := self._plan.cycle_index(node)) is not None:
             arguments["cycle_length"] = [as_int64(self._parameters.cycle_lengths[index])]
         if exactness.takes_seed(node):
             return self._seeded(node, frame, key, arguments)
