@@ -193,7 +193,7 @@ class ClusterTest(util.TestCase):
         "remote_variables",
     )
     def test_scenario(self, name):
-        util.python(
+        util.forked(
             "-m",
             "tests.clusters",
             name,
@@ -209,7 +209,7 @@ class ClusterTest(util.TestCase):
     def test_workers_whose_state_differs(self, group):
         options = {"TF_USE_LEGACY_KERAS": "1"} if group == "fits" else {}
         arguments = "-m", "tests.workers", self.dir, group
-        done = util.python(*arguments, before=self.isolated(), CUDA_VISIBLE_DEVICES="-1", **options)
+        done = util.forked(*arguments, before=self.isolated(), CUDA_VISIBLE_DEVICES="-1", **options)
         self.assertEqual(done.stdout.split(), [case.__name__ for case in workers.GROUPS[group]])
 
 

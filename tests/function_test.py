@@ -74,7 +74,7 @@ class FunctionTest(util.TestCase):
 
     def test_in_a_new_process_with_replicas_retraces_and_late_variables(self):
         def run(directory, *arguments):
-            return util.python("-c", TRAINER, self.dir / directory, *arguments).stdout.splitlines()
+            return util.forked("-c", TRAINER, self.dir / directory, *arguments).stdout.splitlines()
 
         whole = run("a", "5")
         self.assertEqual(run("a", "5", self.dir / "a/ckpt-2"), whole[2:])

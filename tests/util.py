@@ -1,6 +1,7 @@
 """What the tests share. Import it before TensorFlow runs anything."""
 
 import contextlib
+import functools
 import io
 import json
 import logging
@@ -20,6 +21,7 @@ from unittest import mock
 import tensorflow as tf
 from absl.testing import parameterized
 
+from tests import parents
 from tf_ckpt_ext import __main__ as cli
 from tf_ckpt_ext._src.cli import commands
 from tf_ckpt_ext._src.runtime import background
@@ -29,15 +31,8 @@ REAL_CHECKPOINTS = ROOT.parent / "shared" / "real-checkpoints"
 # The fast tests leave out what is marked `slow`, every use of `python`, and most of a `table`.
 IS_FAST = bool(os.environ.get("TF_CKPT_FAST_TESTS"))
 WRONG_TYPES = [None, 7, "x", [1], {"a": [None]}, True]
-# Looking for garbage among TensorFlow's modules would be a third of a short script's time.
-_IMPORTS = """
-import gc, sys
-gc.disable()
-import numpy as np
-import tensorflow as tf
-import tf_ckpt_ext as tce
-gc.freeze(), gc.enable()
-"""
+_IMPORTS = "import sys, numpy as np, tensorflow as tf, tf_ckpt_ext as tce\n"
+_forks_in_test = []
 _SLOW = "It is slow. `make test` runs it."
 slow = unittest.skipIf(IS_FAST, _SLOW)
 
@@ -65,12 +60,31 @@ def python(*arguments, code=0, before=(), cwd=None, **env):
     done = subprocess.run(
         command, env=environment(**env), capture_output=True, text=True, timeout=900, cwd=cwd
     )
+    return _checked(done, code)
+
+
+def forked(*arguments, code=0, before=(), **env):
+    """As `python` with -c or -m, for a program that does nothing before its imports."""
+    if IS_FAST or sys.platform != "linux":
+        return python(*arguments, code=code, before=before, **env)
+    _forks_in_test.append(arguments)
+    parent = _parent(len(_forks_in_test) % 2, *before, **env)
+    return _checked(parent.run(list(map(str, arguments))), code)
+
+
+@functools.cache
+def _parent(turn, *before, **env):
+    """A test's programs take turns between two, so that an order that rests on hashes shows."""
+    return parents.Parent(before, environment(**env))
+
+
+def _checked(done, code):
     assert done.returncode == code, f"Exit {done.returncode}:\n{done.stdout}\n{done.stderr[-6000:]}"
     return done
 
 
 def script(source, *arguments, **options):
-    return python("-c", _IMPORTS + textwrap.dedent(source), *arguments, **options)
+    return forked("-c", _IMPORTS + textwrap.dedent(source), *arguments, **options)
 
 
 @contextlib.contextmanager
@@ -175,6 +189,7 @@ def command(*words):
 class TestCase(tf.test.TestCase, parameterized.TestCase):
     def setUp(self):
         super().setUp()
+        _forks_in_test.clear()
         tf.random.set_seed(None)  # tf.test sets a global seed, which users may not have.
         self.dir = pathlib.Path(tempfile.mkdtemp(prefix="tf-ckpt-test-"))
         self.addCleanup(shutil.rmtree, self.dir, ignore_errors=True)

@@ -68,13 +68,15 @@ class BehaviourTest(DataCase):
 
     def test_next_in_a_function_with_one_thread(self):
         source = """
+            import faulthandler
+            faulthandler.dump_traceback_later(100, exit=True)
             tf.config.threading.set_inter_op_parallelism_threads(1)
             rows = tf.data.Dataset.range(9).map(lambda x: x + tf.random.uniform([], 0, 1, "int64"))
             iterator = iter(tce.ResumableDataset(rows.map(lambda x: 2 * x, 2)))
             step = tf.function(lambda: next(iterator) + next(iterator))
             print(int(step()), int(step()))
         """
-        self.assertEqual(util.script(source, before=["timeout", "100"]).stdout, "2 10\n")
+        self.assertEqual(util.script(source).stdout, "2 10\n")
 
     @util.parameterized.product(kind=list(KINDS), mode=["auto", "state"])
     def test_a_zip_and_a_break_give_whole_epochs(self, kind, mode):

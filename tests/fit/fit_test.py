@@ -134,7 +134,7 @@ class KillTest(FitCase):
     )
     def test_killed_at_every_kind_of_moment(self, name):
         self.assertIn(
-            "resumed exactly", util.python("-m", "tests.fit.programs", self.dir, name).stdout
+            "resumed exactly", util.forked("-m", "tests.fit.programs", self.dir, name).stdout
         )
 
 

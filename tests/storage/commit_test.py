@@ -30,12 +30,12 @@ for step in range(base, base + 150):
 class CommitTest(util.TestCase):
     @unittest.skipUnless(hasattr(os, "fork"), "It forks.")
     def test_stopped_at_every_file_operation(self):
-        output = util.python("-m", "tests.killing", "every", self.dir / "run").stdout
+        output = util.forked("-m", "tests.killing", "every", self.dir / "run").stdout
         self.assertEqual(output.count("survived"), 7)
 
     @unittest.skipUnless(hasattr(os, "fork"), "It forks.")
     def test_random_kills(self):
-        output = util.python("-m", "tests.killing", "random", self.dir / "run", 30).stdout
+        output = util.forked("-m", "tests.killing", "random", self.dir / "run", 30).stdout
         self.assertIn("none lost", output)
 
     @unittest.skipUnless(os.name == "posix", "Windows cannot sync a directory.")
