@@ -131,13 +131,13 @@ class Checkpoint(tf.train.Checkpoint):
             asked = callers_options
         asked = dataclasses.replace(asked, tensorflow=options or asked.tensorflow)
 
-        if save_path is None and asked.strict:
+        if save_path is None:
+            if not asked.strict:
+                return stock_ops.restore(self, None, options)
             raise errors.CheckpointNotFoundError(
                 "There is nothing to restore: save_path is None, as it is for a directory without "
                 "checkpoints. If a fresh start is meant, restore only if there is a path."
             )._with_tf_types(ValueError)
-        if save_path is None:
-            return stock_ops.restore(self, None, options)
         if tf.is_tensor(save_path):
             save_path = tf.get_static_value(save_path)
 

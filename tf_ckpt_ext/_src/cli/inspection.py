@@ -81,7 +81,7 @@ class NoSuchTensor(errors.CheckpointError):
 
 def values(bundle: Bundle, name: str) -> np.ndarray:
     key = _key_for(bundle, name)
-    if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.has_all_slices(key):
+    if not bundle.entries[key].dtype.is_numpy_compatible or not bundle.entries[key].has_all_slices:
         raise NoSuchTensor(f"{key} has no values that can be shown.")
     return np.asarray(bundle.read([TensorRequest(key)])[0].numpy())
 
@@ -98,7 +98,7 @@ def _key_for(bundle: Bundle, name: str) -> str:
 
 
 def _parts(bundle: Bundle, key: str) -> list[tf.Tensor]:
-    slices = [""] if bundle.has_all_slices(key) else bundle.entries[key].slices
+    slices = [""] if bundle.entries[key].has_all_slices else bundle.entries[key].slices
     return bundle.read([TensorRequest(key, slice_spec) for slice_spec in slices])
 
 

@@ -37,9 +37,10 @@ def ways_to(target: Position, saved: Record, reader: Reader) -> Iterator[Positio
     if is_after_epoch and epoch == 0:
         yield target._replace(seeds=reader.own_seeds)
         return
-    source = reader.epochs.source(epoch - 1 if is_after_epoch else epoch)
+    last_epoch = epoch - 1 if is_after_epoch else epoch  # The last that the run has opened.
+    source = reader.epochs.source(last_epoch)
     if saved.get("initial") is not None:
-        target = _with_old_fields(target, saved, reader)
+        target = _with_old_fields(target, saved, reader, last_epoch)
     rewritten = target._replace(seeds=reader.own_seeds, state=None)
     is_unseeded = bool(source.traits.random_stages)
     if target.state and ((is_unseeded and position) or source.is_endless):
@@ -114,8 +115,7 @@ def _is_random(node: graphs.Node, scope: graphs.Scope) -> bool:
     return emit.varies(node, scope) and not emit.has_automatic_cycle(node, scope)
 
 
-def _with_old_fields(target: Position, saved: Record, reader: Reader) -> Position:
-    epoch = target.place.epoch
+def _with_old_fields(target: Position, saved: Record, reader: Reader, last_epoch: int) -> Position:
     shared = _shared_state(saved)
     by_epoch: dict[int, list[Any]] = {}
     for origin, _, value in shared["variables"]:
@@ -124,9 +124,8 @@ def _with_old_fields(target: Position, saved: Record, reader: Reader) -> Positio
     for origin, values in by_epoch.items():
         rows += _rows(reader, origin, values, only_shared=True)
     # Between a function's epochs, release 0.2 stored what the last one had left.
-    is_after_epoch = reader.epochs.is_function and not saved.get("pipeline")
     if at_start := saved.get("epoch_start"):
-        rows += _rows(reader, epoch - 1 if is_after_epoch else epoch, at_start)
+        rows += _rows(reader, last_epoch, at_start)
     first = [] if reader.epochs.is_function else _rows(reader, 0, saved["initial"])
     return target._replace(variables=rows, first_variables=first)
 

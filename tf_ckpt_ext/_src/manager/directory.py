@@ -59,13 +59,11 @@ class CheckpointDirectory:
         self._read_history(newest.view)
 
     def _read_history(self, view: DirectoryView) -> None:
-        state = view.state
         now = time.time()
-        last_preserved = min(state.last_preserved, now) if state else now - 1
+        state = view.state or state_file.StateFile([], last_preserved=now - 1)
+        last_preserved = min(state.last_preserved, now)
         # As in TensorFlow, only what a manager has dated comes under retention.
-        dated = {}
-        if state:
-            dated = dict(zip(state.prefixes, state.times, strict=False))
+        dated = dict(zip(state.prefixes, state.times, strict=False))
         own = [p for p in files.inside(dated, self.path) if self._is_of_series(p)]
         listed = {self._own(p): min(dated[p], now) for p in own if p not in self._passed_over}
         self.history = History(listed, last_preserved)

@@ -19,6 +19,7 @@ from tf_ckpt_ext._src.storage import records
 
 _KEY = records.PREFIX + "machine"
 _RECORD = records.Kind({"setup": {str: str}, "versions": {str: str}, "is_deterministic": bool})
+_UNKNOWN: records.Record = {"setup": {}, "versions": {}, "is_deterministic": False}
 _VERSIONS = {"TensorFlow": tf.__version__, "Keras": keras.__version__, "NumPy": np.__version__}
 
 
@@ -35,12 +36,12 @@ class MachineCheck:
     def __init__(self, checkpoint: tf.train.Checkpoint) -> None:
         self._view = object_graph.View.for_checkpoint(checkpoint)
         self._prefix = ""
-        self._saved: records.Record | None = None
+        self._saved = _UNKNOWN
         self._is_compared = True
 
     def after_restore(self, values: PendingValues) -> None:
         self._prefix = values.prefix
-        self._saved = values.record(_KEY, _RECORD)
+        self._saved = values.record(_KEY, _RECORD) or _UNKNOWN
         self._is_compared = False
 
     def warn_if_changed(self) -> None:
@@ -59,18 +60,12 @@ class MachineCheck:
 
     def causes(self) -> list[str]:
         """Returns what may explain that steps which were done again came out differently."""
-        if self._saved is None:
-            return []
         return self._setup_changes() + _changes(self._saved["versions"], _VERSIONS)
 
     def rules_out_rounding(self) -> bool:
-        if self._saved is None:
-            return False
         return self._saved["is_deterministic"] and compat.is_deterministic() and not self.causes()
 
     def _setup_changes(self) -> list[str]:
-        if self._saved is None:
-            return []
         return _changes(self._saved["setup"], _setup(self._view.composites()))
 
 

@@ -109,9 +109,10 @@ def walk(root: compat.Trackable, children: ChildrenOf = children_lib.children) -
                 ids[id(child)] = len(nodes)
                 nodes.append(Node(child, stem + compat.escape(name), node.obj))
                 # A model's keys must not depend on whether its optimizer is saved beside it.
-                borrowed = name == BORROWED
-                if type(child) not in LEAVES:
-                    (postponed if borrowed else queue).append(nodes[-1])
+                if name == BORROWED:
+                    postponed.append(nodes[-1])
+                elif type(child) not in LEAVES:
+                    queue.append(nodes[-1])
             edges.append((name, ids[id(child)]))
     _add_slots(nodes, ids)
     return nodes

@@ -80,14 +80,13 @@ class RnnStates(Node):
 
     def _assigner(self, saved: list[np.ndarray], path: str) -> Action:
         states = compat.legacy_rnn_states(self.original)
-        fits = [(s.shape, tf.as_dtype(s.dtype)) for s in saved] == [
-            (tuple(s.shape), s.dtype) for s in states
-        ]
+        saved_specs = [(value.shape, tf.as_dtype(value.dtype)) for value in saved]
+        live_specs = [(tuple(state.shape), state.dtype) for state in states]
 
         def assign() -> None:
             for state, value in zip(states, saved, strict=True):
                 state.assign(value)
 
-        if fits:
+        if saved_specs == live_specs:
             return assign
         return lambda: None

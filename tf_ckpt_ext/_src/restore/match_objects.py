@@ -98,8 +98,10 @@ def match_graph(
         if not children.is_container(obj):
             owner = obj
         for name, child_id, child in _pair_children(match, graph, node_id, obj, owner, view):
-            is_borrowed = name == object_graph.BORROWED
-            (postponed if is_borrowed else queue).append((child_id, child, owner))
+            if name == object_graph.BORROWED:
+                postponed.append((child_id, child, owner))
+            else:
+                queue.append((child_id, child, owner))
     _add_slots(match, graph, bound)
     return match
 

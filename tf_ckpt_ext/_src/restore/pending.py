@@ -97,7 +97,7 @@ class PendingValues:
             )
 
     def has(self, key: str) -> bool:
-        return key in self.entries and self._bundle.has_all_slices(self._own.get(key, key))
+        return key in self.entries and self.entries[key].has_all_slices
 
     def get(self, request: TensorRequest) -> tf.Tensor:
         tensor = self._tensors.get(request[:2])
@@ -111,7 +111,7 @@ class PendingValues:
     def text(self, key: str) -> bytes | None:
         """Returns a string entry, if there is one."""
         entry = self.entries.get(key)
-        if entry is None or entry.dtype != tf.string or entry.shape:
+        if entry is None or not entry.is_text:
             return None
         return self.get(TensorRequest(key)).numpy()
 

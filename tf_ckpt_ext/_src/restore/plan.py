@@ -181,7 +181,7 @@ def _misfit(request: TensorRequest, entry: index.Entry, owner: object) -> Proble
     if request.slice_spec:
         shape = index.parse_slice(request.slice_spec)[0]
         fits = shape == entry.shape
-    elif entry.slices and sum(map(index.elements, entry.slices)) < math.prod(entry.shape):
+    elif not entry.has_all_slices:
         return missing(request.key, f"The checkpoint has only some slices of {request.key}.")
     elif shape is None:
         return None

@@ -40,9 +40,10 @@ class Exchange:
         if not distributed and cluster.workers() == 1:
             return
         for key, slice_spec, tensor, _ in values:
-            if key not in distributed and not slice_spec:
-                self.own[key] = tensor
-            elif key in distributed and not distributed[key].trainable:
+            if key not in distributed:
+                if not slice_spec:
+                    self.own[key] = tensor
+            elif not distributed[key].trainable:
                 self.copies[key] = [tensor, *replicas.read(distributed[key], tensor)]
 
     def announce(self, name: str) -> None:

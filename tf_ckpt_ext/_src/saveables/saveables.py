@@ -157,7 +157,10 @@ class CheckedSaveable(SaveableObject):
     ) -> tf.Operation | None:
         """For TensorFlow's own restore, which has no step in which to check, and undoes nothing."""
         prepared = self._prepare(restored_tensors, lambda key, kind: None, RestoreOptions())
-        (prepared.seek if isinstance(prepared, SeekPlan) else prepared)()
+        if isinstance(prepared, SeekPlan):
+            prepared.seek()
+        else:
+            prepared()
         return None
 
 

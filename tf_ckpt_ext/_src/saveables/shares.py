@@ -36,13 +36,15 @@ def own_keys(record: records.Record | None, entries: Mapping[str, index.Entry]) 
 def refuse_lost(saved_on: int, keys: Iterable[str], prefix: str, *, strict: bool) -> None:
     """For state that was each worker's own, on another number of workers."""
     names = list(dict.fromkeys(map(naming.path_of, keys)))
+    if not names:
+        return
     message = (
         f"{prefix} was saved on {saved_on} workers, and there are {cluster.workers()} now. Each "
         f"had its own {text.some(names, 8)}."
     )
-    if names and strict and cluster.is_worker():
+    if strict and cluster.is_worker():
         raise errors.MismatchError(
             f"{message} Nothing was restored. Pass strict=False to give all the chief's."
         )._with_tf_types(AssertionError)
-    if names and (strict or cluster.is_worker()):
+    if strict or cluster.is_worker():
         logging.warning("%s The chief's is restored.", message)

@@ -213,7 +213,7 @@ class Bundle:
         program, in which a kernel would start an eager context.
         """
         entry = self.entries.get(key)
-        if entry is None or entry.dtype != tf.string or entry.shape:
+        if entry is None or not entry.is_text:
             return None
         directly = directly or not tf.executing_eagerly()
         if directly and entry.checksum is not None and not self._pinned_prefix:
@@ -304,11 +304,6 @@ class Bundle:
             else:
                 total += entry.size
         return total
-
-    def has_all_slices(self, key: str) -> bool:
-        """Returns False for a partitioned tensor of which only some slices were saved."""
-        entry = self.entries[key]
-        return not entry.slices or sum(map(index.elements, entry.slices)) >= math.prod(entry.shape)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

@@ -78,7 +78,9 @@ def _remove(path: str, contents: re.Pattern[str] | None) -> None:
             return
     local = files.on_disk(path)
     with contextlib.suppress(tf.errors.NotFoundError):
-        if local is None:
-            (tf.io.gfile.rmtree if is_folder else tf.io.gfile.remove)(path)
-        else:
+        if local is not None:
             files.call_os(os.rmdir if is_folder else os.remove, local)
+        elif is_folder:
+            tf.io.gfile.rmtree(path)
+        else:
+            tf.io.gfile.remove(path)

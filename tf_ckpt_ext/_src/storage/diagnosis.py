@@ -124,7 +124,10 @@ def explain_data_file(path: str, needed: int, *, all_failed: bool = False) -> st
 def _line_ends(path: str, *, grown: bool) -> str:
     sample = files.read_or_empty(path, 0, _SAMPLE)
     pairs = sample.count(b"\r\n")
-    converted = 0 < pairs == sample.count(b"\n") if grown else not pairs
+    if grown:  # Each LF has become a CRLF.
+        converted = 0 < pairs == sample.count(b"\n")
+    else:
+        converted = pairs == 0
     if not converted:
         return ""
     return ". Its line ends were likely converted by a text-mode transfer"

@@ -43,6 +43,15 @@ class Entry(NamedTuple):
     offset: int = 0
     checksum: int | None = None  # The masked CRC32C of a tensor that was saved whole.
 
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == tf.string and not self.shape
+
+    @property
+    def has_all_slices(self) -> bool:
+        """False for a partitioned tensor of which only some slices were saved."""
+        return not self.slices or sum(map(elements, self.slices)) >= math.prod(self.shape)
+
 
 class Extent(NamedTuple):
     """The bytes of a tensor, or of one slice."""

@@ -105,10 +105,12 @@ def _find_in_layer(layer: LayerConfig, asset: str | None) -> Iterator[Lookup]:
 
 def _as_list(value: object) -> list[object]:
     """Keras wraps an array or a tuple. A string is the path of a file, which is not opened."""
-    if isinstance(value, dict) and isinstance(inner := value.get("config"), dict):
-        value = inner.get("value")
-    elif isinstance(value, dict):
-        value = value.get("items", value.get("config"))
+    if isinstance(value, dict):
+        config = value.get("config")
+        if isinstance(config, dict):
+            value = config.get("value")
+        else:
+            value = value.get("items", config)
     if not isinstance(value, list):
         return []
     return value
