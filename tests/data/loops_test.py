@@ -186,9 +186,9 @@ class ChangedDataTest(DataCase):
 
 
 class ResumeCostTest(DataCase):
-    def counted(self, dataset, calls):
+    def counted(self, dataset, log, kind):
         def note(x):
-            calls.append(x)
+            log.append((kind, int(x)))
             return x
 
         return dataset.map(lambda x: tf.reshape(tf.numpy_function(note, [x], x.dtype, False), []))
@@ -201,34 +201,27 @@ class ResumeCostTest(DataCase):
     ):
         strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
 
-        def make(reads, decodes):
+        def make(log):
             rows = D.range(200) if is_known else D.range(200).filter(lambda x: x >= 0)
-            rows = self.counted(rows, reads).shuffle(10)
+            rows = self.counted(rows, log, "read").shuffle(10)
             if batch_first:
-                dataset = self.counted(rows, decodes).batch(4, drop_remainder=True).repeat()
+                dataset = self.counted(rows, log, "decode").batch(4, drop_remainder=True).repeat()
             else:
-                dataset = self.counted(rows.repeat(), decodes).batch(4)
+                dataset = self.counted(rows.repeat(), log, "decode").batch(4)
             return strategy.experimental_distribute_dataset(dataset) if is_distributed else dataset
 
-        class Decodes(list):
-            """Holds up a strategy's prefetching, which has no bound, until all is counted."""
-
-            def append(self, row):
-                if len(self) >= 50 and not counted.wait(10):
-                    counted.set()  # The restore itself needs this row.
-                super().append(row)
-
-        reads, decodes, counted = [], Decodes(), threading.Event()
-        self.addCleanup(counted.set)
+        log, following = [], []
         with self.assertSilent():
-            saved = advanced(make([], []), 50 * 4 + 30)
-            live = self.resume(saved, advanced(make(reads, decodes), 0))
-        self.assertLess(len(reads), 200)
-        self.assertLess(len(decodes), 60)
-        counted.set()
+            saved = advanced(make([]), 50 * 4 + 30)
+            live = self.resume(saved, advanced(make(log), 0))
         for _ in range(2):  # Past the pass's end, and a save from there.
-            self.assertEqual(*(list(map(plain, itertools.islice(d, 30))) for d in (saved, live)))
-            live = self.resume(live, advanced(make([], []), 0))
+            following += map(plain, itertools.islice(live, 30))
+            self.assertEqual(following[-30:], list(map(plain, itertools.islice(saved, 30))))
+            live = self.resume(live, advanced(make([]), 0))
+        # A strategy prefetches without a bound, so only what precedes the next row counts.
+        before = [kind for kind, _ in log[: log.index(("decode", following[0][0][0]))]]
+        self.assertBetween(before.count("read"), 120, 199)
+        self.assertLess(before.count("decode"), 60)
 
     @util.parameterized.parameters(
         (lambda: D.range(5).repeat().shuffle(3), "shuffle"),
