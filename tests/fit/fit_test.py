@@ -15,7 +15,7 @@ import tensorflow as tf
 import tf_ckpt_ext as tce
 from tests import util
 from tests.fit import programs
-from tests.fit.common import ARRAYS, KERAS_3_ONLY, FitCase, Stopped, stop, values
+from tests.fit.common import ARRAYS, KERAS_3_ONLY, FitCase, Stopped, small, stop, values
 from tests.fit.programs import INPUTS, LEGACY, VALIDATION, Watcher, X, Y, make_model, rows
 
 keras, callbacks = tf.keras, tf.keras.callbacks
@@ -313,6 +313,19 @@ class BehaviourTest(FitCase):
         ):
             with self.assertWarnsOnce(pattern):
                 self.fit(directory=str(number), epochs=2, **arguments)
+
+    def test_the_advice_on_a_slow_restore_can_be_followed(self):
+        def dataset():
+            return rows().repeat().shuffle(9).batch(4)
+
+        options = {"steps_per_epoch": 4, "save_freq": 2}
+        with self.assertWarnsOnce(r'use tce\.ResumableDataset\(dataset, mode="state"\)'):
+            self.fit(small(), "plain", x=dataset(), **options)
+        with self.assertSilent():
+            self.stop_at(
+                (0, 3), small(), x=tce.ResumableDataset(dataset(), mode="state"), **options
+            )
+            self.go_on((0, 2), small(), x=tce.ResumableDataset(dataset(), mode="state"), **options)
 
     def test_a_field_of_the_progress_with_a_wrong_type(self):
         self.fit(model := make_model())

@@ -24,7 +24,11 @@ def for_source(source: Source, is_function: bool, wants_state: bool) -> str | No
         return None
     remedy = "pass a function that returns one finite epoch: ResumableDataset(lambda epoch: ...)"
     if state_would_help:
-        remedy = 'pass mode="state", which stores the rows in its buffers with each checkpoint'
+        # Spelled out, since tce.fit makes the ResumableDataset for a plain dataset.
+        remedy = (
+            'use tce.ResumableDataset(dataset, mode="state"), which stores the rows in its '
+            "buffers with each checkpoint"
+        )
     return (
         f"A restore of this ResumableDataset will replay its data {cause}. That takes longer the "
         f"further the run has got. To avoid it, {remedy}."

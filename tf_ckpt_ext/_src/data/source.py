@@ -164,7 +164,10 @@ class Source:
         """Says what no restore of this pipeline can bring back."""
         reasons = list(self.traits.inexact)
         if self.traits.may_reorder and can_be_serialized_by_choice:
-            reasons.append('A resume may miss or repeat a few rows, unless you pass mode="state"')
+            reasons.append(
+                "A resume may miss or repeat a few rows, unless you use "
+                'tce.ResumableDataset(dataset, mode="state")'
+            )
         if self.has_unseeded_split:
             reasons.append(f"{splits.ADVICE}, or no other process can resume it")
         if self.plan is None and self.traits.random_stages:
