@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import types
 import unittest
 
 import numpy as np
@@ -31,8 +32,10 @@ class Annealed(keras.losses.Loss):
     def __init__(self):
         super().__init__()
         self.weight = tf.Variable(0.0, trainable=False)
+        self.helper = types.SimpleNamespace(shift=tf.Variable(0.0, trainable=False))
 
     def call(self, y, p):
+        p += self.helper.shift.assign_add(0.01)
         return (tf.cast(y, p.dtype) - p) ** 2 + self.weight.assign_add(0.1) * p**2
 
 

@@ -5,6 +5,7 @@ import csv
 import io
 import logging
 import os
+import types
 import unittest
 
 import numpy as np
@@ -50,7 +51,76 @@ class Warmup(callbacks.Callback):
         self.best = min(self.losses)
 
 
+class Average:
+    def __init__(self):
+        self.shadows, self.state = [tf.Variable(0.0)], tce.State(steps=0)
+        self.noise = tf.random.Generator.from_seed(1)
+
+
+class Hoard(callbacks.Callback):
+    """Each step changes one value in each of its attributes, and that is hard to find."""
+
+    def __init__(self):
+        super().__init__()
+        self.long, self.large, self.deep = [0] * 5000, np.zeros(1 << 21, "int8"), [[[{"a": [0]}]]]
+        self.ids, self.ring = set(range(3000)), [0]
+        self.ring.append(self.ring)
+        self.many, self.nested = [Schedule() for _ in range(99)], {"val": [Schedule()]}
+        self.average, self.options = Average(), types.SimpleNamespace(steps=0, owner=self)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.options.steps += 1
+        self.long[7] += 1
+        self.large[7] += 1
+        self.deep[0][0][0]["a"][0] += 1
+        self.ids ^= {self.options.steps, -self.options.steps}
+        self.many[7].steps += 1
+        self.nested["val"][0].steps += 1
+        self.average.shadows[0].assign_add(self.average.noise.normal([]))
+        self.average.state.steps += 1
+
+    def contents(self):
+        helpers = [self.options, self.many[7], self.nested["val"][0], self.average.state]
+        plain = [self.long[7], self.large[7], self.deep, self.ids, float(self.average.shadows[0])]
+        return plain + [helper.steps for helper in helpers]
+
+
 class AttributesTest(FitCase):
+    def test_a_change_is_found_wherever_it_is(self):
+        with self.assertSilent():
+            self.fit(small(), "whole", callbacks=[whole := Hoard()])
+            self.stop_at((0, 4), small(), callbacks=[Hoard()], save_freq=2)
+            self.go_on((0, 4), small(), callbacks=[resumed := Hoard()])
+        self.assertEqual(resumed.contents(), whole.contents())
+
+    def test_tensors_that_are_replaced_in_a_list_are_named(self):
+        class Summing(callbacks.Callback):
+            def on_train_begin(self, logs=None):
+                self.constants, self.sums = [tf.ones([])], [tf.zeros([])]
+
+            def on_train_batch_end(self, batch, logs=None):
+                self.sums[0] += self.constants[0]
+
+        with self.assertWarnsOnce(r"cannot be saved: sums\."):
+            self.fit(small(), callbacks=[Summing()])
+
+    def test_a_variable_of_another_shape_is_named(self):
+        class Counting(callbacks.Callback):
+            def __init__(self, shape):
+                super().__init__()
+                self.counts = tf.Variable(tf.zeros(shape))
+
+        self.fit(small(), callbacks=[Counting([2])])
+        with self.assertWarnsOnce("variables of the callback Counting are not restored.*counts"):
+            self.go_on((1, 0), small(), epochs=2, callbacks=[Counting([3])])
+
+    def test_one_value_of_a_large_state_that_was_set_between_two_calls(self):
+        model, state = small(), tce.State(weights=[1.0] * 5000)
+        self.fit(model, state={"mining": state})
+        state.weights[7] = 2.0
+        with self.assertRaisesRegex(tce.errors.MismatchError, "has changed mining"):
+            self.fit(model, epochs=2, state={"mining": state})
+
     @util.parameterized.product(stop=[(0, 3), (1, 1), (2, 5)], is_same_process=[False, True])
     def test_what_has_changed_resumes(self, stop, is_same_process):
         save_freq = "epoch" if is_same_process else 2

@@ -8,64 +8,68 @@ import copy
 import json
 import sys
 import types
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tf_ckpt_ext._src import compat, errors
-from tf_ckpt_ext._src.runtime import digests, walk
+from tf_ckpt_ext._src.fit import plain_digests
+from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.storage import records
-from tf_ckpt_ext._src.values import codec, generators, in_place, random_state
+from tf_ckpt_ext._src.values import codec, generators, in_place
 
-_DEPTH = 3
-_MOST_HELPERS = 64  # In one list or dict.
-# Of a larger array or container, only a sample is looked at.
-_MOST_ELEMENTS = 1 << 20
-_MOST_MEMBERS = 1 << 10
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+_DEPTH = 3  # Of helpers of helpers. A library's callback leads to all of that library's objects.
+
+
+class Scrutiny(NamedTuple):
+    """How closely an object is looked at."""
+
+    digest: Callable[[object], str]
+    most_members: int  # Of a container that is searched for helpers.
+
+
+STATE = Scrutiny(plain_digests.whole, sys.maxsize)
+DATA = Scrutiny(plain_digests.sampled, 64)  # For an object that may hold the training data.
 
 
 class Attributes:
     """Watches an object from the moment at which this is made."""
 
-    def __init__(self, obj: object) -> None:
+    def __init__(self, obj: object, scrutiny: Scrutiny = STATE) -> None:
         self._obj = obj
+        self._scrutiny = scrutiny
         self._first = self._values()
-        self._first_digests = _digests(self._first)
+        self._first_digests = self._digests(self._first)
         self._changed: set[str] = set()  # For good, even if one gets its first value again.
 
     def _owners(self) -> dict[str, object]:
-        """Returns the object and its helpers, by what the paths of their attributes start with."""
-        package = type(self._obj).__module__.partition(".")[0]
-        return dict(_with_helpers(self._obj, "", package, (id(self._obj),)))
+        return _owners(self._obj, self._scrutiny)
 
     def _values(self) -> dict[str, Any]:
-        values = {}
-        for stem, owner in self._owners().items():
-            for name, value in own_attributes(owner).items():
-                values[stem + name] = value
-        return values
+        return values_by_path(self._obj, self._scrutiny)
+
+    def _digests(self, values: Mapping[str, object]) -> dict[str, str]:
+        return {path: self._scrutiny.digest(value) for path, value in values.items()}
 
     def _changed_values(self) -> dict[str, object]:
         values = self._values()
         for path in values.keys() - self._changed:
             value = values[path]
             is_other_object = not _is_plain(value) and value is not self._first.get(path)
-            if is_other_object or digest_of(value) != self._first_digests.get(path):
+            if is_other_object or self._scrutiny.digest(value) != self._first_digests.get(path):
                 self._changed.add(path)
         return {path: values[path] for path in sorted(self._changed & values.keys())}
 
     def digests(self) -> dict[str, str]:
-        """Returns those of the changed values. They are the same in every process."""
-        return _digests(self._changed_values())
+        """Returns those of the changed values."""
+        return self._digests(self._changed_values())
 
     def differing(self, saved_digests: Mapping[str, str]) -> list[str]:
         values = self._values()
-        return [
-            path for path, digest in saved_digests.items() if digest_of(values.get(path)) != digest
-        ]
+        digest = self._scrutiny.digest
+        return [path for path, saved in saved_digests.items() if digest(values.get(path)) != saved]
 
     def save(self) -> tuple[records.Record | None, list[str]]:
         """Returns a record of the changed values, or else the paths of those it cannot hold.
@@ -120,6 +124,15 @@ class Attributes:
         return undo.close
 
 
+def values_by_path(obj: object, scrutiny: Scrutiny = STATE) -> dict[str, Any]:
+    """Returns the attributes of an object and of its helpers."""
+    values = {}
+    for stem, owner in _owners(obj, scrutiny).items():
+        for name, value in own_attributes(owner).items():
+            values[stem + name] = value
+    return values
+
+
 def own_attributes(obj: object) -> dict[str, Any]:
     """Returns an object's attributes, without those that a callback has from Keras."""
     of_keras = compat.callback_attributes(obj)
@@ -138,19 +151,34 @@ def _split(path: str) -> tuple[str, str]:
     return owner + dot, name
 
 
-def _with_helpers(
-    obj: object, stem: str, package: str, parents: tuple[int, ...]
-) -> Iterator[tuple[str, object]]:
-    yield stem, obj
-    if len(parents) > _DEPTH:
-        return
-    for name, value in own_attributes(obj).items():
-        candidates = [(stem + name, value)]
-        if isinstance(value, list | tuple | dict) and len(value) <= _MOST_HELPERS:
-            candidates = [(f"{stem}{name}[{key}]", item) for key, item in walk.items(value)]
-        for path, helper in candidates:
-            if _is_helper(helper, package) and id(helper) not in parents:
-                yield from _with_helpers(helper, f"{path}.", package, (*parents, id(helper)))
+def _owners(obj: object, scrutiny: Scrutiny) -> dict[str, object]:
+    """Returns an object and its helpers, by what the paths of their attributes start with."""
+    package = type(obj).__module__.partition(".")[0]
+
+    def under(owner: object, stem: str, parents: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+        yield stem, owner
+        if len(parents) > _DEPTH:
+            return
+        for name, value in own_attributes(owner).items():
+            for path, helper in _unpacked(value, stem + name, scrutiny.most_members):
+                if _is_helper(helper, package) and id(helper) not in parents:
+                    yield from under(helper, f"{path}.", (*parents, id(helper)))
+
+    return dict(under(obj, "", (id(obj),)))
+
+
+def _unpacked(root: object, root_path: str, most_members: int) -> Iterator[tuple[str, object]]:
+    """Yields `root`, or the objects in it if it is a nest of containers, each with its path."""
+    seen = set()
+    todo = [(root_path, root)]
+    while todo:
+        path, value = todo.pop()
+        if not isinstance(value, list | tuple | dict | collections.deque):
+            yield path, value
+        elif id(value) not in seen and len(value) <= most_members:
+            seen.add(id(value))
+            if not plain_digests.are_scalars(walk.members(value)):
+                todo += [(f"{path}[{key}]", item) for key, item in walk.items(value)]
 
 
 def _is_helper(value: object, package: str) -> bool:
@@ -167,29 +195,6 @@ def _is_helper(value: object, package: str) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    return isinstance(value, (*_SCALARS, np.ndarray, *walk.CONTAINERS, *generators.KINDS))
-
-
-def _digests(values: Mapping[str, object]) -> dict[str, str]:
-    return {path: digest_of(value) for path, value in values.items()}
-
-
-def digest_of(value: Any, depth: int = 0) -> str:
-    """Changes when a plain value does. Any other object counts only with its class."""
-    if isinstance(value, _SCALARS):
-        if depth:
-            return repr(value)
-        return digests.short(repr(value))
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        stride = 1 + value.size // _MOST_ELEMENTS
-        return digests.digest_array(value.flat[::stride]) + str(value.shape)
-    if isinstance(value, generators.KINDS):
-        return digests.short(repr(random_state.states_of([value])))
-    if isinstance(value, walk.CONTAINERS) and depth < _DEPTH:
-        members = list(value.items() if isinstance(value, dict) else value)
-        stride = 1 + len(members) // _MOST_MEMBERS
-        parts = [digest_of(member, depth + 1) for member in members[::-stride]]
-        if isinstance(value, set | frozenset):  # A sample of a set differs between processes.
-            parts = sorted(parts) if stride == 1 else []
-        return digests.short(f"{len(members)} {parts}")
-    return type(value).__name__
+    return isinstance(
+        value, (*plain_digests.SCALARS, np.ndarray, *walk.CONTAINERS, *generators.KINDS)
+    )

@@ -13,7 +13,7 @@ from absl import logging
 
 from tf_ckpt_ext._src import compat
 from tf_ckpt_ext._src.fit import holders
-from tf_ckpt_ext._src.fit.attributes import Attributes, own_attributes
+from tf_ckpt_ext._src.fit.attributes import Attributes, values_by_path
 from tf_ckpt_ext._src.runtime import cluster, text, warn
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.storage import records
@@ -103,7 +103,7 @@ class CallbackState:
                 holder.assign(values[path])
             else:
                 misfits.append(path)
-        attributes = own_attributes(self._callback)
+        attributes = values_by_path(self._callback)
         for path in sorted(values.keys() - live.keys()):
             if attributes.get(path) is None:
                 misfits.append(path)
@@ -116,8 +116,8 @@ class CallbackState:
             )
 
     def _holders(self) -> dict[str, Any]:
-        """Returns the callback's variables and States, without those of the model."""
-        attributes = own_attributes(self._callback).items()
+        """Returns the variables and States of the callback and its helpers, but not the model's."""
+        attributes = values_by_path(self._callback).items()
         by_path = holders.find({n: value for n, value in attributes if value is not self._model})
         if not by_path:
             return {}

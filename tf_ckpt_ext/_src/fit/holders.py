@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit import model_settings
+from tf_ckpt_ext._src.fit import attributes, model_settings
 from tf_ckpt_ext._src.objects import children
 from tf_ckpt_ext._src.runtime import walk
 from tf_ckpt_ext._src.saveables import variables
@@ -21,10 +21,10 @@ _LOSSES = (tf.keras.losses.Loss,)
 _KINDS = (*_HOLDERS, *_GENERATORS, *_OWNERS)
 
 
-def find(attributes: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the States and the variables under `attributes`, by path."""
+def find(values: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the States and the variables under some named values, by path."""
     by_path: dict[str, Any] = {}
-    for name, value in attributes.items():
+    for name, value in values.items():
         by_path.update(_under(value, name))
     return by_path
 
@@ -55,7 +55,7 @@ def of_losses(model: tf.keras.Model) -> dict[str, Any]:
 
     by_path: dict[str, Any] = {}
     for path, loss in losses.items():
-        if not isinstance(loss, _OWNERS):
-            loss = dict(getattr(loss, "__dict__", {}))
+        if hasattr(loss, "__dict__") and not isinstance(loss, _OWNERS):
+            loss = attributes.values_by_path(loss)
         by_path.update(_under(loss, path))
     return by_path

@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit import attributes, model_settings
+from tf_ckpt_ext._src.fit import model_settings, plain_digests
 from tf_ckpt_ext._src.objects import object_graph
 from tf_ckpt_ext._src.objects import settings as settings_lib
 from tf_ckpt_ext._src.objects.settings import Settings
@@ -146,7 +146,7 @@ def _holders(model: tf.keras.Model, state: object) -> dict[str, compat.Trackable
 
 def _digest(obj: compat.Trackable) -> str:
     if isinstance(obj, plain_state.State):
-        return attributes.digest_of(plain_state.fields_of(obj))
+        return plain_digests.whole(plain_state.fields_of(obj))
     with tf.device("CPU:0"):
         return digests.fingerprint(tf.identity(variables.first_copy(obj))).hex()
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_ckpt_ext._src import compat
-from tf_ckpt_ext._src.fit.attributes import Attributes
+from tf_ckpt_ext._src.fit.attributes import DATA, Attributes
 from tf_ckpt_ext._src.fit.inputs import batches
 from tf_ckpt_ext._src.fit.inputs.batches import Batch, IndexedSource, Reading
 from tf_ckpt_ext._src.fit.inputs.loader_processes import Loaders
@@ -88,7 +88,7 @@ class PyDatasetSource(IndexedSource):
         self.past: _Past = reading.past
         if not (self.past and self.past.hook_results):
             self.past = _Past(self._identify())
-        self._attributes = Attributes(dataset)
+        self._attributes = Attributes(dataset, DATA)
         super().__init__(reading, self.past.identity)
 
     def _identify(self) -> Mapping[str, object]:
