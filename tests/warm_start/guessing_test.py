@@ -60,6 +60,36 @@ class VocabularyTest(Case):
         tce.warm_start(new, path, resize=True)
         self.assertAllEqual(new(WORDS), old(WORDS))
 
+    def with_positions(self, words, spare_rows, length):
+        class Tokens(L.Layer):
+            def __init__(self):
+                super().__init__()
+                self.words, self.places = L.Embedding(4 + spare_rows, 2), L.Embedding(length, 2)
+
+            def call(self, x):
+                return self.words(x) + self.places(tf.range(3))
+
+        lookup = L.StringLookup(vocabulary=list(words))
+        return keras.Sequential([keras.Input([3], dtype="string"), lookup, Tokens()])
+
+    @util.parameterized.parameters(0, 5)
+    def test_a_table_in_a_subclass_follows_its_words(self, spare_rows):
+        old, new = (self.with_positions(words, spare_rows, 3) for words in ("abc", "cab"))
+        tce.warm_start(new, tce.Checkpoint(old).write(self.prefix), resize=True)
+        self.assertAllEqual(*(model(tf.constant([list("bax")])) for model in (old, new)))
+
+    def test_a_table_of_positions_is_not_taken_for_one_of_words(self):
+        old, new = (self.with_positions(words, 0, 20) for words in ("abc", "cab"))
+        path = tce.Checkpoint(old).write(self.prefix)
+        (skip,) = self.advice("skip", new, path, resize=True)
+        tce.warm_start(new, path, resize=True, skip=skip)
+        tce.warm_start(new.layers[1].places, path, source="places")
+        self.assertAllEqual(*(model(tf.constant([list("bax")])) for model in (old, new)))
+
+        old, new = (self.with_positions(words, 5, 20) for words in ("abc", "cab"))
+        with self.assertRaisesRegex(Mismatch, "not known whether .*places"):
+            tce.warm_start(new, tce.Checkpoint(old).write(self.prefix), skip=new.layers[1].words)
+
     def test_in_a_subclass(self):
         class Tagger(keras.Model):
             def __init__(self, words=(1, 1, 2)):

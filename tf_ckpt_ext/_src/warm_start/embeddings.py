@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import collections
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +21,12 @@ from tf_ckpt_ext._src.warm_start import axes, conversions, lookups
 from tf_ckpt_ext._src.warm_start.axes import RowMapping
 from tf_ckpt_ext._src.warm_start.lookups import Lookup
 from tf_ckpt_ext._src.warm_start.target import Target
+
+
+class _Embedding(NamedTuple):
+    layer: tf.keras.layers.Embedding
+    lookups: list[Lookup]  # Those whose indices it may read.
+    is_guess: bool = False  # Whether all that speaks for them is that it has rows to spare.
 
 
 class VocabularyFollower:
@@ -68,33 +78,45 @@ class VocabularyFollower:
     ) -> set[Lookup]:
         """Returns the lookups that some embedding reads."""
         layers = {each: self._target.objects[each.node] for each in sources if not each.is_bins}
-        followed: set[Lookup] = set()
-        for layer in self._target.objects:
-            if not (isinstance(layer, compat.keras_class("layers.Embedding")) and layer.weights):
-                continue
-            readers = _feeding(layer, layers)
-            followed.update(readers)
+        embeddings = list(_find_embeddings(self._target.objects, layers))
+        users: collections.Counter[Lookup] = collections.Counter()
+        for embedding in embeddings:
+            users.update(embedding.lookups)
+        changed_lookups = set(changed)
+        for layer, candidates, is_guess in embeddings:
             item = self._items.get(id(layer.weights[0]))
-            if item is None or set(changed).isdisjoint(readers):
+            if item is None or changed_lookups.isdisjoint(candidates):
                 continue
-            source = sources[readers[0]]
-            if len(readers) == 1 and source:
-                stored_rows = self._bundle.entries[item.requests[0].key].shape[0]
-                self.rows[id(item.owner)] = _rows(readers[0], source, layer.input_dim, stored_rows)
-            else:
+            lookup, *others = candidates
+            source = sources[lookup]
+            # Of several tables that are large enough, one may well be of positions.
+            if others or source is None or (is_guess and users[lookup] > 1):
                 self.problems.append(
-                    f"A vocabulary has changed, and it is not known which one {item.target.name} "
-                    f"belongs to. Pass {conversions.skipping(item.target.name)}, and load it from "
-                    "a file with that vocabulary alone."
+                    f"A vocabulary has changed, and it is not known whether {item.target.name} "
+                    f"belongs to it. Pass {conversions.skipping(item.target.name)}. If it does "
+                    "not, load it in a second call, with its layer as the target."
                 )
-        return followed
+            else:
+                stored_rows = self._bundle.entries[item.requests[0].key].shape[0]
+                self.rows[id(item.owner)] = _rows(lookup, source, layer.input_dim, stored_rows)
+        return set(users)
+
+    @functools.cached_property
+    def _weighted_readers(self) -> dict[int, list[tf.keras.layers.Layer]]:
+        """The layers with weights that take a layer's features unmixed, by that one's id."""
+        readers = collections.defaultdict(list)
+        for reader in self._target.objects:
+            if isinstance(reader, compat.AnyLayer) and reader.weights:
+                for feeder in _ids_within(axes.feeders(reader)):
+                    readers[feeder].append(reader)
+        return readers
 
     def _refuse_other_readers(self, lookup: Lookup, *, is_followed: bool) -> None:
         """Such as a Dense behind a multi-hot encoding, whose rows we cannot move."""
         layer = self._target.objects[lookup.node]
         other = "other bin boundaries" if lookup.is_bins else "another vocabulary"
         opening = f"{layer.name if '/' in lookup.label else lookup.label} was saved with {other}"
-        readers = _weighted_readers(layer, self._target.objects)
+        readers = self._weighted_readers[id(layer)]
         names = []
         for reader in readers:
             table = id(reader.weights[0])
@@ -109,18 +131,6 @@ class VocabularyFollower:
             self.problems.append(
                 f"{opening}. Give it the saved one, or pass the weights that depend on it in skip=."
             )
-
-
-def _weighted_readers(
-    layer: tf.keras.layers.Layer, objects: Sequence[compat.Trackable]
-) -> list[tf.keras.layers.Layer]:
-    """Returns the layers with weights that take the features of `layer` unmixed."""
-    readers = []
-    for reader in objects:
-        has_weights = isinstance(reader, compat.AnyLayer) and reader.weights
-        if has_weights and _holds(axes.feeders(reader), layer):
-            readers.append(reader)
-    return readers
 
 
 def _pair(saved: Sequence[Lookup], live: Sequence[Lookup]) -> dict[Lookup, Lookup | None]:
@@ -155,26 +165,31 @@ def _rows(live: Lookup, saved: Lookup, live_count: int, saved_count: int) -> Row
     return new[is_in_tables], old[is_in_tables]
 
 
-def _feeding(
-    embedding: tf.keras.layers.Embedding, layers: Mapping[Lookup, compat.Trackable]
-) -> list[Lookup]:
-    """The lookups whose indices an embedding may read, by a functional model's graph or size."""
-    if upstream := _layers_before(embedding):
-        return [lookup for lookup, layer in layers.items() if _holds(upstream, layer)]
-    sizes = {}
-    for lookup, layer in layers.items():
-        if layer.output_mode == "int":
-            sizes[lookup] = layer.vocabulary_size()
-    exact = [lookup for lookup, size in sizes.items() if size == embedding.input_dim]
-    return exact or [lookup for lookup, size in sizes.items() if size <= embedding.input_dim]
+def _find_embeddings(
+    objects: Sequence[compat.Trackable], layers: Mapping[Lookup, compat.Trackable]
+) -> Iterator[_Embedding]:
+    """Finds their lookups by a functional model's graph, or else by their sizes."""
+    by_layer = {id(layer): lookup for lookup, layer in layers.items()}
+    indexing = [lookup for lookup, layer in layers.items() if layer.output_mode == "int"]
+    by_size = walk.grouped(indexing, lambda lookup: layers[lookup].vocabulary_size())
+    for layer in objects:
+        if not (isinstance(layer, compat.keras_class("layers.Embedding")) and layer.weights):
+            continue
+        if upstream := _ids_within(_layers_before(layer)):
+            yield _Embedding(layer, [by_layer[key] for key in by_layer.keys() & upstream])
+        elif layer.input_dim in by_size:
+            yield _Embedding(layer, by_size[layer.input_dim])
+        else:
+            smaller = [group for size, group in by_size.items() if size < layer.input_dim]
+            yield _Embedding(layer, list(itertools.chain(*smaller)), is_guess=True)
 
 
-def _holds(outers: Sequence[tf.keras.layers.Layer], layer: tf.keras.layers.Layer) -> bool:
-    """Returns whether `layer` is one of `outers`, or is inside one, as in a TextVectorization."""
-    for outer in outers:
-        if any(layer is inner for inner in (outer, *vars(outer).values())):
-            return True
-    return False
+def _ids_within(layers: Sequence[tf.keras.layers.Layer]) -> set[int]:
+    """Returns those of some layers and of their attributes, as of a TextVectorization's lookup."""
+    ids: set[int] = set()
+    for layer in layers:
+        ids.update(map(id, [layer, *vars(layer).values()]))
+    return ids
 
 
 def _layers_before(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
