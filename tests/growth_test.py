@@ -66,6 +66,33 @@ def warm_start_of_a_dict(directory, count):
     return lambda: tce.warm_start(target, path)
 
 
+def modules_by_name(count):
+    return {f"m{number}": tce.Checkpoint(v=tf.Variable([1.0])) for number in range(count)}
+
+
+def warm_start_of_a_dict_of_objects(directory, count):
+    path = tce.Checkpoint(**(target := modules_by_name(count))).write(directory / "a")
+    return lambda: tce.warm_start(target, path)
+
+
+def warm_start_of_a_dict_of_scopes(directory, count):
+    target = modules_by_name(count)
+    path = tce.Saver({f"{name}/v": obj.v for name, obj in target.items()}).save(
+        None, directory / "a"
+    )
+    return lambda: tce.warm_start(target, path)
+
+
+def warm_start_of_many_vocabularies(directory, count):
+    def make(word):
+        inputs = {f"x{n}": keras.Input([], dtype="int64") for n in range(count // 10)}
+        indices = [keras.layers.IntegerLookup(vocabulary=[word])(x) for x in inputs.values()]
+        return keras.Model(inputs, [keras.layers.Embedding(2, 1)(x) for x in indices])
+
+    path, target = tce.Checkpoint(make(1)).write(directory / "a"), make(2)
+    return lambda: tce.warm_start(target, path, resize=True)
+
+
 class GrowthTest(util.TestCase):
     @util.parameterized.named_parameters(
         (make.__name__, make)
@@ -77,6 +104,9 @@ class GrowthTest(util.TestCase):
             warm_start_of_a_list,
             warm_start_with_a_name_for_each,
             warm_start_of_a_dict,
+            warm_start_of_a_dict_of_objects,
+            warm_start_of_a_dict_of_scopes,
+            warm_start_of_many_vocabularies,
         ]
     )
     def test_ten_times_the_job(self, make):

@@ -122,8 +122,7 @@ def _plan(request: _Request, path: str, bundle: Bundle) -> Planner:
         bundle = finished_runs.resolve_run(bundle)
     planner = Planner(bundle, request.skip, cast=request.cast, resize=request.resize)
     if isinstance(request.target, Mapping):
-        for name, obj in request.target.items():
-            planner.add_entry(name, obj)
+        planner.add_entries(request.target)
     else:
         planner.add_model(request.target, request.source, request.rename)
     planner.finish()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -46,7 +47,8 @@ class Planner:
         self.has_kept_order = False  # Whether the layers are listed as in the file.
         self.other_activations: list[str] = []  # A sentence for each.
         self._targets: list[Target] = []
-        self._names: set[str] = set()
+        self._name_counts: collections.Counter[str] = collections.Counter()
+        self._asked_for: list[str] = []  # The user's names for things in the file.
 
     @property
     def _has_tree(self) -> bool:
@@ -57,36 +59,51 @@ class Planner:
         assert isinstance(self.bundle, KerasFile)
         return configs.Configs(self.bundle)
 
-    def _file_tree(self, target: Target, names: Iterable[str]) -> Unit:
+    @functools.cached_property
+    def _scopes(self) -> Mapping[str, tf1.Members]:
+        return tf1.members_by_scope(self.bundle.entries)
+
+    @functools.cached_property
+    def _file_tree(self) -> Unit:
+        """One serves all the targets, which must be known by now."""
         if isinstance(self.bundle, KerasFile):
             return list_trees.build_keras_tree(self.bundle)
         assert self.graph is not None
         if {compat.EXPORTED_VARIABLES, "variables"} <= self.graph.edges(0).keys():
             return list_trees.build_export_tree(self.graph, self.bundle.entries)
-        wanted = set("/".join(names).split("/"))
-        for named in target.root.below():
-            wanted.update(named.labels)
-        wanted.update(leaf(weight.variable_name) for weight in target.weights)
+        wanted = set("/".join(self._asked_for).split("/"))
+        for target in self._targets:
+            for named in target.root.below():
+                wanted.update(named.labels)
+            wanted.update(leaf(weight.variable_name) for weight in target.weights)
         return graph_trees.SavedBuilder(self.graph, self.bundle.entries, wanted).unit(0)
 
     def _target(self, obj: object, *, is_entry: bool) -> Target:
-        self._targets.append(Target(obj, self._skip, self._names, is_entry=is_entry))
+        self._targets.append(Target(obj, self._skip, self._name_counts, is_entry=is_entry))
         return self._targets[-1]
 
-    def add_model(
-        self, obj: object, source: str | None, rename: Rename, *, is_entry: bool = False
-    ) -> None:
+    def add_model(self, obj: object, source: str | None, rename: Rename) -> None:
         """Plans for a layer, a module, a Checkpoint or a list."""
-        target = self._target(obj, is_entry=is_entry)
+        self._asked_for = [source or "", *rename]
+        self._add_from_tree(self._target(obj, is_entry=False), source, rename)
+
+    def add_entries(self, objects: Mapping[str, object]) -> None:
+        """Plans for a dict from saved names or scopes to variables or layers."""
+        self._asked_for = list(objects)
+        targets = {name: self._target(obj, is_entry=True) for name, obj in objects.items()}
+        for name, target in targets.items():
+            self._add_entry(name, target)
+
+    def _add_from_tree(self, target: Target, source: str | None, rename: Rename) -> None:
         if not self._has_tree:
             return self.problems.append(
                 "It is a name-based checkpoint, so pass a dict from its names or scopes to "
                 f"variables or layers. It has {text.some(self.bundle.entries, 8)}."
             )
-        is_checkpoint = isinstance(obj, tf.train.Checkpoint)
+        is_checkpoint = isinstance(target.obj, tf.train.Checkpoint)
         if is_checkpoint and self.graph is None:
             return self.problems.append("A Keras file holds one model, so pass the model itself.")
-        root = self._file_tree(target, [source or "", *rename])
+        root = self._file_tree
         try:
             model = pairing.find(root, source, "the file") if source else root
             if source is None and not is_checkpoint:
@@ -98,25 +115,26 @@ class Planner:
             return self._add_key(target, model.key, model.name_under(root))
         self.saved_weights.update({weight: weight.name_under(root) for weight in model.all_weights})
         pairs = Pairing(model, target, rename)
+        first_item = len(self.items)
         self._add_pairs(target, pairs, model)
-        self._compare_configs(target, pairs, model, obj if model is root else None)
+        self._compare_configs(target, pairs, model, self.items[first_item:])
 
-    def _compare_configs(self, target: Target, pairs: Pairing, model: Unit, whole: object) -> None:
-        """Follows the file's vocabularies, and notes other activations.
-
-        `whole` is the live model if it gets all of the file's, and else None.
-        """
-        saved: list[lookups.Lookup] = []
+    def _compare_configs(
+        self, target: Target, pairs: Pairing, model: Unit, items: Sequence[Item]
+    ) -> None:
+        """Follows the file's vocabularies, and notes other activations."""
         if self.graph:
             saved = lookups.find_in_graph(self.graph, model.node_id, self.bundle.text)
-        elif isinstance(self.bundle, KerasFile):
+        else:
+            assert isinstance(self.bundle, KerasFile)
+            whole = target.obj if model is self._file_tree else None
             loaded = {w: source for w, source in pairs.sources.items() if w not in target.skipped}
             with self.bundle.explaining():
                 saved = lookups.find_in_keras_file(self.bundle, self._configs, model.group)
                 self.other_activations += activations.differences(
                     self._configs, self.bundle.keras_version, whole, loaded
                 )
-        follower = embeddings.VocabularyFollower(saved, target, self.items, self.bundle)
+        follower = embeddings.VocabularyFollower(saved, target, items, self.bundle)
         follower.follow()
         self.axes.update({table: axes.Axes(rows) for table, rows in follower.rows.items()})
         self.problems += follower.problems
@@ -173,20 +191,18 @@ class Planner:
         merge = conversions.merging(source.shape, scale or 1.0)
         return item_for(name, weight.obj, self.saved_weights[source], keys, merge)
 
-    def add_entry(self, name: str, obj: object) -> None:
-        """Plans for one entry of a dict from saved names or scopes to variables or layers."""
+    def _add_entry(self, name: str, target: Target) -> None:
         entries = self.bundle.entries
         if self._has_tree and name not in entries:
-            return self.add_model(obj, name, {}, is_entry=True)
-        target = self._target(obj, is_entry=True)
+            return self._add_from_tree(target, name, {})
         if key := tf1.stored_key(name, entries):
             return self._add_key(target, key, key)
-        members = tf1.members(name, entries)
+        members = self._scopes.get(name.rstrip("/"))
         if not members:
             self.problems.append(f"The file has no {name}. It has {text.some(entries, 8)}.")
             return
         try:
-            converted = tf1.conversions(obj, name, members, entries)
+            converted = tf1.conversions(target.obj, name, members, entries)
         except tf1.NoEquivalent as error:
             self.problems.append(str(error))
             return
@@ -216,7 +232,7 @@ class Planner:
         for weight, name in target.to_load.items():
             refusal = None
             if not self._has_tree:
-                refusal = tf1.why_not_directly(key, weight.obj, self.bundle.entries)
+                refusal = tf1.why_not_directly(key, weight.obj, self.bundle.entries, self._scopes)
             if refusal:
                 self.problems.append(refusal)
             else:

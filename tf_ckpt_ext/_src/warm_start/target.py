@@ -26,12 +26,18 @@ class Target:
     """A live layer, module, variable or list of those."""
 
     def __init__(
-        self, obj: compat.Trackable, skip: Sequence[Skip], taken: set[str], *, is_entry: bool
+        self,
+        obj: compat.Trackable,
+        skip: Sequence[Skip],
+        name_counts: collections.Counter[str],
+        *,
+        is_entry: bool,
     ) -> None:
-        """Gives its weights names that are not `taken`, and adds them to those.
+        """Numbers those of its weights' names that `name_counts` has already.
 
         An entry of a dict has its own name in front of the names of its weights.
         """
+        self.obj = obj
         self.graph, self.objects = graph_trees.live_graph(obj)
         if not self.graph.edges(0):
             raise TypeError(
@@ -51,7 +57,9 @@ class Target:
         stem = ""
         if is_entry and isinstance(obj, compat.AnyLayer):
             stem = f"{obj.name}/"
-        self.names = {w: _take(stem + w.name_under(self.root), taken) for w in self.weights}
+        self.names = {
+            w: _numbered(stem + w.name_under(self.root), name_counts) for w in self.weights
+        }
         self.skipped: set[Weight] = set()
         self.matched: set[int] = set()  # The positions in `skip` of what has matched.
         for position, pattern in enumerate(skip):
@@ -195,14 +203,12 @@ class Target:
         return dataclasses.replace(known, attribute=attribute, weights=weights, parts=[])
 
 
-def _take(name: str, taken: set[str]) -> str:
-    """Returns `name`, with a number if it is taken, and takes that."""
-    free = name
-    numbers = itertools.count(2)
-    while free in taken:
-        free = f"{name}#{next(numbers)}"
-    taken.add(free)
-    return free
+def _numbered(name: str, counts: collections.Counter[str]) -> str:
+    """Counts a use of `name`, and returns it with its number if that is not the first."""
+    counts[name] += 1
+    if counts[name] == 1:
+        return name
+    return f"{name}#{counts[name]}"
 
 
 def _parts_of(obj: compat.Trackable) -> list[compat.Trackable]:

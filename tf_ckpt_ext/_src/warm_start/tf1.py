@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -39,18 +40,16 @@ class NoEquivalent(Exception):
     """A TF1 cell cannot be converted to the Keras cell that it is meant for."""
 
 
-def members(scope: str, entries: Mapping[str, index.Entry]) -> dict[str, str]:
-    """Returns what lies under `scope`, in today's names.
-
-    An optimizer's slots lie under their variables.
-    """
-    stem = scope.rstrip("/") + "/"
-    stored = {}
+def members_by_scope(entries: Mapping[str, index.Entry]) -> dict[str, dict[str, str]]:
+    """Returns what lies under each scope, in today's names."""
+    by_scope: dict[str, dict[str, str]] = {}
     for key in entries:
-        if key.startswith(stem) and not stored_key(key.rpartition("/")[0], entries):
-            *scopes, leaf = key.removeprefix(stem).removesuffix(_PORT).lower().split("/")
-            stored["/".join([*scopes, _OLD_NAMES.get(leaf, leaf)])] = key
-    return stored
+        if stored_key(key.rpartition("/")[0], entries):  # An optimizer's slot, under its variable.
+            continue
+        for scope in itertools.accumulate(key.split("/")[:-1], "{}/{}".format):
+            *inner, leaf = key.removeprefix(f"{scope}/").removesuffix(_PORT).lower().split("/")
+            by_scope.setdefault(scope, {})["/".join([*inner, _OLD_NAMES.get(leaf, leaf)])] = key
+    return by_scope
 
 
 def stored_key(name: str, entries: Container[str]) -> str | None:
@@ -58,10 +57,12 @@ def stored_key(name: str, entries: Container[str]) -> str | None:
     return next((key for key in (name, name + _PORT) if key in entries), None)
 
 
-def why_not_directly(key: str, variable: Any, entries: Mapping[str, index.Entry]) -> str | None:
+def why_not_directly(
+    key: str, variable: Any, entries: Mapping[str, index.Entry], by_scope: Mapping[str, Members]
+) -> str | None:
     """Says so if `key` is a weight of a TF1 cell, which means something else to `variable`."""
     scope = key.rpartition("/")[0]
-    if not _CELL.search(scope) or "recurrent_kernel" in members(scope, entries):
+    if not _CELL.search(scope) or "recurrent_kernel" in by_scope.get(scope, ()):
         return None
     is_keras_cell = isinstance(variable, compat.KerasVariable) and _CELL.search(variable.path)
     if not is_keras_cell and entries[key].shape == tuple(variable.shape):
