@@ -490,6 +490,50 @@ class DropInTest(util.TestCase):
             live.read(path).run_restore_ops()
             self.assertEqual(session.run(live.x), 1)
 
+    def test_a_name_based_file_into_what_tensorflow_does_not_track(self):
+        def make():
+            layer = tf.keras.layers.Layer()
+            layer.parts = [tf.keras.layers.Dense(1, name="head"), tf.keras.layers.Dropout(0.5)]
+            layer.parts[0].build([1, 1])
+            layer.rng, layer.mean = np.random.default_rng(), tf.keras.metrics.Mean(name="m")
+            return layer
+
+        saved, live = make(), make()
+        path = tce.Saver(saved.parts[0].weights).save(None, self.prefix)
+        tce.Checkpoint(model=live, state=tce.State()).restore(path).expect_partial()
+        self.assertSameValues(live.parts[0].weights, saved.parts[0].weights)
+
+        path = tce.Saver(saved.weights + saved.mean.variables).save(None, self.prefix)
+        del live.rng
+        with self.assertWarnsOnce("no random seed state"):
+            tce.Checkpoint(model=live).restore(path, strict=True).assert_consumed()
+
+    def test_a_name_based_file_in_which_nothing_matches(self):
+        path = v1.train.Saver({"a": tf.Variable(1.0)}).save(None, self.prefix)
+        with self.assertWarnsOnce("No variable's name matches"):
+            tce.Checkpoint(x=tf.Variable(0.0, name="b")).restore(path)
+        self.assertRaises(tce.errors.MismatchError, tce.Checkpoint().restore, path, strict=True)
+
+    def test_keys_that_would_be_others_in_the_next_run(self):
+        layer = tf.keras.layers.Layer()
+        for key in (object(), tf.Variable(1.0).ref(), tf.keras.layers.Dense(1)):
+            layer.parts = {key: tf.keras.layers.Dropout(0.5)}
+            with self.assertRaisesRegex(tce.errors.CheckpointError, "keys change from run to run"):
+                tce.Checkpoint(layer=layer).write(self.prefix)
+        layer.parts = dict.fromkeys(["name=a", (1, 2)], tf.keras.layers.Dropout(0.5))
+        tce.Checkpoint(layer=layer).write(self.prefix)
+
+    def test_slots_are_skipped_on_request(self):
+        def make(value):
+            weight, optimizer = tf.Variable(value), v1.train.MomentumOptimizer(0.1, 0.9)
+            optimizer.apply_gradients([(tf.constant(value), weight)])
+            return tce.Checkpoint(weight=weight, optimizer=optimizer)
+
+        options = tf.train.CheckpointOptions(experimental_skip_slot_variables=True)
+        (live := make(1.0)).read(make(10.0).write(self.prefix), options, strict=True)
+        slot = live.optimizer.get_slot(live.weight, "momentum")
+        self.assertAllEqual([live.weight, slot], [9, 1])
+
     def test_name_based_files_are_checked(self):
         path = v1.train.Saver({"a": tf.Variable(1.0)}).save(None, self.prefix)
         live = tce.Checkpoint(x=tf.Variable(0.0, name="a"), y=tf.Variable(0.0, name="c"))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ _OVERLOOKED = (
     *DISTRIBUTED,
     *generators.KINDS,
 )
+# An address, an automatic name, or the value behind `variable.ref()`.
+_UNSTABLE_KEY = re.compile(r" at 0x|name=|<Reference ")
 _STATELESS = {int, float, str, bytes, bool, type(None)}
 # Keras's own registers of what an object holds, by the edge for what no attribute reaches.
 UNNAMED_VARIABLES = "_unnamed_variables"
@@ -222,7 +225,8 @@ def _stand_in_for(value: object, nodes: dict[object, compat.Trackable]) -> Stand
             return StandIn({}, value, "is a set, whose members have no order. Use a list or a dict")
         nodes = dict(enumerate(by_name[name] for name in sorted(by_name)))
     named = {str(name): node for name, node in nodes.items()}
-    if len(named) < len(nodes) or any(" at 0x" in name or "name=" in name for name in named):
+    object_keys = [str(name) for name in nodes if not isinstance(name, str)]
+    if len(named) < len(nodes) or any(map(_UNSTABLE_KEY.search, object_keys)):
         return StandIn({}, value, "is a dict whose keys change from run to run. Use strings")
     return StandIn(named, value)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from tf_ckpt_ext._src import collect, compat, stock_ops
-from tf_ckpt_ext._src.objects import layer_state, object_graph, seeds
+from tf_ckpt_ext._src.objects import children, layer_state, object_graph, seeds
 from tf_ckpt_ext._src.restore import assignment
 from tf_ckpt_ext._src.restore import plan as plan_lib
 from tf_ckpt_ext._src.restore.pending import PendingValues
@@ -62,6 +62,8 @@ class _NameCoordinator(compat.NameBasedCoordinator):
     def wait_for_later_objects(self, nodes: Sequence[object_graph.Node]) -> None:
         supersedes = functools.cache(self._supersedes)
         for node in nodes:
+            if type(node.obj) is children.StandIn:  # It lasts for one walk, and gets no children.
+                continue
             compat.set_last_restore(node.obj, self.restore_uid)
             waiting = compat.name_based_restores(node.obj)
             waiting -= set(filter(supersedes, waiting))
