@@ -25,7 +25,38 @@ class LazyModule(tf.Module):
         self.state = tce.State(array=None)
 
 
+class LateParts(tf.keras.layers.Layer):
+    """Its build fills a list and a dict, which TensorFlow does not track."""
+
+    def __init__(self, words=(), alpha=4):
+        super().__init__()
+        self.words, self.alpha, self.steps, self.heads = list(words), alpha, [], {}
+
+    def build(self, shape):
+        self.steps += [tf.keras.layers.StringLookup(), tf.keras.layers.Embedding(4, 2)]
+        self.heads["main"] = tf.keras.layers.Dense(2, lora_rank=1, lora_alpha=self.alpha)
+        self.steps[1].build(shape), self.heads["main"].build([None, 2])
+        if self.words:
+            self.steps[0].adapt(self.words)
+
+    def call(self, x):
+        return self.heads["main"](self.steps[1](self.steps[0](x)))
+
+
 class CarryTest(util.TestCase):
+    def test_what_is_known_of_unbuilt_layers_is_carried_too(self):
+        def built(**options):
+            (layer := LateParts(**options)).build([3])
+            return tce.Checkpoint(layer=layer)
+
+        words, saved = tf.constant(list("abc")), built(words="abbccc")
+        (unbuilt := tce.Checkpoint(layer=LateParts())).read(saved.write(self.dir / "first"))
+        path = unbuilt.write(self.prefix)
+        (live := built()).read(path, strict=True)
+        for checkpoint in (live, unbuilt):
+            self.assertAllEqual(checkpoint.layer(words), saved.layer(words))
+        self.assertRaisesRegex(tce.errors.MismatchError, "lora_alpha", built(alpha=1).read, path)
+
     @util.parameterized.parameters(*MODELS)
     def test_runs_that_take_no_step_lose_nothing(self, name):
         first = Run(name)

@@ -66,6 +66,12 @@ class Identity:
     adapter_scales: dict[int, float] = dataclasses.field(default_factory=dict)  # Of LoRA.
     words: dict[str, bytes] = dataclasses.field(default_factory=dict)  # To write, by key.
 
+    def copy_layer(self, other: Identity, node_id: int, new_id: int) -> None:
+        """Takes over what another record says of a layer, which is the node `new_id` here."""
+        for field in ("layers", "wirings", "adapter_scales"):
+            if node_id in getattr(other, field):
+                getattr(self, field)[new_id] = getattr(other, field)[node_id]
+
     def records(self) -> dict[str, str | bytes]:
         """Returns the entries to add to a checkpoint, by key."""
         if not self.layers and not self.optimizers:

@@ -111,8 +111,8 @@ class Carrier:
         saved = self._graph.identity
         for node_id, new_id in moved.items():
             is_carried = isinstance(nodes[new_id].obj, children.StandIn)
-            if is_carried and node_id in saved.layers:
-                recorded.layers[new_id] = saved.layers[node_id]
+            if is_carried:
+                recorded.copy_layer(saved, node_id, new_id)
             if node_id in saved.optimizers and (is_carried or node_id in self._unbuilt_optimizers):
                 weights = [moved.get(weight) for weight in saved.optimizers[node_id].weights]
                 recorded.optimizers[new_id] = saved.optimizers[node_id]._replace(weights=weights)
