@@ -199,6 +199,19 @@ class WholeGraphTest(util.TestCase):
 
 
 class ImportTest(util.TestCase):
+    def test_a_proto_another_suffix_and_text(self):
+        with self.graph_session() as session:
+            session.run(tf.Variable(2.0).initializer)
+            saver = tce.Saver()
+            path = saver.save(session, self.prefix, meta_graph_suffix="graph")
+            proto = saver.export_meta_graph(self.dir / "m.pbtxt", as_text=True)
+        for source in (proto, f"{path}.graph", self.dir / "m.pbtxt"):
+            with self.graph_session() as session:
+                tce.import_meta_graph(source).restore(session, path)
+                self.assertEqual(session.run(tf.compat.v1.global_variables()), [2])
+        with self.graph_session(), self.assertRaisesRegex(OSError, "no meta graph at .*ckpt.meta"):
+            tce.import_meta_graph(path)
+
     def saved(self, name, value, **options):
         with self.graph_session() as session:
             session.run(scaler(value, **options).initializer)

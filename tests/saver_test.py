@@ -30,6 +30,17 @@ def build_everything(fill):
 
 
 class DifferentialTest(util.TestCase):
+    def test_another_state_file_with_absolute_paths(self):
+        texts = []
+        for cls in (tf.compat.v1.train.Saver, tce.Saver):
+            saver = cls({"v": tf.Variable(1.0)}, max_to_keep=2, save_relative_paths=False)
+            for step in range(3):
+                saver.save(None, str(self.dir / cls.__module__ / "m"), step, "other")
+            text = (self.dir / cls.__module__ / "other").read_text()
+            texts.append((text.replace(cls.__module__, ""), self.names(self.dir / cls.__module__)))
+        self.assertEqual(*texts)
+        self.assertEndsWith(tce.latest_checkpoint(self.dir / cls.__module__, "other"), "m-2")
+
     @util.parameterized.parameters(
         {},
         {"sharded": True},

@@ -31,6 +31,26 @@ class CommandTest(util.TestCase):
             (result.code, [row["state"] for row in result.json]), (1, ["ok", "damaged"])
         )
 
+    def test_a_variable_by_its_own_name_and_rarer_types(self):
+        def save(name, *values):
+            names = ["flags", "wave", "lost", "text", "重み"]
+            variables = [tf.Variable(v, name=n) for n, v in zip("abcde", values, strict=True)]
+            return tce.Checkpoint(**dict(zip(names, variables, strict=True))).write(self.dir / name)
+
+        first = save("first", [True], [1j], [np.nan], [b"\xff"], 1)
+        second = save("second", [False], [3j], [np.nan], [b"\xff"], 1.0)
+        self.assertEqual(
+            command("show", first, "--tensor", "d", "--json").json["values"], ["\\xff"]
+        )
+        rows = command("show", first, "--stats", "--filter", "^[abc]$", "--json").json["tensors"]
+        self.assertEqual([(r["max"], r["nans"]) for r in rows], [(1, 0), (None, 1), (None, None)])
+        self.assertRegex(
+            command("diff", first, second).out,
+            r"flags.* difference 1 .*\nwave.* difference 2 .*\n重み\S* +dtype int32 -> float32",
+        )
+        result = command("show", first, "--tensor", "z", "--json")
+        self.assertEqual((result.code, list(result.json)), (2, ["error"]))
+
     def test_show(self):
         path = self.save(
             "m",

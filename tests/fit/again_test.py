@@ -187,6 +187,13 @@ class SettingsTest(FitCase):
         with self.assertWarnsOnce("scales was 100 values.*class_weight was .*epoch was 5, is 4"):
             run(3, 9.0, 4, 2.0)
 
+    def test_the_arguments_of_a_loss_and_a_layer_at_the_end(self):
+        self.fit(small(loss=keras.losses.Huber(1.0)))
+        (model := small()).add(keras.layers.Activation("relu"))
+        model.compile(model.optimizer, keras.losses.Huber(2.0), jit_compile=False)
+        with self.assertWarnsOnce(r"loss was huber, is huber\(delta=2.0\).*absent, is Activation"):
+            self.go_on((1, 0), model, epochs=2)
+
     def test_a_layers_strings_are_compared_and_not_stored(self):
         self.fit(small(middle=lambda: [Keyed(token="hunter2", extra={"key": ["hunter3"]})]))
         self.assertNotIn(b"hunter", b"".join(p.read_bytes() for p in (self.dir / "run").iterdir()))

@@ -36,6 +36,18 @@ class ManagerCase(util.TestCase):
 
 
 class DropInTest(ManagerCase):
+    def test_options_that_are_out_of_range(self):
+        for name, value in [
+            ("best_mode", "high"),
+            ("keep_best", 0),
+            ("keep_unevaluated", 1.5),
+            ("keep_every_n_steps", 0),
+            ("keep_every_n_steps", 1.5),
+            ("save_every_seconds", 0),
+        ]:
+            with self.assertRaisesRegex(ValueError, f"{name} must be"):
+                tce.CheckpointManager(tce.Checkpoint(), self.dir, 1, **{name: value})
+
     @util.parameterized.parameters(range(4))
     def test_random_programs_match_stock(self, seed):
         logs = []

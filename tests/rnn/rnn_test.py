@@ -43,6 +43,36 @@ def stack():
 
 
 class BehaviourTest(util.TestCase):
+    def test_a_probability_and_a_flag_that_are_tensors(self):
+        keep = tf.Variable(0.5, trainable=False)
+        cell = rnn.DropoutWrapper(Identity(), output_keep_prob=keep, dtype=tf.float32)
+        ones = tf.ones([1, 1000])
+        kept = tf.function(lambda flag: tf.math.count_nonzero(cell(ones, [ones], training=flag)[0]))
+        self.assertBetween(kept(tf.constant(True)), 400, 600)
+        self.assertEqual(kept(tf.constant(False)), 1000)
+        keep.assign(0.1)
+        self.assertBetween(kept(tf.constant(True)), 40, 160)
+
+    def test_a_stack_of_keras_inside_a_wrapper(self):
+        for count in (1, 2):
+            cells = [layers.LSTMCell(4, dropout=0.5) for _ in range(count)]
+            layer = layers.RNN(rnn.DropoutWrapper(layers.StackedRNNCells(cells), 1.0, 1.0, 0.5))
+            self.assertNotAllClose(layer(X, training=True), layer(X, training=True))
+            self.assertAllEqual(layer(X, training=False), layer(X, training=False))
+
+    def test_a_saved_model(self):
+        model = tf.keras.Sequential([tf.keras.Input([5, 4]), layers.RNN(stack())])
+        model.export(self.prefix, verbose=False)
+        loaded = tf.saved_model.load(self.prefix)
+        self.assertAllClose(loaded.serve(X), model(X, training=False))
+
+    def test_what_is_no_cell_or_no_list_of_cells(self):
+        self.assertRaisesRegex(TypeError, "not an RNNCell", rnn.ResidualWrapper, layers.Dense(1))
+        self.assertRaisesRegex(ValueError, "at least one cell", rnn.MultiRNNCell, [])
+        self.assertRaisesRegex(TypeError, "list or tuple", rnn.MultiRNNCell, layers.GRUCell(1))
+        with self.assertRaisesRegex(ValueError, "state_is_tuple is not set"):
+            rnn.MultiRNNCell([layers.LSTMCell(1)], state_is_tuple=False)
+
     @util.parameterized.parameters(False, True)
     def test_trains_in_a_keras_rnn(self, traced):
         layer = layers.RNN(stack(), return_sequences=True)

@@ -118,6 +118,18 @@ class JournalTest(util.TestCase):
         damage(next(self.stopped_after_its_journal().parent.glob(pattern)))
         self.assertResumesAt(1)
 
+    @util.parameterized.parameters("prune", "set_aside", "state_file")
+    def test_a_journal_that_leads_out_of_its_directory(self, field):
+        outside = tce.Checkpoint(v=tf.Variable(1)).write(f"{self.dir}-outside/ckpt")
+        self.addCleanup(shutil.rmtree, folder := self.dir.with_name(f"{self.dir.name}-outside"))
+        before = tree(folder)
+        name = os.path.relpath(outside, self.dir)
+        edits = {"prune": [f"{name}.index"], "set_aside": {name: "x"}, "state_file": name}
+        journal = self.stopped_after_its_journal()
+        journal.write_text(json.dumps({**json.loads(journal.read_text()), field: edits[field]}))
+        self.assertResumesAt(1)
+        self.assertEqual(tree(folder), before)
+
     def test_a_later_release(self):
         journal = self.stopped_after_its_journal()
         self.assertResumesAt(2)
