@@ -93,6 +93,18 @@ class AttributesTest(FitCase):
             self.go_on((0, 4), small(), callbacks=[resumed := Hoard()])
         self.assertEqual(resumed.contents(), whole.contents())
 
+    def test_a_schedule_that_counts(self):
+        class Restarts(Schedule):
+            def __call__(self, epoch, rate):
+                self.steps += 1
+                return 0.1 / self.steps
+
+        with self.assertSilent():
+            for epoch in range(3):
+                hooks = [callbacks.LearningRateScheduler(Restarts())]
+                self.go_on((epoch, 0), model := small(), epochs=epoch + 1, callbacks=hooks)
+        self.assertAllClose(model.optimizer.learning_rate, 0.1 / 3)
+
     def test_tensors_that_are_replaced_in_a_list_are_named(self):
         class Summing(callbacks.Callback):
             def on_train_begin(self, logs=None):

@@ -29,10 +29,13 @@ class CallbackState:
         self._callback = callback
         self._model = model
         self._attributes: Attributes | None = None
+        # The attributes of Keras's own are all known, but a schedule may be an object that counts.
+        is_scheduler = isinstance(callback, tf.keras.callbacks.LearningRateScheduler)
+        self._has_users_state = is_scheduler or not compat.is_from_keras(type(callback))
 
     def watch(self) -> None:
-        """From here on, a plain attribute that changes is state. Those of Keras are all known."""
-        if not compat.is_from_keras(type(self._callback)):
+        """From here on, a plain attribute that changes is state."""
+        if self._has_users_state:
             self._attributes = Attributes(self._callback)
 
     def save(self) -> records.Record:
@@ -68,7 +71,7 @@ class CallbackState:
         return record
 
     def undo_attributes_from_here(self) -> Action:
-        if compat.is_from_keras(type(self._callback)):
+        if not self._has_users_state:
             return lambda: None
         return Attributes(self._callback).undo_from_here()
 
