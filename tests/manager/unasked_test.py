@@ -91,7 +91,7 @@ class GeneratorsTest(util.TestCase):
         expected = [step(), step()]
         for stop in range(stops):
             manager, step = start()
-            manager.restore_or_initialize(strict=saved_step > 0)
+            manager.restore_or_initialize()
             if stop < stops - 1:
                 manager.save()  # Before anything is built.
         self.assertEqual([step(), step()], expected)

@@ -1,5 +1,6 @@
 """A later restore replaces what an earlier one left waiting, unless they are of different parts."""
 
+import functools
 import gc
 import os
 import unittest
@@ -177,6 +178,59 @@ class ReachTest(util.TestCase):
             tce.warm_start(make(["a"]), path)
         with self.assertWarnsOnce("no vocabulary.*: words"):
             tce.warm_start(make(None), path)
+
+
+class TwoPhases(tf.keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = tf.keras.layers.Dense(2), tf.keras.layers.Dense(2)
+
+    def call(self, x, is_late=False):
+        return self.head(self.body(x)) if is_late else self.body(x)
+
+
+class BuiltAfterTheSaveTest(util.TestCase):
+    def start(self, seed=1):
+        tf.random.set_seed(None) if seed is None else tf.keras.utils.set_random_seed(seed)
+        self.manager = tce.CheckpointManager(tce.Checkpoint(model=TwoPhases()), self.dir, 1)
+        self.manager.restore_or_initialize()
+        return functools.partial(self.manager.checkpoint.model, tf.ones([1, 2]))
+
+    @util.parameterized.product(early_steps=[0, 1], idle_starts=[0, 1])
+    def test_it_is_built_as_it_would_have_been(self, early_steps, idle_starts):
+        step = self.start()
+        for _ in range(early_steps):
+            step()
+            self.manager.checkpoint.model.body.bias.assign([1, 2])
+        self.manager.save()
+        expected = step(is_late=True)
+        with self.assertSilent():
+            for _ in range(idle_starts):
+                self.start(), self.manager.save()
+            self.assertAllEqual(self.start()(is_late=True), expected)
+
+    def test_without_a_seed_that_is_said(self):
+        self.start(None)(), self.manager.save()
+        step = self.start(None)
+        with self.assertSilent():
+            step()
+        with self.assertWarnsOnce("saved before model/head was built"):
+            step(is_late=True)
+
+    def test_no_other_restore_passes_over_it(self):
+        step = self.start()
+        path = self.manager.save()
+        step()
+        self.assertRaisesRegex(tce.errors.MismatchError, "no value", self.manager.rollback, path)
+        tce.Checkpoint(model=(model := TwoPhases())).restore(path, strict=True)
+        self.assertRaisesRegex(tce.errors.MismatchError, "no value", model, tf.ones([1, 2]))
+
+    def test_a_layer_with_carried_values_still_needs_all(self):
+        step = self.start()
+        self.manager.checkpoint.model.body.use_bias = False
+        step(), self.manager.save()
+        self.start(), self.manager.save()
+        self.assertRaisesRegex(tce.errors.MismatchError, "body/bias has no value", self.start())
 
 
 if __name__ == "__main__":

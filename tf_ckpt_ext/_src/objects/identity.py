@@ -23,6 +23,7 @@ _RECORD = records.Kind(
         "vocabularies": [(int, str, int, str)],
         "wirings": records.Optional([(int, [(str, str, [int])])]),
         "adapter_scales": records.Optional([(int, float)]),
+        "unbuilt": records.Optional([int]),
     }
 )
 _ABSTRACT_OPTIMIZER = re.compile(
@@ -64,6 +65,7 @@ class Identity:
     vocabularies: dict[int, VocabularyDigest] = dataclasses.field(default_factory=dict)
     wirings: dict[int, wiring.Wiring] = dataclasses.field(default_factory=dict)
     adapter_scales: dict[int, float] = dataclasses.field(default_factory=dict)  # Of LoRA.
+    unbuilt: set[int] = dataclasses.field(default_factory=set)  # The run had yet to build these.
     words: dict[str, bytes] = dataclasses.field(default_factory=dict)  # To write, by key.
 
     def copy_layer(self, other: Identity, node_id: int, new_id: int) -> None:
@@ -82,6 +84,7 @@ class Identity:
             vocabularies=_as_rows(self.vocabularies),
             wirings=list(self.wirings.items()),
             adapter_scales=list(self.adapter_scales.items()),
+            unbuilt=sorted(self.unbuilt),
         )
         return {KEY: record, **self.words}
 
@@ -103,6 +106,7 @@ def read(bundle: Bundle) -> Identity:
         {node_id: VocabularyDigest(*row) for node_id, *row in rows["vocabularies"]},
         wirings,
         dict(rows.get("adapter_scales") or ()),
+        set(rows.get("unbuilt") or ()),
     )
 
 
@@ -114,6 +118,8 @@ def identify_objects(objects: Sequence[object]) -> Identity:
             continue
         if isinstance(obj, compat.AnyLayer):
             recorded.layers[node_id] = identify_layer(obj)
+            if not obj.built:
+                recorded.unbuilt.add(node_id)
             if calls := wiring.inspect_wiring(obj):
                 recorded.wirings[node_id] = calls
             if scale := adapter_scale(obj):

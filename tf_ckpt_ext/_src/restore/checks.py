@@ -26,7 +26,13 @@ def required_nodes(restore: Coordinator, obj: Live, path: str = "") -> list[obje
     """
     if not restore.restore_options.strict:
         return []
-    nodes = object_graph.walk(obj, restore.graph_view.children_of)
+
+    def required_children(parent: Live) -> children.Children:
+        if id(parent) in restore.new_layers:
+            return {}
+        return restore.graph_view.children_of(parent)
+
+    nodes = object_graph.walk(obj, required_children)
     if restore.options.experimental_skip_slot_variables:
         nodes = [node for node in nodes if naming.SLOT not in node.path]
     if path:

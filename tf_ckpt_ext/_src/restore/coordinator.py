@@ -55,6 +55,8 @@ class Coordinator(compat.RestoreCoordinator):
         self.checked_optimizers: set[int] = set()  # By node: those whose slots have been checked.
         self.replaced: set[int] = set()  # The nodes whose values a later restore has made obsolete.
         self.waits: dict[int, Wait] = {}  # By the owner's id.
+        # By id: the layers that the resumed run had yet to build. They need no values.
+        self.new_layers: weakref.WeakValueDictionary[int, Live] = weakref.WeakValueDictionary()
         self._held: list[untracked.Node] = []  # The base class refers to objects weakly.
         self._valued: set[int] = set()  # The nodes with values, once they are asked for.
 

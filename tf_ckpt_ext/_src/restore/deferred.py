@@ -14,7 +14,7 @@ from tf_ckpt_ext._src.objects.moving_averages import MovingAverages
 from tf_ckpt_ext._src.restore import assignment, build_hooks, checks, coordinator, replacing
 from tf_ckpt_ext._src.restore.coordinator import Coordinator
 from tf_ckpt_ext._src.restore.match_objects import Live, Match, Waiting
-from tf_ckpt_ext._src.runtime import cluster, garbage
+from tf_ckpt_ext._src.runtime import cluster, garbage, warn
 from tf_ckpt_ext._src.runtime.interrupts import Action
 from tf_ckpt_ext._src.saveables import variables
 from tf_ckpt_ext._src.storage.bundle import TensorRequest
@@ -136,6 +136,9 @@ def _wait(restore: Coordinator, match: Match, required: Sequence[object_graph.No
         resume = functools.partial(_resume_after_build, restore, obj, node_ids, path)
         build_hooks.after_build(obj, restore, resume)
         restore.wait_on(obj).node_ids += node_ids
+        was_unbuilt = not restore.graph.identity.unbuilt.isdisjoint(node_ids)
+        if was_unbuilt and restore.restore_options.is_whole_run:
+            restore.new_layers[id(obj)] = obj
         if node_ids and isinstance(obj, compat.KerasLossScaleOptimizer):
             _scale_as_saved(restore, obj, node_ids[0])
     optimizers = {
@@ -151,6 +154,16 @@ def _resume_after_build(restore: Coordinator, obj: Live, node_ids: list[int], pa
     for node_id in node_ids[:-1]:
         _resume(restore, node_id, obj)
     _resume(restore, node_ids[-1] if node_ids else None, obj, path)
+    is_unseeded = compat.global_seed(compat.context()) is None
+    if id(obj) in restore.new_layers and is_unseeded and obj.trainable_weights:
+        warn.once(
+            restore,
+            "%s was saved before %s was built. Its first weights are as random as ever, but not "
+            "those that the stopped run would have drawn. For the same ones, build it before the "
+            "first save.",
+            restore.values.prefix,
+            path,
+        )
 
 
 def _scale_as_saved(restore: Coordinator, optimizer: Live, node_id: int) -> None:

@@ -113,6 +113,10 @@ class Carrier:
             is_carried = isinstance(nodes[new_id].obj, children.StandIn)
             if is_carried:
                 recorded.copy_layer(saved, node_id, new_id)
+            if node_id in saved.unbuilt and is_carried:
+                recorded.unbuilt.add(new_id)
+            elif node_id not in saved.unbuilt:  # The run has built it, if only in another process.
+                recorded.unbuilt.discard(new_id)
             if node_id in saved.optimizers and (is_carried or node_id in self._unbuilt_optimizers):
                 weights = [moved.get(weight) for weight in saved.optimizers[node_id].weights]
                 recorded.optimizers[new_id] = saved.optimizers[node_id]._replace(weights=weights)
