@@ -44,7 +44,7 @@ def prepare(
         source = reader.epochs.source(target.place.epoch)
 
     def restart_epoch() -> None:
-        is_endless = source is not None and source.is_endless and not reader.epochs.is_function
+        is_endless = not reader.epochs.is_function and reader.source.is_endless
         place = Place(0 if is_endless else target.place.epoch)
         reader.restart(
             Position(place, target.seeds or reader.own_seeds, variables=target.variables)

@@ -35,9 +35,11 @@ class Source:
         self.obstacle = "TensorFlow gives no graph of it"
         graph = self._graph
         bindings = self.bindings
-        if local is not None and local is not described:
+        if local is None:
+            return
+        if local is not described:
             graph, bindings = bindings_lib.inspect_eager(local)
-        if local is not None and graph is not None:
+        if graph is not None:
             plan = plan_lib.Plan(graph, bindings, self._is_from_earlier_epoch)
             self.obstacle = plan.find_obstacle() or ""
             self.plan = None if self.obstacle else plan

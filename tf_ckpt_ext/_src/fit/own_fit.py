@@ -15,9 +15,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _overrides(model: object, method: str) -> bool:
-    classes = [cls for cls in type(model).__mro__ if method in vars(cls)]
-    is_own = bool(classes) and not compat.is_from_keras(classes[0])
-    return is_own and isinstance(model, tf.keras.Model)
+    if not isinstance(model, tf.keras.Model):
+        return False
+    definer = next(cls for cls in type(model).__mro__ if method in vars(cls))
+    return not compat.is_from_keras(definer)
 
 
 def evaluate(

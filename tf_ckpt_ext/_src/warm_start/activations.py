@@ -21,8 +21,7 @@ def differences(
         return []
     pairs = {id(layer): (config, layer) for config, layer in _weightless_pairs(saved.root, model)}
     for weight, source in sources.items():
-        config = saved.holder_of(source.key)
-        if config and weight.parent:
+        if config := saved.holder_of(source.key):
             pairs[id(weight.parent.obj)] = (config, weight.parent.obj)
     is_keras_2 = keras_version.startswith(("1.", "2."))
     sentences: list[str] = []

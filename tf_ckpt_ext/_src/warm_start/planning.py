@@ -171,7 +171,7 @@ class Planner:
         """LoRA's adapters are merged into their weight, unless the live layer has its own."""
         keys = [source.key, *(adapter.key for adapter in source.adapters)]
         plain = item_for(name, weight.obj, self.saved_weights[source], keys[:1])
-        if len(keys) != 3 or not (source.parent and weight.parent):
+        if len(keys) != 3:
             return plain
         if self.graph:
             scale = self.graph.identity.adapter_scales.get(source.parent.node_id)

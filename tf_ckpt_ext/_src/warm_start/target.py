@@ -163,7 +163,7 @@ class Target:
             return dataclasses.replace(live, weights=weights, parts=[])
         owned = collections.defaultdict(list)
         for weight in weights:
-            owned[_innermost_holder(weight.parent or live, weight.obj)].append(weight)
+            owned[_innermost_holder(weight.parent, weight.obj)].append(weight)
         parts = [
             dataclasses.replace(owner, attribute=None, weights=own, parts=[])
             for owner, own in owned.items()

@@ -54,6 +54,7 @@ class Named:
 
 @dataclasses.dataclass(eq=False)
 class Weight(Named):
+    parent: Unit
     key: str
     variable_name: str
     attributes: list[str]
@@ -69,8 +70,7 @@ class Weight(Named):
 
     @property
     def adapters(self) -> list[Weight]:
-        candidates = self.parent.adapters if self.parent else []
-        own = [other for other in candidates if other.adapts in self.attributes]
+        own = [other for other in self.parent.adapters if other.adapts in self.attributes]
         return sorted(own, key=lambda adapter: adapter.attributes)
 
 

@@ -74,10 +74,8 @@ def undescribed(value: object, dtype: tf.DType) -> tf.Tensor:
     return tf.constant(value, dtype, name=_UNDESCRIBED)
 
 
-def describe(graph: graphs.Graph | None) -> Description:
-    """Returns what a graph tells of its pipeline, or nothing for a pipeline without a graph."""
-    if graph is None:
-        return {}
+def describe(graph: graphs.Graph) -> Description:
+    """Returns what a graph tells of its pipeline."""
     functions = _FunctionDigests(graph)
     stages = []
     inner_layout = []
