@@ -85,8 +85,8 @@ def warm_start_of_a_dict_of_scopes(directory, count):
 
 def warm_start_of_many_vocabularies(directory, count):
     def make(word):
-        inputs = {f"x{n}": keras.Input([], dtype="int64") for n in range(count // 10)}
-        indices = [keras.layers.IntegerLookup(vocabulary=[word])(x) for x in inputs.values()]
+        inputs = [keras.Input([], dtype="int64") for _ in range(count // 10)]
+        indices = [keras.layers.IntegerLookup(vocabulary=[word])(x) for x in inputs]
         return keras.Model(inputs, [keras.layers.Embedding(2, 1)(x) for x in indices])
 
     path, target = tce.Checkpoint(make(1)).write(directory / "a"), make(2)

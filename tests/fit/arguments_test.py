@@ -38,7 +38,9 @@ class Unsized:
 
 
 def on_replicas(**options):
-    with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]).scope():
+    # Without collective ops, whose keys would clash with those of another test's strategy.
+    reduction = tf.distribute.ReductionToOneDevice()
+    with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], reduction).scope():
         return small(**options)
 
 
