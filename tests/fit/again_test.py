@@ -188,10 +188,11 @@ class SettingsTest(FitCase):
             run(3, 9.0, 4, 2.0)
 
     def test_the_arguments_of_a_loss_and_a_layer_at_the_end(self):
-        self.fit(small(loss=keras.losses.Huber(1.0)))
+        self.fit(small(loss=keras.losses.BinaryCrossentropy()))
         (model := small()).add(keras.layers.Activation("relu"))
-        model.compile(model.optimizer, keras.losses.Huber(2.0), jit_compile=False)
-        with self.assertWarnsOnce(r"loss was huber, is huber\(delta=2.0\).*absent, is Activation"):
+        model.compile(model.optimizer, keras.losses.BinaryCrossentropy(True), jit_compile=False)
+        pattern = r"is binary_crossentropy\(from_logits=True\).*absent, is Activation"
+        with self.assertWarnsOnce(pattern):
             self.go_on((1, 0), model, epochs=2)
 
     def test_a_layers_strings_are_compared_and_not_stored(self):

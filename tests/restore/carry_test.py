@@ -34,8 +34,9 @@ class LateParts(tf.keras.layers.Layer):
 
     def build(self, shape):
         self.steps += [tf.keras.layers.StringLookup(), tf.keras.layers.Embedding(4, 2)]
-        self.heads["main"] = tf.keras.layers.Dense(2, lora_rank=1, lora_alpha=self.alpha)
+        self.heads["main"] = tf.keras.layers.Dense(2)
         self.steps[1].build(shape), self.heads["main"].build([None, 2])
+        self.heads["main"].enable_lora(1, lora_alpha=self.alpha)
         if self.words:
             self.steps[0].adapt(self.words)
 
