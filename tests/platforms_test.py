@@ -176,6 +176,21 @@ class SignalTest(FitCase):
         util.script(_JOB, self.dir, phase, "job", code=143)
         self.assertIn(tce.latest_checkpoint(self.dir), [f"{self.prefix}-{n}" for n in steps])
 
+    def test_a_loader_outlives_a_signal_at_its_very_start(self):
+        source = """
+            import os, signal
+            from tf_ckpt_ext._src.fit.inputs.loader_processes import Loaders
+
+            class Masks:
+                def __getitem__(self, index):
+                    return signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+            os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGTERM))
+            with Loaders(Masks(), 2) as loaders:
+                print(loaders.load(0).result(), Masks()[0])
+        """
+        self.assertEqual(util.script(source).stdout.strip(), "set() set()")
+
     def test_a_loader_that_dies_is_an_error(self):
         done = util.script(_JOB, self.dir, "train", "loader", code=1)
         self.assertIn("BrokenProcessPool", done.stderr)

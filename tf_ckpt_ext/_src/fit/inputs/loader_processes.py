@@ -15,6 +15,7 @@ from typing import Any
 
 from tf_ckpt_ext._src import compat
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _dataset: Any = None  # In a loader process.
 
 
@@ -27,7 +28,8 @@ class Loaders(concurrent.futures.ProcessPoolExecutor):
         self._loading: weakref.WeakSet[concurrent.futures.Future[object]] = weakref.WeakSet()
 
     def load(self, index: int) -> concurrent.futures.Future[object]:
-        future = self.submit(_load, index)
+        with _signals_held():  # This may start the processes.
+            future = self.submit(_load, index)
         self._loading.add(future)
         return future
 
@@ -38,11 +40,28 @@ class Loaders(concurrent.futures.ProcessPoolExecutor):
         super().shutdown(wait)
 
 
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """A process that starts meanwhile gets its signals only once it has handlers for them."""
+    # A fork server would pass the mask on to the program's other processes.
+    if os.name != "posix" or multiprocessing.get_start_method() == "forkserver":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _start_loader(dataset: compat.PyDataset, dismissal: connection.Connection) -> None:
     global _dataset
     _dataset = dataset
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _SIGNALS:
         signal.signal(number, lambda *_: None)  # Programs that it starts would inherit SIG_IGN.
+    if os.name == "posix":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     threading.Thread(target=_exit_with_trainer, args=(dismissal,), daemon=True).start()
 
 
