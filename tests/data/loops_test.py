@@ -1,6 +1,7 @@
 """A ResumableDataset behaves as its dataset does, holds no data, and reads little to resume."""
 
 import functools
+import gc
 import itertools
 import threading
 from unittest import mock
@@ -210,6 +211,7 @@ class ResumeCostTest(DataCase):
                 dataset = self.counted(rows.repeat(), log, "decode").batch(4)
             return strategy.experimental_distribute_dataset(dataset) if is_distributed else dataset
 
+        gc.collect()  # An earlier test's iterator may take a minute to end, and stall this replay.
         log, following = [], []
         with self.assertSilent():
             saved = advanced(make([]), 50 * 4 + 30)
